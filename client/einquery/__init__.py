@@ -1,0 +1,1 @@
+"""The einquery client."""

@@ -1,0 +1,91 @@
+"""The dense form of a table: each value once, each axis's labels once, and no key columns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+
+@dataclass(frozen=True)
+class Labels:
+    """A key column: one label for each position of an axis."""
+
+    axis: int
+    values: pa.Array
+    positional: bool = False  # the axis came with no labels, so these are 0 to n-1
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A value column: an array of the grid's shape. Where `valid` is false the cell is NULL."""
+
+    values: np.ndarray
+    valid: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class Dense:
+    """A table with one row for each cell of a grid, in row-major order, less those where `present` is false.
+
+    `schema` is that of the rows. Cells may be of another NumPy type than their field (bfloat16 under FLOAT, say).
+    An axis may have several key columns, or none.
+    """
+
+    schema: pa.Schema
+    shape: tuple[int, ...]
+    columns: tuple[Labels | Cells, ...]
+    present: np.ndarray | None = None
+
+    @property
+    def num_rows(self) -> int:
+        return math.prod(self.shape) if self.present is None else int(np.count_nonzero(self.present))
+
+    def to_table(self) -> pa.Table:
+        return pa.Table.from_batches(self.batches(), self.schema)
+
+    def batches(self, cells: int = 1 << 17) -> Iterator[pa.RecordBatch]:
+        """The rows, made `cells` at a time."""
+        size = math.prod(self.shape)
+        flat = [
+            column if isinstance(column, Labels) else Cells(column.values.reshape(-1), _flatten(column.valid))
+            for column in self.columns
+        ]
+        present = _flatten(self.present)
+        for start in range(0, size, cells):
+            span = slice(start, min(start + cells, size))
+            arrays = [
+                self._keys(column, span) if isinstance(column, Labels) else _values(column, span, field.type)
+                for column, field in zip(flat, self.schema, strict=True)
+            ]
+            batch = pa.RecordBatch.from_arrays(arrays, schema=self.schema)
+            yield batch if present is None else batch.filter(pa.array(present[span]))
+
+    def _keys(self, column: Labels, span: slice) -> pa.Array:
+        labels, run = column.values, math.prod(self.shape[column.axis + 1 :])
+        plain = pa.types.is_integer(labels.type) and not labels.null_count
+        cycle = labels.to_numpy() if plain else np.arange(len(labels))
+        first, last = span.start // run, (span.stop - 1) // run
+        start, count = first % len(cycle), last - first + 1
+        keys = np.tile(cycle, -(-(start + count) // len(cycle))) if start + count > len(cycle) else cycle
+        keys = keys[start : start + count]
+        if run > 1:
+            edges = np.clip(np.arange(first, last + 2) * run, span.start, span.stop)
+            keys = np.repeat(keys, np.diff(edges))
+        return pa.array(keys) if plain else labels.take(keys)
+
+
+def _flatten(mask: np.ndarray | None) -> np.ndarray | None:
+    return None if mask is None else mask.reshape(-1)
+
+
+def _values(column: Cells, span: slice, arrow_type: pa.DataType) -> pa.Array:
+    values = column.values[span]
+    nulls = None if column.valid is None else ~column.valid[span]
+    if pa.types.is_decimal(arrow_type):  # the cells are its unscaled integers
+        whole = pa.array(values.astype(np.int64, copy=False), mask=nulls).cast(pa.decimal128(38, 0))
+        return whole.view(arrow_type)
+    return pa.array(values.astype(arrow_type.to_pandas_dtype(), copy=False), mask=nulls)

@@ -1,0 +1,1 @@
+"""Array kernels over buffers and layouts. Private to einquery."""

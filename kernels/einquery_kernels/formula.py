@@ -1,0 +1,63 @@
+"""A short list of scalar operations that a kernel runs on every cell.
+
+Every value is a float64; inputs of any type are converted as they are read. Truth is 1 and falsehood 0, and any
+non-zero value counts as true. Arithmetic is IEEE, rounded after each operation, and never raises. Comparisons, MIN
+and MAX use SQL's total order: NaN equals itself and is greater than everything else, and -0.0 equals 0.0.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum, auto
+from typing import NamedTuple
+
+
+class Op(IntEnum):
+    INPUT = 0  # the input numbered `immediate`
+    CONSTANT = auto()  # `immediate` itself
+    ADD = auto()
+    SUB = auto()
+    MUL = auto()
+    DIV = auto()
+    FMOD = auto()  # the sign of the dividend, as in C
+    POW = auto()  # as in C
+    MIN = auto()
+    MAX = auto()
+    EQ = auto()
+    LT = auto()
+    LE = auto()
+    AND = auto()
+    OR = auto()
+    NOT = auto()
+    SELECT = auto()  # (condition, if true, if false)
+    NEG = auto()
+    ABS = auto()
+    SQRT = auto()
+    EXP = auto()
+    LN = auto()
+    TANH = auto()
+    SIN = auto()
+    COS = auto()
+    FLOOR = auto()
+    CEIL = auto()
+    TRUNC = auto()
+    RINT = auto()  # to the nearest integer, ties to even
+    IS_FINITE = auto()
+    TO_FLOAT32 = auto()  # round to the nearest float32
+    ROW_SUM = auto()  # the three ROW operations reduce over a row and give each of its cells the result
+    ROW_MIN = auto()
+    ROW_MAX = auto()
+
+
+class Instruction(NamedTuple):
+    op: Op
+    arguments: tuple[int, ...] = ()  # the numbers of earlier instructions
+    immediate: float = 0
+
+
+Formula = tuple[Instruction, ...]
+"""The last instruction is the result."""
+
+IDENTITY: Formula = (Instruction(Op.INPUT),)
+
+MAX_INSTRUCTIONS = 48
+MAX_INPUTS = 8

@@ -1,0 +1,1 @@
+"""HTTP and Flight: protocols, and nothing else."""

@@ -1,0 +1,1 @@
+"""DuckDB: connections, policy, versions and ingest."""

@@ -1,0 +1,1 @@
+"""Tensor programs, and running them on a backend."""

@@ -1,0 +1,1 @@
+"""SQL and einsum to tensor programs."""

@@ -1,0 +1,1 @@
+"""Decides what of a request runs on kernels, and runs that part."""

@@ -1,0 +1,1 @@
+"""Tables to tensors, and the cache of them."""

@@ -1,0 +1,54 @@
+# Each target sets up what it needs in .venv. Pass flags with ARGS, as in `make serve ARGS="--port 9000"`.
+
+VENV ?= .venv
+BIN := $(VENV)/bin
+RECENT := import sys; sys.exit(sys.version_info < (3, 11))
+ifndef PYTHON
+PYTHON := $(shell for p in python3 python3.14 python3.13 python3.12 python3.11 python; do \
+	$$p -c '$(RECENT)' 2>/dev/null && echo $$p && break; done)
+endif
+
+# $(call extras,demo) installs the project with that extra, and with `gpu` where there is a card.
+GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo gpu)
+extras = $(addprefix $(VENV)/.has-,base $(1) $(GPU))
+
+.PHONY: help demo serve test lint bench dev
+.NOTPARALLEL:
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1|\2/p' Makefile | awk -F'|' '{printf "%-22s%s\n", $$1, $$2}'
+
+demo: $(call extras,demo) ## Time a nearest-neighbour query beside plain DuckDB
+	$(BIN)/einquery demo $(ARGS)
+
+serve: $(call extras) ## Start the server
+	$(BIN)/einquery serve $(ARGS)
+
+dev: $(call extras,dev) $(VENV)/.tried-compiler ## Only install the development tools
+
+test: dev ## Run the tests
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: dev ## Check style, types and import layers
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# With no .venv, an environment that already runs einquery is used as it is, so this needs no network.
+INSTALLED := $(if $(wildcard $(VENV)),,$(shell $(PYTHON) -c 'import einquery_server, duckdb' 2>/dev/null && echo yes))
+bench: $(if $(INSTALLED),,$(call extras)) ## Run the benchmarks; ARGS=--help lists the suites
+	$(if $(INSTALLED),$(PYTHON),$(BIN)/python) -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	@test -n "$(PYTHON)" || { echo "einquery needs Python 3.11 or later; name one with PYTHON=..." >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
+
+$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".$(if $(filter base,$*),,[$*])"
+	@touch $@
+
+# The tests compile the kernels, with no GPU, on every platform that the compiler is published for.
+$(VENV)/.tried-compiler: pyproject.toml | $(BIN)/python
+	@$(MAKE) --no-print-directory $(VENV)/.has-gpu || echo "The CuTe DSL did not install; kernel tests will be skipped."
+	@touch $@

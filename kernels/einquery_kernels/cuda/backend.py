@@ -1,0 +1,128 @@
+"""The `Backend` protocol on one NVIDIA GPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from einquery_kernels.backend import (
+    Computed,
+    Contraction,
+    DeviceFailed,
+    DeviceInfo,
+    DeviceUnavailable,
+    OutOfMemory,
+    Reduction,
+)
+from einquery_kernels.cuda.device import Device, address
+from einquery_kernels.cuda.memory import DeviceBuffer
+from einquery_kernels.cuda.selection import Selector, out_shape
+from einquery_kernels.formula import Formula
+from einquery_kernels.layout import Buffer, Strided, View, row_major
+
+T = TypeVar("T")
+
+
+class CudaBackend:
+    def __init__(
+        self, index: int, kernel_dir: Path | None = None, memory_budget: int | None = None, tuning: str = "on"
+    ) -> None:
+        self.name = f"cuda:{index}"
+        try:
+            self.device = Device(index, kernel_dir, memory_budget)
+        except (DeviceFailed, OutOfMemory) as error:
+            raise DeviceUnavailable(f"{self.name} cannot be opened: {error}") from error
+        self.selector = Selector(self.device, tuning)
+        self._failure: str | None = None
+
+    def upload(self, array: np.ndarray) -> Buffer:
+        return self._run(Device.upload, array)
+
+    def download(self, view: View) -> np.ndarray:
+        if not is_compact(view):
+            view = self.copy(view, view.dtype).view
+        shape = view.shape
+        return self._run(Device.download, cast(DeviceBuffer, view.buffer), view.offset, math.prod(shape)).reshape(shape)
+
+    def copy(self, view: View, dtype: np.dtype) -> Computed:
+        raise NotImplementedError
+
+    def contract(self, contraction: Contraction) -> Computed:
+        c = contraction.c if contraction.beta != 0 else None
+        if c is not None and not (c.dtype == contraction.dtype and is_compact(c) and address(c) % 16 == 0):
+            c = self.copy(c, contraction.dtype).view
+        return self._run(self._contract, contraction, c)
+
+    def map(self, formula: Formula, inputs: Sequence[View], dtype: np.dtype, row_modes: int = 0) -> Computed:
+        raise NotImplementedError
+
+    def reduce(self, reduction: Reduction, formula: Formula, inputs: Sequence[View], kept: int) -> Computed:
+        raise NotImplementedError
+
+    def synchronize(self) -> None:
+        self._run(Device.synchronize)
+
+    def info(self) -> DeviceInfo:
+        device = self.device
+        return DeviceInfo(
+            device.model, device.memory_total, device.pool.budget, device.pool.used(), device.kernels.loaded()
+        )
+
+    def close(self) -> None:
+        self._forget()
+        if self._failure is None:
+            self._failure = "it was closed"
+            self.device.bind()
+            self.device.pool.trim()
+            self.device.transfers.close()
+
+    def _run(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Call `work(device, *arguments)` under the device's context. After one fatal error, refuse everything."""
+        if self._failure is not None:
+            raise DeviceFailed(f"{self.name} is out of service: {self._failure}")
+        try:
+            self.device.bind()
+            try:
+                return work(self.device, *arguments)
+            except OutOfMemory:
+                self._forget()
+            return work(self.device, *arguments)
+        except DeviceFailed as error:
+            self._failure = str(error)
+            raise
+
+    def _forget(self) -> None:
+        """Let go of the device memory that only saves time."""
+        self.selector.forget()
+        self.device.forget_tables()
+
+    def _contract(self, device: Device, contraction: Contraction, c: View | None) -> Computed:
+        if 0 not in contraction.a.shape and 0 not in contraction.b.shape:
+            return self.selector.contract(contraction, c)
+        shape = out_shape(contraction)
+        if 0 in shape:
+            return Computed(View(device.empty(0, contraction.dtype), row_major(shape)), "empty")
+        # A sum over nothing is a product of zeros, and the usual kernels then apply alpha and beta.
+        zero = device.zeros(1, contraction.dtype)
+        zeros = View(zero, tuple(Strided((extent,), (0,)) for extent in shape))
+        indices, dtype = contraction.out_indices, contraction.dtype
+        alpha, beta = contraction.alpha, contraction.beta
+        product = Contraction(zeros, indices, View(zero, ()), (), indices, dtype, "full", (0, 0), alpha, beta, c)
+        return self.selector.contract(product, c)
+
+
+def is_compact(view: View) -> bool:
+    """Whether a view is one row-major run of its buffer."""
+    expected = 1
+    for mode in reversed(view.modes):
+        if not isinstance(mode, Strided):
+            return 0 in view.shape
+        for extent, stride in zip(mode.shape, mode.stride, strict=True):
+            if extent != 1 and stride != expected:
+                return 0 in view.shape
+            expected *= extent
+    return True

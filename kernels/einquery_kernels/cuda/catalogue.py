@@ -1,0 +1,51 @@
+"""The finite set of kernel variants, gathered from the modules in `families`."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+from einquery_kernels.cuda import families
+
+ARCHITECTURES = ("sm_80", "sm_90a", "sm_100a", "sm_120a")
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """One compiled kernel: `einquery_kernels.cute.<source>.make(**options)` returns its `@cute.jit` entry.
+
+    `signature` lists the entry's arguments before the stream. A scalar is `i32`, `i64`, `f32` or `f64`. A pointer is
+    `*f64`, `*bf16`, `*u8` and so on, taken to be 16-byte aligned unless it says otherwise, as `*f64:8` does.
+    """
+
+    name: str  # an identifier, unique in the catalogue
+    source: str
+    signature: str
+    options: Mapping[str, Any] = field(default_factory=dict)  # plain values, whose repr is stable
+    architectures: tuple[str, ...] | None = None  # None for all
+
+
+@functools.cache
+def family_modules() -> tuple[ModuleType, ...]:
+    names = sorted(module.name for module in pkgutil.iter_modules(families.__path__))
+    return tuple(importlib.import_module(f"{families.__name__}.{name}") for name in names)
+
+
+def variants(arch: str) -> list[Variant]:
+    """Every variant that builds for an architecture."""
+    return [
+        variant
+        for module in family_modules()
+        for variant in getattr(module, "VARIANTS", ())
+        if variant.architectures is None or arch in variant.architectures
+    ]
+
+
+def architecture(major: int, minor: int) -> str:
+    """The target for a compute capability. Code for sm_80 runs on every 8.x card."""
+    return "sm_80" if major == 8 else f"sm_{major}{minor}a"

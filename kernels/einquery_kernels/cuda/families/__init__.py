@@ -1,0 +1,1 @@
+"""The host side of each kernel family: its `VARIANTS`, its launch code and, for contractions, its `plans`."""

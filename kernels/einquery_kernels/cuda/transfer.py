@@ -1,0 +1,163 @@
+"""Copies between host and device, through a pool of pinned memory."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from einquery_kernels.backend import OutOfMemory
+from einquery_kernels.cuda import driver
+from einquery_kernels.cuda.driver import check
+
+_SMALL = 1 << 18  # below this the driver's own staging is as fast as ours
+_CHUNK = 4 << 20
+_LANES = 4  # one thread's memcpy is a quarter of the bus's speed
+_PINNED_LIMIT = 2 << 30
+
+
+class PinnedPool:
+    """Blocks of page-locked memory. Pinning costs far more than a copy, so blocks are kept and lent again."""
+
+    def __init__(self, limit: int) -> None:
+        self._cuda = driver.load()
+        self._limit = limit
+        self._held = 0
+        self._idle: list[tuple[int, int]] = []  # (size, pointer), longest idle first
+        self._returned: deque[tuple[int, int]] = deque()  # filled by finalisers, which must take no lock
+        self._lock = threading.Lock()
+
+    def borrow(self, nbytes: int) -> np.ndarray | None:
+        """Bytes that come back when the last array over them goes, or None if no more may be pinned."""
+        step = 1 << max(nbytes.bit_length() - 3, 0)
+        size = -(-nbytes // step) * step
+        pointer = self._take(size) if size <= self._limit else None
+        if pointer is None:
+            return None
+        block = (ctypes.c_uint8 * size).from_address(pointer)
+        weakref.finalize(block, self._returned.append, (size, pointer))
+        return np.frombuffer(block, np.uint8, nbytes)
+
+    def trim(self) -> None:
+        with self._lock:
+            self._collect()
+            self._shrink_to(0)
+
+    def _take(self, size: int) -> int | None:
+        with self._lock:
+            self._collect()
+            for position in reversed(range(len(self._idle))):
+                if self._idle[position][0] == size:
+                    return self._idle.pop(position)[1]
+            self._shrink_to(self._limit - size)
+            if self._held + size > self._limit:
+                return None
+            self._held += size
+        try:
+            return int(check(self._cuda.cuMemHostAlloc(size, self._cuda.CU_MEMHOSTALLOC_PORTABLE)))
+        except OutOfMemory:
+            with self._lock:
+                self._held -= size
+            return None
+
+    def _collect(self) -> None:
+        while self._returned:
+            self._idle.append(self._returned.popleft())
+
+    def _shrink_to(self, target: int) -> None:
+        while self._idle and self._held > target:
+            size, pointer = self._idle.pop(0)
+            self._held -= size
+            check(self._cuda.cuMemFreeHost(pointer))
+
+
+class Transfers:
+    """Large copies run on streams of their own, so that other requests' kernels go on meanwhile."""
+
+    def __init__(self, stream: Any, bind: Callable[[], None]) -> None:
+        self._cuda = driver.load()
+        self._stream = stream
+        self._bind = bind
+        self._pinned = PinnedPool(_PINNED_LIMIT)
+        self._idle_streams: list[tuple[Any, Any]] = []
+        self._workers = ThreadPoolExecutor(_LANES, thread_name_prefix="einquery-copy")
+
+    def to_device(self, pointer: int, source: np.ndarray) -> None:
+        if source.nbytes >= _SMALL:
+            self._in_lanes(self._send, pointer, source)
+        elif source.nbytes:
+            # From pageable memory, the driver has taken its copy by the time this returns.
+            pageable = source.copy()
+            check(self._cuda.cuMemcpyHtoDAsync(pointer, pageable.ctypes.data, source.nbytes, self._stream))
+
+    def to_host(self, pointer: int, nbytes: int) -> np.ndarray:
+        if nbytes < _SMALL:
+            target = np.empty(nbytes, np.uint8)
+            if nbytes:
+                self._copy(self._cuda.cuMemcpyDtoHAsync, target.ctypes.data, pointer, nbytes, self._stream)
+        elif (pinned := self._pinned.borrow(nbytes)) is not None:
+            target = pinned
+            with self._side_stream() as stream:
+                self._copy(self._cuda.cuMemcpyDtoHAsync, target.ctypes.data, pointer, nbytes, stream)
+        else:
+            target = np.empty(nbytes, np.uint8)
+            self._in_lanes(self._fetch, pointer, target)
+        return target
+
+    def close(self) -> None:
+        self._workers.shutdown()
+        self._pinned.trim()
+
+    def _in_lanes(self, move: Callable[..., None], pointer: int, host: np.ndarray) -> None:
+        starts = range(0, host.nbytes, _CHUNK)
+
+        def lane(first: int) -> None:
+            self._bind()
+            stage = self._pinned.borrow(_CHUNK)
+            if stage is None:
+                stage = np.empty(_CHUNK, np.uint8)
+            with self._side_stream() as stream:
+                for start in starts[first::_LANES]:
+                    part = host[start : start + _CHUNK]
+                    move(pointer + start, part, stage[: len(part)], stream)
+
+        others = [self._workers.submit(lane, first) for first in range(1, min(_LANES, len(starts)))]
+        try:
+            lane(0)
+        finally:
+            errors = [other.exception() for other in others]  # no lane may outlive the buffers
+        for error in filter(None, errors):
+            raise error
+
+    def _send(self, pointer: int, part: np.ndarray, stage: np.ndarray, stream: Any) -> None:
+        np.copyto(stage, part)
+        self._copy(self._cuda.cuMemcpyHtoDAsync, pointer, stage.ctypes.data, len(part), stream)
+
+    def _fetch(self, pointer: int, part: np.ndarray, stage: np.ndarray, stream: Any) -> None:
+        self._copy(self._cuda.cuMemcpyDtoHAsync, stage.ctypes.data, pointer, len(part), stream)
+        np.copyto(part, stage)
+
+    def _copy(self, start: Callable[..., Any], target: int, source: int, nbytes: int, stream: Any) -> None:
+        check(start(target, source, nbytes, stream))
+        check(self._cuda.cuStreamSynchronize(stream))
+
+    @contextmanager
+    def _side_stream(self) -> Iterator[Any]:
+        """A stream for this thread alone, which starts after the work that the main one has been given so far."""
+        cuda = self._cuda
+        try:
+            stream, event = self._idle_streams.pop()
+        except IndexError:
+            stream = check(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            event = check(cuda.cuEventCreate(cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        check(cuda.cuEventRecord(event, self._stream))
+        check(cuda.cuStreamWaitEvent(stream, event, 0))
+        yield stream
+        self._idle_streams.append((stream, event))

@@ -8,11 +8,10 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from einquery_kernels.formula import Formula
+from einquery_kernels.formula import Formula, Reduction
 from einquery_kernels.layout import Buffer, View
 
 Precision = Literal["full", "float32", "bfloat16"]
-Reduction = Literal["sum", "min", "max"]
 
 
 class DeviceUnavailable(Exception):

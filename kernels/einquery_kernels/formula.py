@@ -7,8 +7,9 @@ and MAX use SQL's total order: NaN equals itself and is greater than everything 
 
 from __future__ import annotations
 
+import math
 from enum import IntEnum, auto
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 class Op(IntEnum):
@@ -61,3 +62,26 @@ IDENTITY: Formula = (Instruction(Op.INPUT),)
 
 MAX_INSTRUCTIONS = 48
 MAX_INPUTS = 8
+
+Reduction = Literal["sum", "min", "max"]
+
+ROW_REDUCTIONS: dict[Op, Reduction] = {Op.ROW_SUM: "sum", Op.ROW_MIN: "min", Op.ROW_MAX: "max"}
+EMPTY_REDUCTIONS: dict[Reduction, float] = {"sum": 0.0, "min": math.nan, "max": -math.inf}
+
+
+def subformula(formula: Formula, root: int) -> Formula:
+    """The instructions that the one numbered `root` needs, renumbered, each distinct one once."""
+    needed = {root % len(formula)}
+    for number in reversed(range(len(formula))):
+        if number in needed:
+            needed.update(formula[number].arguments)
+    kept: list[Instruction] = []
+    seen: dict[tuple[Op, tuple[int, ...], str], int] = {}
+    renumbered: dict[int, int] = {}
+    for number in sorted(needed):
+        op, arguments, immediate = formula[number]
+        arguments = tuple(renumbered[argument] for argument in arguments)
+        renumbered[number] = seen.setdefault((op, arguments, float(immediate).hex()), len(kept))
+        if renumbered[number] == len(kept):
+            kept.append(Instruction(op, arguments, immediate))
+    return tuple(kept)

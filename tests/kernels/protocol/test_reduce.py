@@ -1,0 +1,95 @@
+import numpy as np
+import pytest
+
+from einquery_kernels.formula import IDENTITY, Op
+from support.backend_oracles import (
+    DTYPES,
+    FLOATS,
+    SPECIALS,
+    assert_close,
+    evaluated,
+    formula_of,
+    plain,
+    random_array,
+    reduced,
+    scrambled,
+)
+
+REDUCTIONS = {"sum": 0, "min": np.nan, "max": -np.inf}
+SQUARED_DIFFERENCE = formula_of((Op.MUL, (Op.SUB, "0", "1"), (Op.SUB, "0", "1")))
+
+
+def run(backend, reduction, formula, views, kept):
+    result = backend.download(backend.reduce(reduction, formula, views, kept).view)
+    assert result.dtype == np.float64
+    return result
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_random_layouts(backend, reduction):
+    for seed in range(100):
+        rng = np.random.default_rng(seed)
+        shape = tuple(rng.choice([0, 1, 2, 6, 12, 35], rng.integers(5), p=[0.03, 0.1, 0.27, 0.25, 0.25, 0.1]))
+        kept = int(rng.integers(len(shape) + 1))
+        arrays = [
+            np.broadcast_to(random_array(rng, [n if rng.random() < 0.8 else 1 for n in shape], dtype), shape)
+            for dtype in (DTYPES[seed % len(DTYPES)], "f8")
+        ]
+        formula = (IDENTITY, SQUARED_DIFFERENCE, formula_of((Op.LT, "0", "1")), formula_of(3))[seed % 4]
+        values = evaluated(formula, arrays)
+        result = run(backend, reduction, formula, [scrambled(backend, rng, array) for array in arrays], kept)
+        assert_close(result, reduced(reduction, values, kept), atol=1e-13 * np.abs(values).sum(), label=seed)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("shape", [(1, 300_007), (3, 70_000), (264, 1000), (257, 601), (40_000, 5), (3000, 64)])
+def test_inner_and_outer_with_and_without_a_mask(backend, shape, dtype):
+    rng = np.random.default_rng(0)
+    array, mask = random_array(rng, shape, dtype), random_array(rng, shape, bool)
+    wide = array.astype(np.float64)
+    layouts = [((0, 1), 0, 1), ((1, 0), 0, 1), ((0, 1), 1, 1), ((1, 0), 0, 2)]
+    views = [[plain(backend, part, *layout) for part in (array, mask)] for layout in layouts]
+    for reduction, identity in REDUCTIONS.items():
+        masked = formula_of((Op.SELECT, "1", "0", identity))
+        for formula, values in ((IDENTITY, wide), (masked, np.where(mask, wide, identity))):
+            expected = reduced(reduction, values, 1)
+            for layout, inputs in zip(layouts, views, strict=True):
+                assert_close(run(backend, reduction, formula, inputs, 1), expected, atol=1e-9, label=layout)
+    for inputs in views:
+        np.testing.assert_array_equal(run(backend, "sum", IDENTITY, inputs[1:], 1), mask.sum(axis=1))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_special_values(backend, reduction, dtype):
+    with np.errstate(over="ignore"):
+        pairs = np.stack(np.meshgrid(SPECIALS, [*SPECIALS[:-2], -np.nan]), -1).reshape(-1, 2).astype(dtype)
+    for array in (pairs, np.tile(pairs, 64)):
+        expected = reduced(reduction, array.astype(np.float64), 1)
+        for order in ((0, 1), (1, 0)):
+            assert_close(run(backend, reduction, IDENTITY, [plain(backend, array, order)], 1), expected)
+
+
+@pytest.mark.parametrize(("i", "j", "k"), [(70, 131, 45), (3, 1000, 128), (257, 64, 3), (40, 33, 1500)])
+def test_a_function_of_two_inputs(backend, i, j, k):
+    rng = np.random.default_rng(0)
+    arrays = np.broadcast_arrays(random_array(rng, (i, 1, k), "f4"), random_array(rng, (1, j, k)))
+    cases = [
+        ("sum", SQUARED_DIFFERENCE),
+        ("sum", formula_of((Op.POW, (Op.SUB, "1", "0"), 2))),
+        ("sum", formula_of((Op.ABS, (Op.SUB, "0", "1")))),
+        ("max", formula_of((Op.ABS, (Op.SUB, "0", "1")))),
+        ("min", formula_of((Op.ADD, "0", "1"))),
+        ("sum", formula_of((Op.MIN, (Op.TANH, "0"), "1"))),
+    ]
+    for reduction, formula in cases:
+        expected = reduced(reduction, evaluated(formula, arrays), 2)
+        for order in ((0, 1, 2), (2, 0, 1)):
+            views = [plain(backend, array, order) for array in arrays]
+            assert_close(run(backend, reduction, formula, views, 2), expected, atol=1e-11)
+
+
+def test_the_same_call_gives_the_same_bits(backend):
+    view = plain(backend, random_array(np.random.default_rng(0), (700, 1001)))
+    for formula in (IDENTITY, formula_of((Op.TANH, "0"))):
+        assert len({run(backend, "sum", formula, [view], 0).tobytes() for _ in range(4)}) == 1

@@ -11,3 +11,7 @@ class RequestError(Exception):
         self.code = code
         self.message = message
         self.status = status
+
+
+class StartupError(Exception):
+    """The server cannot start, for a reason that its message names."""

@@ -1,1 +1,8 @@
-"""DuckDB: connections, policy, versions and ingest."""
+"""DuckDB, which owns the data: connections, the policy on SQL, table versions and ingest."""
+
+from .connection import Database
+from .meta import TableMeta
+from .names import TableName, literal, quote
+from .session import Session
+
+__all__ = ["Database", "Session", "TableMeta", "TableName", "literal", "quote"]

@@ -1,0 +1,99 @@
+"""The one DuckDB database of a server, opened and locked down."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import duckdb
+
+from ..errors import StartupError
+from .catalog import Builtins, read_builtins
+from .locks import WriteLocks
+from .meta import prepare_database
+from .names import literal
+from .statements import Parser
+from .versions import Versions
+
+# Only a statement that is not a query is read that way, and its result is small.
+warnings.filterwarnings("ignore", message="Arrow output on a DB-API result makes an extra copy")
+
+_CONFIG: dict[str, str | bool | int | float | list[str]] = {
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "allow_community_extensions": False,
+    "allow_persistent_secrets": False,
+    "python_enable_replacements": False,
+}
+_SET_BY_SESSIONS = ["TimeZone", "enable_progress_bar", "enable_progress_bar_print"]
+
+
+class Database:
+    def __init__(self, path: str, read_dirs: Sequence[Path], max_sql_bytes: int, max_sql_depth: int) -> None:
+        self.read_dirs = tuple(Path(os.path.realpath(folder)) for folder in read_dirs)
+        for folder in self.read_dirs:
+            if not folder.is_dir():
+                raise StartupError(f"--read-dirs names {folder}, which is not a folder")
+        self.file = None if path == ":memory:" else Path(os.path.realpath(os.path.expanduser(path)))
+        self.parser = Parser(max_sql_bytes, max_sql_depth)
+        self.versions = Versions()
+        self.locks = WriteLocks()
+        self.failure: str | None = None  # why DuckDB gave the database up, if it has
+        self._root = self._connect()
+        self.spill = Path(tempfile.mkdtemp(prefix="einquery-") if self.file is None else f"{self.file}.tmp")
+        try:
+            self.catalog: str = self._root.execute("SELECT current_database()").fetchall()[0][0]
+            prepare_database(self._root, self.catalog, path)
+            self.builtins: Builtins = read_builtins(self._root)
+            self._lock_down()
+        except BaseException as error:
+            self.close()
+            if isinstance(error, duckdb.Error):
+                raise StartupError(f"cannot use the database {path}: {error}") from None
+            raise
+        self.begin, self.begin_read_only, self.commit, self.rollback = self._root.extract_statements(
+            "BEGIN; BEGIN READ ONLY; COMMIT; ROLLBACK"
+        )
+
+    def cursor(self) -> duckdb.DuckDBPyConnection:
+        return self._root.cursor()
+
+    def owns(self, path: Path) -> bool:
+        """Whether a resolved path is the database, its log or its spill folder, which DuckDB lets SQL open."""
+        beside = self.file is not None and (path == self.file or str(path).startswith(f"{self.file}.wal"))
+        return beside or path.is_relative_to(self.spill)
+
+    def close(self) -> None:
+        self._root.close()
+        if self.file is None:
+            shutil.rmtree(self.spill, ignore_errors=True)
+
+    def _connect(self) -> duckdb.DuckDBPyConnection:
+        if self.file is not None and self.file.is_file() and not _is_duckdb_file(self.file):
+            raise StartupError(f"{self.file} is not a DuckDB database; `einquery load` reads data files")
+        try:
+            return duckdb.connect(str(self.file or ":memory:"), config=_CONFIG)
+        except duckdb.Error as error:
+            if "lock" in str(error).lower() or "same database file" in str(error):
+                raise StartupError(f"the database {self.file} is in use by another program: {error}") from None
+            raise StartupError(f"cannot open the database {self.file}: {error}") from None
+
+    def _lock_down(self) -> None:
+        self._root.execute(
+            f"""SET GLOBAL TimeZone = 'UTC';
+            SET GLOBAL immediate_transaction_mode = true; -- BEGIN takes the snapshot
+            SET temp_directory = {literal(str(self.spill))};
+            SET allowed_directories = [{", ".join(literal(str(folder)) for folder in self.read_dirs)}];
+            SET allowed_configs = [{", ".join(map(literal, _SET_BY_SESSIONS))}];
+            SET enable_external_access = false;
+            SET lock_configuration = true"""
+        )
+
+
+def _is_duckdb_file(path: Path) -> bool:
+    """DuckDB would open a CSV or Parquet file as a view in memory, and every write would then be lost."""
+    return path.suffix.lower() not in (".csv", ".tsv", ".parquet", ".json", ".jsonl", ".ndjson", ".gz", ".zst")

@@ -1,0 +1,67 @@
+"""DuckDB's errors, as a client is told about them."""
+
+from __future__ import annotations
+
+import re
+
+import duckdb
+import pyarrow as pa
+
+from ..context import Context
+from ..errors import RequestError
+
+# An error in the middle of a stream comes through Arrow, with DuckDB's message but not its class.
+DUCKDB_ERRORS = (duckdb.Error, pa.ArrowException, OSError)
+
+_MAX_MESSAGE = 4000
+_KIND = re.compile(r"([A-Za-z ]+?) Error: ")
+_CODES = {
+    "Parser": ("syntax_error", 400),
+    "Syntax": ("syntax_error", 400),
+    "Binder": ("bind_error", 400),
+    "Catalog": ("catalog_error", 400),
+    "Dependency": ("conflict", 409),
+    "Constraint": ("constraint_violation", 409),
+    "TransactionContext": ("transaction_error", 400),
+    "Conversion": ("conversion_error", 400),
+    "Mismatch Type": ("conversion_error", 400),
+    "Out of Range": ("out_of_range", 400),
+    "Not implemented": ("not_supported", 400),
+    "IO": ("io_error", 400),
+    "Out of Memory": ("out_of_memory", 422),
+    "INTERNAL": ("database_error", 500),
+    "FATAL": ("database_error", 500),
+}
+_DISK_FAULT = re.compile(r"No space left on device|Disk quota exceeded|Could not (write|fsync)")
+
+
+def request_error(error: BaseException, context: Context) -> RequestError:
+    try:
+        context.check()
+    except RequestError as stopped:
+        return stopped
+    message = str(error)[:_MAX_MESSAGE]
+    kind = match[1] if (match := _KIND.match(message)) else ""
+    headline = message.partition("\n")[0]
+    if kind == "Permission":
+        return forbidden(f"SQL may read files only in the folders named by --read-dirs, and write none. {headline}")
+    if kind == "Catalog" and "already exists" in headline:
+        return RequestError("already_exists", message, 409)
+    if kind == "Catalog" and "does not exist" in headline:
+        return RequestError("unknown_name", message)
+    if kind in ("TransactionContext", "Invalid Input") and "read-only mode" in headline and context.read_only:
+        return read_only()
+    if kind in ("IO", "TransactionContext") and _DISK_FAULT.search(headline):
+        return RequestError("disk_error", message, 507)
+    if kind in ("TransactionContext", "Catalog") and "conflict" in headline.lower():
+        return RequestError("write_conflict", message, 409)
+    code, status = _CODES.get(kind, ("invalid_input", 400))
+    return RequestError(code, message, status)
+
+
+def forbidden(message: str) -> RequestError:
+    return RequestError("forbidden", message, 403)
+
+
+def read_only() -> RequestError:
+    return RequestError("read_only", "this token is read-only, and the request would change the database", 403)

@@ -1,0 +1,187 @@
+"""A script, split into statements, each with what can be known of it without the catalogue."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from dataclasses import dataclass
+
+import duckdb
+
+from ..errors import RequestError
+from .embedded import EmbeddedQuery, find_embedded_query
+from .mentions import Mentions, find_mentions
+from .names import fold
+from .tokens import Tokens, with_plain_spaces
+
+QUERY_STARTS = frozenset({"select", "from", "with", "values", "table", "(", "pivot", "unpivot"})
+_MODIFIERS = frozenset({"or", "replace", "temp", "temporary", "local", "global", "unique", "recursive", "secure"})
+_CACHE_BYTES = 8 << 20
+_CACHE_ENTRIES = 4096
+
+
+@dataclass(frozen=True)
+class Definition:
+    """What a CREATE, DROP, ALTER or COMMENT statement acts on."""
+
+    kind: str  # table, view, macro, schema...
+    name: tuple[str, ...]
+    temporary: bool = False
+    replace: bool = False
+    if_clause: bool = False
+    cascade: bool = False
+    new_name: str | None = None  # of RENAME TO
+    renamed_column: tuple[str, str] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Statement:
+    text: str
+    parsed: duckdb.Statement | str  # to execute
+    parameters: frozenset[str]
+    anonymous_parameters: bool  # they are written `?`
+    is_select: bool
+    wrapper: str  # "", "explain", "analyze" or "prepare": the rest describes the statement inside it
+    words: tuple[str, ...]  # how it starts
+    prepared_name: str  # of PREPARE or EXECUTE
+    mentions: Mentions
+    definition: Definition | None
+    embedded: EmbeddedQuery | None
+
+    @property
+    def verb(self) -> str:
+        return self.words[0]
+
+
+class Parser:
+    """Splits scripts, and remembers the latest."""
+
+    def __init__(self, max_bytes: int, max_depth: int) -> None:
+        self._max_bytes, self._max_depth = max_bytes, max_depth
+        self._cache: OrderedDict[str, tuple[Statement, ...]] = OrderedDict()
+        self._cached_bytes = 0
+        self._lock = threading.Lock()
+
+    def parse(self, cursor: duckdb.DuckDBPyConnection, sql: str) -> tuple[Statement, ...]:
+        with self._lock:
+            if (statements := self._cache.get(sql)) is not None:
+                self._cache.move_to_end(sql)
+                return statements
+        statements = self._parse(cursor, sql)
+        with self._lock:
+            if len(sql) <= _CACHE_BYTES // 8 and sql not in self._cache:
+                self._cache[sql] = statements
+                self._cached_bytes += len(sql)
+            while self._cached_bytes > _CACHE_BYTES or len(self._cache) > _CACHE_ENTRIES:
+                self._cached_bytes -= len(self._cache.popitem(last=False)[0])
+        return statements
+
+    def _parse(self, cursor: duckdb.DuckDBPyConnection, sql: str) -> tuple[Statement, ...]:
+        try:
+            size = len(sql.encode())
+        except UnicodeEncodeError:
+            raise RequestError("syntax_error", "the SQL is not valid Unicode: it holds a lone surrogate") from None
+        if size > self._max_bytes:
+            message = f"the SQL is {size:,} bytes long, over the limit max_sql_bytes of {self._max_bytes:,}"
+            raise RequestError("limit_exceeded", message, 413)
+        if "\0" in sql:
+            raise RequestError("syntax_error", "the SQL holds a NUL character; write chr(0) or pass a parameter")
+        sql = with_plain_spaces(sql)
+        tokens = Tokens(sql)
+        if (depth := _nesting(tokens)) > self._max_depth:
+            message = f"the SQL nests {depth:,} deep, over the limit max_sql_depth of {self._max_depth:,}"
+            raise RequestError("limit_exceeded", message, 413)
+        found = cursor.extract_statements(sql)
+        if len(found) == 1 and tokens[0].mark != ";":
+            return (_describe(cursor, found[0], sql, tokens, found[0]),)
+        # Each is run from the text that was checked.
+        texts = [each.query.strip() for each in found]
+        return tuple(_describe(cursor, each, text, Tokens(text), text) for each, text in zip(found, texts, strict=True))
+
+
+def _nesting(tokens: Tokens) -> int:
+    deepest = cases = 0
+    for token in tokens.items:
+        if token.kind == "word":
+            cases = max(cases + (token.text == "case") - (token.text == "end"), 0)
+        deepest = max(deepest, token.depth + cases)
+    return deepest
+
+
+def _describe(
+    cursor: duckdb.DuckDBPyConnection,
+    found: duckdb.Statement,
+    text: str,
+    tokens: Tokens,
+    parsed: duckdb.Statement | str,
+) -> Statement:
+    wrapper, at, prepared_name = _unwrap(tokens)
+    verb = tokens[at].mark
+    if verb == "execute":
+        prepared_name = fold(tokens[at + 1].text)
+    mentions = find_mentions(tokens)
+    is_select = found.type == duckdb.StatementType.SELECT and not mentions.targets
+    routable = found.type in (duckdb.StatementType.CREATE, duckdb.StatementType.INSERT) and len(mentions.targets) < 2
+    return Statement(
+        text=tokens.source(0, tokens.find(0, ";")) if is_select else text,
+        parsed=parsed,
+        parameters=frozenset(found.named_parameters) if wrapper != "prepare" else frozenset(),
+        anonymous_parameters="?" in text and _has_anonymous_parameters(tokens),
+        is_select=is_select,
+        wrapper=wrapper,
+        words=tuple(fold(tokens[at + offset].text) for offset in range(4)),
+        prepared_name=prepared_name,
+        mentions=mentions,
+        definition=_definition(tokens, at) if verb in ("create", "drop", "alter", "comment") else None,
+        embedded=find_embedded_query(cursor, tokens) if routable else None,
+    )
+
+
+def _has_anonymous_parameters(tokens: Tokens) -> bool:
+    return any(tokens[index].mark == "?" and not tokens[index + 1].mark.isdigit() for index in range(len(tokens)))
+
+
+def _unwrap(tokens: Tokens) -> tuple[str, int, str]:
+    """Step over EXPLAIN and PREPARE: the outermost's kind, the index of the statement inside, the prepared name."""
+    wrapper, at, name = "", 0, ""
+    while tokens[at].mark in ("explain", "prepare"):
+        start = at
+        if tokens[at].mark == "prepare":
+            name, at = fold(tokens[at + 1].text), tokens.find(at + 2, "as") + 1
+            wrapper = wrapper or "prepare"
+            continue
+        at += 1
+        while tokens[at].mark in ("analyze", "analyse", "verbose"):
+            at += 1
+        if tokens[at].mark == "(" and tokens[at + 1].mark not in QUERY_STARTS:
+            at = tokens.after_brackets(at)
+        analyzed = any(fold(token.text) in ("analyze", "analyse") for token in tokens.items[start:at])
+        wrapper = wrapper or ("analyze" if analyzed else "explain")
+    return wrapper, at, name
+
+
+def _definition(tokens: Tokens, at: int) -> Definition:
+    start = at = tokens.skip(at + 1, "on")
+    while tokens[at].mark in _MODIFIERS:
+        at += 1
+    modifiers = {token.text for token in tokens.items[start:at]}
+    kind = "macro" if tokens[at].mark == "function" else tokens[at].mark
+    at += 2 if kind == "macro" and tokens[at + 1].mark == "table" else 1
+    named = tokens.skip(tokens.skip(at, "if", "not", "exists"), "if", "exists")
+    name, after = tokens.name(named)
+    new_name, renamed_column = None, None
+    if tokens.match(after, "rename", "to"):
+        new_name = tokens[after + 2].text
+    elif tokens.match(after, "rename"):
+        column = tokens.skip(after + 1, "column")
+        renamed_column = (tokens[column].text, tokens[column + 2].text)
+    return Definition(
+        kind,
+        name,
+        temporary=bool(modifiers & {"temp", "temporary"}),
+        replace="replace" in modifiers,
+        if_clause=named > at,
+        cascade=tokens.match(after, "cascade"),
+        new_name=new_name,
+        renamed_column=renamed_column,
+    )

@@ -1,0 +1,172 @@
+"""The engine's methods, one for each kind of request. They block, and any thread may call them."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO
+
+import duckdb
+import pyarrow as pa
+
+from einquery.dense import Dense
+
+from ..context import Context
+from ..database import Database, Session
+from ..database.backup import write_backup
+from ..database.failures import DUCKDB_ERRORS, read_only, request_error
+from ..database.ingest import store
+from ..database.parameters import Params
+from ..database.versions import Changes, State
+from ..requests import EinsumRequest, Mode, Options, QueryRequest
+from ..results import Result
+from ..route import Router
+from ..settings import Settings
+from ..stats import Stats
+from . import tables
+from .explain import column_types, explain_sql, result_schema
+from .script import Script
+from .tables import Name
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(self, settings: Settings) -> None:
+        self._database = Database(settings.database, settings.read_dirs, settings.max_sql_bytes, settings.max_sql_depth)
+        try:
+            self._router = Router(settings)
+        except BaseException:
+            self._database.close()
+            raise
+
+    def query(self, request: QueryRequest, context: Context) -> Result:
+        stats = Stats()
+        session = self._open(context, request.options)
+        try:
+            with self._failures(context):
+                script = Script(session, self._router, request.options, stats)
+                result = script.run(request.sql, request.params)
+        except BaseException:
+            session.close()
+            raise
+        if script.streaming:
+            result.on_close(session.close)
+        else:
+            session.close()
+        return result
+
+    def execute_many(self, sql: str, rows: Iterable[Params], context: Context) -> int:
+        """Run one statement for each row of parameters, all in one transaction. Returns the rows changed."""
+        with self._session(context) as session:
+            return Script(session, self._router, Options(), Stats()).run_many(sql, rows)
+
+    def einsum(self, request: EinsumRequest, context: Context) -> Result:
+        stats = Stats()
+        with self._session(context, request.options) as session:
+            if request.into is None:
+                session.begin()
+                return Result.of_dense(self._router.einsum(session, request, stats), stats)
+            session.begin(writable=True, claims=tables.claims(request.into))
+            table = tables.target(session, request.into)
+            count = store(session, table, self._router.einsum(session, request, stats), "replace", None)
+            session.commit()
+            return Result.of_count(count, stats)
+
+    def explain(self, request: QueryRequest | EinsumRequest, context: Context) -> dict[str, Any]:
+        stats = Stats()
+        with self._session(context, request.options) as session:
+            if isinstance(request, QueryRequest):
+                columns = explain_sql(session, self._router, request, stats)
+            else:
+                session.begin()
+                columns = column_types(session, self._router.einsum(session, request, stats, explain=True).schema)
+        return {**stats.to_json(), "columns": columns}
+
+    def prepare(self, sql: str, context: Context) -> tuple[pa.Schema | None, int]:
+        """The result's schema, if it can be known before the parameters are, and the number of parameters."""
+        with self._session(context) as session:
+            return result_schema(session, self._router, sql)
+
+    def upload(
+        self, name: Name, data: Dense | pa.RecordBatchReader, mode: Mode, dims: list[str] | None, context: Context
+    ) -> int:
+        with self._session(context) as session:
+            session.begin(writable=True, claims=tables.claims(name))
+            count = store(session, tables.target(session, name), data, mode, dims)
+            session.commit()
+            return count
+
+    def tables(self) -> list[dict[str, Any]]:
+        with self._session(Context()) as session:
+            session.begin()
+            return tables.listing(session, self._router)
+
+    def describe(self, name: Name, context: Context) -> dict[str, Any]:
+        with self._session(context) as session:
+            session.begin()
+            return tables.describe(session, self._router, name)
+
+    def drop(self, name: Name, context: Context) -> None:
+        with self._session(context) as session:
+            session.begin()
+            sql = tables.drop_statement(session, name)
+            session.rollback()
+            Script(session, self._router, Options(), Stats()).run(sql, None)
+
+    def backup(self, context: Context) -> BinaryIO:
+        """A DuckDB file that holds one snapshot of the whole database. It is deleted when it is closed."""
+        if context.read_only:
+            raise read_only()
+        with self._session(context) as session:
+            return write_backup(session)
+
+    def devices(self) -> list[dict[str, Any]]:
+        return self._router.devices()
+
+    def readiness(self) -> dict[str, Any]:
+        readiness = self._router.readiness()
+        if self._database.failure is not None:
+            return {**readiness, "ready": False, "reason": self._database.failure}
+        return readiness
+
+    def counters(self) -> dict[str, float]:
+        return self._router.counters()
+
+    def close(self) -> None:
+        try:
+            self._router.close()
+        finally:
+            self._database.close()
+
+    def _open(self, context: Context, options: Options | None) -> Session:
+        if options is not None:
+            context.limit(options.timeout_s)
+        with self._failures(context):
+            return Session(self._database, context, "UTC" if options is None else options.timezone, self._committed)
+
+    @contextlib.contextmanager
+    def _session(self, context: Context, options: Options | None = None) -> Iterator[Session]:
+        with self._open(context, options) as session, self._failures(context):
+            yield session
+
+    @contextlib.contextmanager
+    def _failures(self, context: Context) -> Iterator[None]:
+        try:
+            yield
+        except DUCKDB_ERRORS as error:
+            if isinstance(error, duckdb.FatalException):
+                self._database.failure = f"DuckDB has failed, and the server must be restarted: {error}"
+            raise request_error(error, context) from error
+
+    def _committed(self, changes: Changes, state: State) -> None:
+        """Versions alone keep the cache right. This frees its memory early, and saves a scan of a new table."""
+        try:
+            if changes.tables:
+                self._router.invalidate(list(changes.tables.values()))
+            for key, dense in changes.stored.items():
+                if (version := state.version(key)) is not None:
+                    self._router.stored(changes.tables[key], version, dense)
+        except Exception:  # the write is committed, so it must be acknowledged
+            log.exception("could not update the tensor cache after a commit")

@@ -1,0 +1,69 @@
+"""What a statement would do and return, found without running it."""
+
+from __future__ import annotations
+
+import duckdb
+import pyarrow as pa
+
+from ..database import Session, policy, writes
+from ..database.parameters import Params, deal, split
+from ..database.statements import Statement
+from ..requests import QueryRequest
+from ..route import Routed, Router
+from ..stats import Stats
+from .script import only_statement, parse
+
+Columns = list[dict[str, str]]
+Relation = duckdb.DuckDBPyRelation
+
+_COUNT = [{"name": "Count", "type": "BIGINT"}]
+
+
+def explain_sql(session: Session, router: Router, request: QueryRequest, stats: Stats) -> Columns:
+    """Fills in `stats`, and returns the result's columns."""
+    statement = only_statement(session, request.sql, "explain")
+    (params,) = deal([statement], request.params)
+    session.begin(writable=writes.may_write(statement) and not session.context.read_only)
+    policy.check(session, statement, params)
+    if statement.is_select:
+        routed = router.select(session, statement.text, params, request.options, stats, explain=True)
+        stats.step(*(("sql", "duckdb") if routed is None or routed.dense is None else ("emit", "cpu")))
+        return _columns(_bind(session, statement, statement.text, params, routed))
+    if statement.embedded is not None:
+        query, inner = statement.embedded.query, split(statement, params)[0]
+        _bind(session, statement, query, inner, router.select(session, query, inner, request.options, stats, True))
+    elif statement.mentions.targets and not statement.wrapper and not session.context.read_only:
+        session.cursor.execute(f"EXPLAIN {statement.text}", params)  # for its errors
+    stats.step("sql", "duckdb")
+    counted = statement.embedded is not None or (statement.mentions.targets and statement.definition is None)
+    return _COUNT if counted and not statement.wrapper and "returning" not in statement.mentions.names else []
+
+
+def result_schema(session: Session, router: Router, sql: str) -> tuple[pa.Schema | None, int]:
+    statements = parse(session, sql)
+    anonymous = sum(len(statement.parameters) for statement in statements if statement.anonymous_parameters)
+    count = anonymous or len(frozenset().union(*(statement.parameters for statement in statements)))
+    if count or len(statements) != 1 or not statements[0].is_select:
+        return None, count
+    (statement,) = statements
+    session.begin()
+    if writes.advances_sequence(policy.check(session, statement, None)) or "einsum" in statement.mentions.calls:
+        return None, 0
+    relation = session.cursor.sql(statement.text)
+    schema = relation.limit(0).to_arrow_table().schema
+    return pa.schema([field.with_name(name) for field, name in zip(schema, relation.columns, strict=True)]), 0
+
+
+def column_types(session: Session, schema: pa.Schema) -> Columns:
+    types = session.cursor.from_arrow(schema.empty_table()).types
+    return [{"name": name, "type": str(kind)} for name, kind in zip(schema.names, types, strict=True)]
+
+
+def _bind(session: Session, statement: Statement, sql: str, params: Params, routed: Routed | None) -> Relation:
+    if routed is not None and "einsum" in statement.mentions.calls:  # DuckDB cannot bind that by itself
+        return session.cursor.sql(routed.sql())
+    return session.cursor.sql(sql, params=params)
+
+
+def _columns(relation: Relation) -> Columns:
+    return [{"name": name, "type": str(kind)} for name, kind in zip(relation.columns, relation.types, strict=True)]

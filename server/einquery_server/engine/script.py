@@ -1,0 +1,252 @@
+"""Runs a request's statements in order: transactions, the policy, the router, then DuckDB."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+from ..context import Context
+from ..database import Session, policy, writes
+from ..database.failures import DUCKDB_ERRORS, read_only, request_error
+from ..database.parameters import Params, deal, split
+from ..database.statements import Statement
+from ..errors import RequestError
+from ..requests import Options
+from ..results import Result
+from ..route import Routed, Router
+from ..stats import Stats, milliseconds_since
+
+_BATCH_ROWS = 1 << 16
+_CONFLICT_RETRIES = 8
+_BEGIN, _COMMIT, _ROLLBACK = ("begin", "start"), ("commit", "end"), ("rollback", "abort")
+_AGGREGATES = frozenset({"sum", "avg", "mean", "count", "min", "max"})
+
+
+class Script:
+    def __init__(self, session: Session, router: Router, options: Options, stats: Stats) -> None:
+        self._session, self._router, self._options, self._stats = session, router, options, stats
+        self.streaming = False  # the latest result still needs the session
+
+    def run(self, sql: str, params: Params) -> Result:
+        """Outside BEGIN and COMMIT each statement commits by itself. Returns the last one's result."""
+        session = self._session
+        statements = parse(session, sql)
+        result = Result.empty(self._stats)
+        for index, (statement, values) in enumerate(zip(statements, deal(statements, params), strict=True)):
+            for _ in result.batches() if self.streaming else ():  # a query's errors count even if its rows do not
+                pass
+            self.streaming = False
+            if session.in_transaction and not session.in_user_transaction:
+                session.commit()
+            if statement.verb in (*_BEGIN, *_COMMIT, *_ROLLBACK):
+                result = self._control(statement, itertools.islice(statements, index + 1, None))
+            elif session.in_user_transaction:
+                result = self._execute(statement, values, policy.check(session, statement, values))
+            else:
+                result = self._autocommit(statement, values)
+        if session.in_user_transaction:
+            raise RequestError(
+                "open_transaction",
+                "the request ended inside a transaction, so the transaction was rolled back; "
+                "send BEGIN and COMMIT in the same request",
+            )
+        return result
+
+    def run_many(self, sql: str, rows: Iterable[Params]) -> int:
+        session = self._session
+        statement = only_statement(session, sql, "a batch of parameters")
+        if statement.verb in (*_BEGIN, *_COMMIT, *_ROLLBACK):
+            raise RequestError("transaction_error", "a batch of parameters runs in a transaction of its own")
+        self._begin([statement], writable=True)
+        session.in_user_transaction = True
+        total = 0
+        for row in rows:
+            session.context.check()
+            (values,) = deal([statement], row)
+            table = self._execute(statement, values, policy.check(session, statement, values)).to_table()
+            counted = table.column_names == ["Count"] and table.num_rows == 1 and not statement.is_select
+            total += table[0][0].as_py() if counted else table.num_rows
+        session.commit()
+        return total
+
+    def _control(self, statement: Statement, later: Iterable[Statement]) -> Result:
+        session = self._session
+        if statement.wrapper:
+            raise RequestError("not_supported", f"{statement.verb.upper()} cannot be explained or prepared")
+        if statement.verb in _BEGIN:
+            if session.in_user_transaction:
+                raise RequestError("transaction_error", "cannot start a transaction within a transaction")
+            inside = list(itertools.takewhile(lambda each: each.verb not in (*_COMMIT, *_ROLLBACK), later))
+            self._begin(inside, writable="only" not in statement.words)
+            session.in_user_transaction = True
+        elif not session.in_user_transaction:
+            raise RequestError("transaction_error", f"cannot {statement.verb}: no transaction is active")
+        elif statement.verb in _COMMIT:
+            session.commit()
+        else:
+            session.rollback()
+        return Result.empty(self._stats)
+
+    def _begin(self, statements: Sequence[Statement], writable: bool) -> None:
+        """A read-only token may still make temporary tables. DuckDB refuses it every other write."""
+        if writable and not self._session.context.read_only:
+            self._session.begin(writable=True, claims=writes.claimed_names(self._session, statements))
+        else:
+            self._session.begin()
+
+    def _autocommit(self, statement: Statement, params: Params) -> Result:
+        session = self._session
+        for attempt in itertools.count():
+            writable = writes.may_write(statement)
+            self._begin([statement], writable)
+            reach = policy.check(session, statement, params)
+            if not writable and writes.advances_sequence(reach):
+                session.rollback()
+                self._begin([statement], writable := True)
+                reach = policy.check(session, statement, params)
+            if writes.checkpoints(statement) and not writable:
+                session.rollback()  # it would wait for its own transaction
+                return self._run(statement.parsed, params, statement)
+            if statement.is_select and not writable:
+                return self._select(statement, params, reach)
+            try:
+                result = self._execute(statement, params, reach)
+                session.commit()
+                return result
+            except duckdb.Error as error:  # with a writer that the claims did not foresee, such as a foreign key's
+                if request_error(error, session.context).code != "write_conflict" or attempt == _CONFLICT_RETRIES:
+                    raise
+                session.rollback()
+                time.sleep(0.005 * 2**attempt)
+        raise AssertionError
+
+    def _execute(self, statement: Statement, params: Params, reach: policy.Reach) -> Result:
+        """Run a statement to its end, inside the open transaction."""
+        session = self._session
+        session.context.check()
+        if statement.is_select and not writes.advances_sequence(reach):
+            return self._select(statement, params, reach)
+        if statement.embedded is None:
+            if statement.mentions.calls & _AGGREGATES and self._options.route != "never" and statement.verb != "create":
+                self._stats.decline("only SELECT, CREATE TABLE AS and INSERT ... SELECT can run on kernels")
+            with writes.recording(session, statement, reach):
+                return self._run(statement.parsed, params, statement)
+        inner, outer = split(statement, params)
+        routed = self._router.select(session, statement.embedded.query, inner, self._options, self._stats)
+        if routed is not None:
+            try:
+                return self._write_routed(statement, routed, outer, reach)
+            except DUCKDB_ERRORS as error:
+                routed = self._fall_back(error, statement.embedded.query, inner)
+                reach = policy.check(session, statement, params)
+        if routed is not None:
+            return self._write_routed(statement, routed, outer, reach)
+        with writes.recording(session, statement, reach):
+            return self._run(statement.parsed, params, statement)
+
+    def _write_routed(self, statement: Statement, routed: Routed, params: Params, reach: policy.Reach) -> Result:
+        session, embedded, definition = self._session, statement.embedded, statement.definition
+        assert embedded is not None
+        with writes.recording(session, statement, reach):
+            result = self._run(embedded.around(routed.sql()), params, statement)
+        if routed.dense is not None and embedded.fills_new_table and definition and not definition.if_clause:
+            table = session.resolve(definition.name)
+            if table is not None and not table.temporary and table.key in session.changes.tables:
+                session.changes.stored[table.key] = routed.dense
+        return result
+
+    def _select(self, statement: Statement, params: Params, reach: policy.Reach) -> Result:
+        sources = _sources(self._session, reach)  # first: any other use of the cursor would end the stream
+        routed = self._router.select(self._session, statement.text, params, self._options, self._stats)
+        try:
+            result = self._answer(routed, statement, params)
+        except DUCKDB_ERRORS as error:
+            if routed is None:
+                raise
+            routed = self._fall_back(error, statement.text, params)
+            policy.check(self._session, statement, params)
+            result = self._answer(routed, statement, params)
+        result.sources = sources
+        return result
+
+    def _answer(self, routed: Routed | None, statement: Statement, params: Params) -> Result:
+        if routed is None:
+            return self._stream(statement.text, params)
+        if routed.dense is None:
+            return self._stream(routed.sql(), None)
+        self._stats.step("emit", "cpu", rows=routed.dense.num_rows)
+        return Result.of_dense(routed.dense, self._stats)
+
+    def _fall_back(self, error: BaseException, sql: str, params: Params) -> Routed | None:
+        """DuckDB failed over the kernels' result. Let it run the statement as written, to give its own answer."""
+        if self._session.in_user_transaction:
+            raise error
+        self._session.recover()
+        self._stats.decline(f"DuckDB reran the statement, which failed over the kernels' result: {str(error)[:200]}")
+        never = self._options.model_copy(update={"route": "never"})
+        return self._router.select(self._session, sql, params, never, self._stats)
+
+    def _stream(self, sql: str, params: Params) -> Result:
+        """Run a query as far as its second batch, so that early errors come before any rows do."""
+        started, step = time.perf_counter(), self._stats.step("sql", "duckdb")
+        relation = self._session.cursor.sql(sql, params=params)
+        types = [str(kind) for kind in relation.types]
+        reader = relation.to_arrow_reader(_BATCH_ROWS)
+        head = list(itertools.islice(reader, 2))
+        step["elapsed_ms"] = milliseconds_since(started)
+        self.streaming = len(head) == 2
+        batches = _rest(head, reader, self._session.context) if self.streaming else head
+        return Result(reader.schema, batches, self._stats, types=types)
+
+    def _run(self, sql: duckdb.Statement | str, params: Params, statement: Statement) -> Result:
+        started, step = time.perf_counter(), self._stats.step("sql", "duckdb")
+        cursor = self._session.cursor.execute(sql, params)
+        types = [str(column[1]) for column in cursor.description or ()]
+        table = cursor.to_arrow_reader(_BATCH_ROWS).read_all()
+        step["elapsed_ms"] = milliseconds_since(started)
+        no_result = table.num_rows == 0 and table.column_names in (["Count"], ["Success"])
+        if no_result and not statement.is_select and "returning" not in statement.mentions.names:
+            return Result.empty(self._stats)
+        return Result.of_table(table, self._stats, types)
+
+
+def parse(session: Session, sql: str) -> tuple[Statement, ...]:
+    """The whole script is parsed and screened before any of it runs."""
+    statements = session.database.parser.parse(session.cursor, sql)
+    for statement in statements:
+        policy.check_statement(statement)
+        if session.context.read_only and writes.checkpoints(statement):
+            raise read_only()
+    return statements
+
+
+def only_statement(session: Session, sql: str, purpose: str) -> Statement:
+    statements = parse(session, sql)
+    if len(statements) != 1:
+        raise RequestError("invalid_request", f"{purpose} takes one statement, and the SQL has {len(statements)}")
+    return statements[0]
+
+
+def _rest(head: list[pa.RecordBatch], reader: pa.RecordBatchReader, context: Context) -> Iterator[pa.RecordBatch]:
+    try:
+        while head:
+            yield head.pop(0)
+        for batch in reader:
+            context.check()
+            yield batch
+        context.check()
+    except DUCKDB_ERRORS as error:
+        raise request_error(error, context) from error
+
+
+def _sources(session: Session, reach: policy.Reach) -> list[dict[str, Any]]:
+    return [
+        {"table": name, "dims": None if meta.dims is None else list(meta.dims), "attrs": meta.attrs}
+        for name in sorted(reach.names)
+        if (meta := session.part("meta").get(("main", name))) is not None
+    ]

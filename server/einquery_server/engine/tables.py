@@ -1,0 +1,113 @@
+"""Tables by name: finding, listing, describing and dropping them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+from ..database import Session, TableName, literal, policy
+from ..database.catalog import Entry
+from ..database.failures import forbidden, read_only
+from ..database.ingest import check_name
+from ..database.mentions import names_reserved
+from ..database.names import PRIVATE_SCHEMA, fold
+from ..errors import RequestError
+from ..route import Router
+from .script import only_statement
+
+# Text is one name, whatever it holds, unless what comes before its first dot is a schema. A tuple gives the parts.
+Name = str | tuple[str, ...]
+
+
+def claims(name: Name) -> frozenset[str]:
+    return frozenset(map(fold, [name, name.partition(".")[2] or name] if isinstance(name, str) else name[-1:]))
+
+
+def target(session: Session, name: Name) -> TableName:
+    """The table that a name means, as it is spelt in the catalogue, or as it would be if it were created."""
+    if names_reserved(name if isinstance(name, str) else ".".join(name)):
+        raise forbidden(f"the schema {PRIVATE_SCHEMA} is einquery's own")
+    parts = (name,) if isinstance(name, str) else name
+    for part in parts:
+        check_name(part, "table")
+    catalog, schemas = session.database.catalog, session.part("schemas")
+    if isinstance(name, str) and session.resolve(parts) is None:
+        schema, _, rest = name.partition(".")
+        parts = (schema, rest) if rest and fold(schema) in schemas else parts
+    if (existing := session.resolve(parts)) is not None:
+        return existing
+    schema = fold(parts[-2]) if len(parts) > 1 else "main"
+    if schema not in schemas or [*map(fold, parts[:-2])] not in ([], [fold(catalog)]):
+        raise RequestError("not_found", f"there is no schema {'.'.join(parts[:-1])!r}", 404)
+    return TableName(catalog, schemas[schema], parts[-1])
+
+
+def find(session: Session, name: Name) -> Entry:
+    table = target(session, name)
+    if (entry := session.entry((table.catalog, table.schema, table.name))) is None:
+        raise RequestError("not_found", f"there is no table {str(table)!r}", 404)
+    return entry
+
+
+def listing(session: Session, router: Router) -> list[dict[str, Any]]:
+    """No table is scanned, so a view has no row count, and only a resident table has a layout."""
+    entries = [
+        entry for found in (*session.part("tables").values(), *session.part("views").values()) for entry in found
+    ]
+    entries = sorted((entry for entry in entries if not entry.nested), key=lambda entry: str(entry.name))
+    columns = _all_columns(session)
+    return [
+        {
+            **_summary(session, entry, columns[entry.name.key], None if entry.is_view else _count(session, entry.name)),
+            **({} if entry.is_view else router.resident(entry.name)),
+        }
+        for entry in entries
+    ]
+
+
+def describe(session: Session, router: Router, name: Name) -> dict[str, Any]:
+    entry = find(session, name)
+    table = entry.name
+    policy.check(session, only_statement(session, f"FROM {table.sql}", "describe"), None)
+    relation = session.cursor.sql(f"FROM {table.sql}")
+    columns = [{"name": name, "type": str(kind)} for name, kind in zip(relation.columns, relation.types, strict=True)]
+    meta = session.meta(table)
+    return {
+        **_summary(session, entry, columns, _count(session, table)),
+        "primary_key": list(meta.primary_key),
+        "element_types": meta.element_types,
+        "attrs": meta.attrs,
+        **router.describe(session, table),
+    }
+
+
+def drop_statement(session: Session, name: Name) -> str:
+    if session.context.read_only:
+        raise read_only()
+    entry = find(session, name)
+    return f"DROP {'VIEW' if entry.is_view else 'TABLE'} IF EXISTS {entry.name.sql}"
+
+
+def _summary(session: Session, entry: Entry, columns: list[dict[str, str]], rows: int | None) -> dict[str, Any]:
+    dims = session.stored_meta(entry.name).dims
+    return {
+        "name": str(entry.name),
+        "schema": entry.name.schema,
+        "kind": "view" if entry.is_view else "table",
+        "columns": columns,
+        "rows": rows,
+        "dims": None if dims is None else list(dims),
+    }
+
+
+def _count(session: Session, table: TableName) -> int:
+    return int(session.cursor.execute(f"SELECT system.main.count_star() FROM {table.sql}").fetchall()[0][0])
+
+
+def _all_columns(session: Session) -> dict[tuple[str, str], list[dict[str, str]]]:
+    columns = defaultdict(list)
+    query = f"""SELECT schema_name, table_name, column_name, data_type FROM system.main.duckdb_columns()
+        WHERE database_name = {literal(session.database.catalog)} AND NOT internal ORDER BY column_index"""
+    for schema, table, name, kind in session.cursor.execute(query).fetchall():
+        columns[fold(schema), fold(table)].append({"name": name, "type": kind})
+    return columns

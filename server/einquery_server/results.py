@@ -1,0 +1,73 @@
+"""The answer to a request, whatever the protocol."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
+
+import pyarrow as pa
+
+from einquery.dense import Dense
+
+from .stats import Stats
+
+
+class Result:
+    """Rows that can be read once. It holds its snapshot until they have all been read, or it is closed."""
+
+    def __init__(
+        self,
+        schema: pa.Schema,
+        batches: Iterable[pa.RecordBatch],
+        stats: Stats,
+        *,
+        dense: Dense | None = None,
+        types: list[str] | None = None,
+    ) -> None:
+        self.schema = schema
+        self.stats = stats
+        self.dense = dense  # set when kernels made the whole answer
+        self.types = types  # DuckDB's name for each column's type, when DuckDB made the rows
+        self.sources: list[dict[str, Any]] = []  # the dims and attrs of the uploaded tables that the query names
+        self._batches = batches
+        self._release: Callable[[], None] | None = None
+
+    @classmethod
+    def of_table(cls, table: pa.Table, stats: Stats, types: list[str] | None = None) -> Self:
+        return cls(table.schema, table.to_batches(), stats, types=types)
+
+    @classmethod
+    def of_dense(cls, dense: Dense, stats: Stats) -> Self:
+        return cls(dense.schema, dense.batches(), stats, dense=dense)
+
+    @classmethod
+    def of_count(cls, count: int, stats: Stats) -> Self:
+        return cls.of_table(pa.table({"Count": pa.array([count], pa.int64())}), stats, ["BIGINT"])
+
+    @classmethod
+    def empty(cls, stats: Stats) -> Self:
+        return cls(pa.schema([]), [], stats, types=[])
+
+    def on_close(self, release: Callable[[], None]) -> None:
+        self._release = release
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        """May raise RequestError part of the way through."""
+        try:
+            yield from self._batches
+        finally:
+            self.close()
+
+    def to_table(self) -> pa.Table:
+        return pa.Table.from_batches(list(self.batches()), self.schema)
+
+    def close(self) -> None:
+        release, self._release, self._batches = self._release, None, ()
+        if release is not None:
+            release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -85,3 +85,18 @@ def subformula(formula: Formula, root: int) -> Formula:
         if renumbered[number] == len(kept):
             kept.append(Instruction(op, arguments, immediate))
     return tuple(kept)
+
+
+def formula_of(tree: tuple | str | float) -> Formula:
+    """From nested tuples such as `(Op.ADD, "0", 1.5)`, in which a string numbers an input."""
+    instructions: list[Instruction] = []
+
+    def visit(node: tuple | str | float) -> int:
+        if isinstance(node, tuple):
+            instructions.append(Instruction(node[0], tuple(map(visit, node[1:]))))
+        else:
+            instructions.append(Instruction(Op.INPUT if isinstance(node, str) else Op.CONSTANT, (), float(node)))
+        return len(instructions) - 1
+
+    root = visit(tree)
+    return subformula(tuple(instructions), root)

@@ -5,7 +5,7 @@ import math
 import ml_dtypes
 import numpy as np
 
-from einquery_kernels.formula import Instruction, Op
+from einquery_kernels.formula import Op
 from einquery_kernels.layout import Strided, Tabled, View
 
 FLOATS = [np.dtype(t) for t in (np.float64, np.float32, np.float16, ml_dtypes.bfloat16)]
@@ -67,23 +67,6 @@ def scrambled(backend, rng, array):
         mode = Strided(shape, tuple(strides[axis, depth] for depth in range(len(shape))))
         modes.append(Tabled(rng.permutation(mode.offsets()) + 3) if rng.random() < 0.2 else mode)
     return place(backend, array, modes, int(rng.integers(3)))
-
-
-def formula_of(tree):
-    """From nested tuples such as `(Op.ADD, "0", 1.5)`, where a string numbers an input."""
-    instructions = {}
-
-    def visit(node):
-        if isinstance(node, str):
-            instruction = Instruction(Op.INPUT, (), int(node))
-        elif isinstance(node, tuple):
-            instruction = Instruction(node[0], tuple(visit(child) for child in node[1:]))
-        else:
-            instruction = Instruction(Op.CONSTANT, (), float(node))
-        return instructions.setdefault(repr(instruction), (len(instructions), instruction))[0]
-
-    visit(tree)
-    return tuple(instruction for _, instruction in instructions.values())
 
 
 def sql_less(a, b):

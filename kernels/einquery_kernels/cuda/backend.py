@@ -19,6 +19,9 @@ from einquery_kernels.backend import (
     Reduction,
 )
 from einquery_kernels.cuda.device import Device, address
+from einquery_kernels.cuda.families.copy import copy
+from einquery_kernels.cuda.families.map import map_cells
+from einquery_kernels.cuda.families.reduce import reduce
 from einquery_kernels.cuda.memory import DeviceBuffer
 from einquery_kernels.cuda.selection import Selector, out_shape
 from einquery_kernels.formula import Formula
@@ -49,7 +52,7 @@ class CudaBackend:
         return self._run(Device.download, cast(DeviceBuffer, view.buffer), view.offset, math.prod(shape)).reshape(shape)
 
     def copy(self, view: View, dtype: np.dtype) -> Computed:
-        raise NotImplementedError
+        return self._run(copy, view, dtype)
 
     def contract(self, contraction: Contraction) -> Computed:
         c = contraction.c if contraction.beta != 0 else None
@@ -58,10 +61,10 @@ class CudaBackend:
         return self._run(self._contract, contraction, c)
 
     def map(self, formula: Formula, inputs: Sequence[View], dtype: np.dtype, row_modes: int = 0) -> Computed:
-        raise NotImplementedError
+        return self._run(map_cells, formula, inputs, dtype, row_modes)
 
     def reduce(self, reduction: Reduction, formula: Formula, inputs: Sequence[View], kept: int) -> Computed:
-        raise NotImplementedError
+        return self._run(reduce, reduction, formula, inputs, kept)
 
     def synchronize(self) -> None:
         self._run(Device.synchronize)
@@ -73,6 +76,7 @@ class CudaBackend:
         )
 
     def close(self) -> None:
+        self.selector.tuner.close()
         self._forget()
         if self._failure is None:
             self._failure = "it was closed"
@@ -85,13 +89,15 @@ class CudaBackend:
         if self._failure is not None:
             raise DeviceFailed(f"{self.name} is out of service: {self._failure}")
         try:
-            self.device.bind()
-            try:
-                return work(self.device, *arguments)
-            except OutOfMemory:
-                self._forget()
-            return work(self.device, *arguments)
+            with self.device as device:
+                try:
+                    return work(device, *arguments)
+                except OutOfMemory:
+                    self._forget()
+                return work(device, *arguments)
         except DeviceFailed as error:
+            if self.device.is_healthy():
+                raise RuntimeError(f"{self.name} refused a call: {error}") from error
             self._failure = str(error)
             raise
 

@@ -1,4 +1,6 @@
+import os
 import warnings
+from pathlib import Path
 
 import pytest
 
@@ -12,10 +14,12 @@ def backend(request):
         opened = CpuBackend()
     else:
         cuda = pytest.importorskip("einquery_kernels.cuda")
+        folder = os.environ.get("EINQUERY_KERNEL_DIR")
         try:
-            opened = cuda.CudaBackend(0, tuning="off")
+            opened = cuda.CudaBackend(0, Path(folder) if folder else None, tuning="off")
         except DeviceUnavailable as error:
             pytest.skip(str(error))
+        opened.device.poison = True
     yield opened
     opened.close()
 

@@ -5,8 +5,8 @@ import pytest
 
 from einquery_kernels.backend import Contraction, OutOfMemory
 from einquery_kernels.cpu import CpuBackend
-from einquery_kernels.formula import IDENTITY, Op
-from support.backend_oracles import formula_of, plain
+from einquery_kernels.formula import IDENTITY, Op, formula_of
+from support.backend_oracles import plain
 
 F64 = np.dtype(np.float64)
 

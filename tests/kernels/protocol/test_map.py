@@ -1,14 +1,13 @@
 import numpy as np
 import pytest
 
-from einquery_kernels.formula import MAX_INPUTS, MAX_INSTRUCTIONS, Instruction, Op
+from einquery_kernels.formula import MAX_INPUTS, MAX_INSTRUCTIONS, Instruction, Op, formula_of
 from support.backend_oracles import (
     ARITY,
     DTYPES,
     SPECIALS,
     assert_close,
     evaluated,
-    formula_of,
     plain,
     random_array,
     scrambled,

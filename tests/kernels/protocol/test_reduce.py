@@ -1,14 +1,13 @@
 import numpy as np
 import pytest
 
-from einquery_kernels.formula import IDENTITY, Op
+from einquery_kernels.formula import IDENTITY, Op, formula_of
 from support.backend_oracles import (
     DTYPES,
     FLOATS,
     SPECIALS,
     assert_close,
     evaluated,
-    formula_of,
     plain,
     random_array,
     reduced,

@@ -1,0 +1,156 @@
+"""The operations of a formula on float64 registers."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+
+from cutlass import Float32, Float64, Int32, Int64, cute
+
+from einquery_kernels.cute.trace import (
+    Value,
+    Values,
+    bitcast,
+    exchange,
+    halves,
+    instruction,
+    joined,
+    loop,
+    select,
+)
+from einquery_kernels.formula import Op
+
+_ROUNDER = 1.5 * 2.0**52  # adding it leaves the nearest integer in the low word
+_LN2 = math.log(2)
+_LN2_REST = 2.3190468138462996e-17
+_EXP_DEGREE = 13  # the next Taylor term is under 2**-57 for |x| <= ln(2) / 2
+_SAFE_RANGE = 2.0**500
+
+
+def fma(a: Value, b: Value, c: Value) -> Value:
+    return cute.math.fma(Float64(a), Float64(b), Float64(c))
+
+
+def is_nan(a: Value) -> Value:
+    return ~(a == a)
+
+
+def is_true(a: Value) -> Value:
+    return ~(a == 0.0)
+
+
+def minimum(a: Value, b: Value) -> Value:
+    return select((a < b) | is_nan(b), a, b)
+
+
+def maximum(a: Value, b: Value) -> Value:
+    return select((a > b) | is_nan(a), a, b)
+
+
+def _number(truth: Value) -> Value:
+    return select(truth, Float64(1), 0.0)
+
+
+def exp(x: Value) -> Value:
+    """Within an ulp, and free of branches, so that a thread's cells overlap in the pipeline."""
+    low, high = halves(x)
+    saturated = (high & -(1 << 31)) | 0x40877000  # 750 with the sign of x, where the result is 0 or infinity
+    x = joined(low, select(cute.math.abs(x) > 750.0, saturated, high), Float64)
+    shifted = fma(x, 1 / _LN2, _ROUNDER)
+    whole = shifted - _ROUNDER
+    rest = fma(whole, -_LN2_REST, fma(whole, -_LN2, x))
+    series = Float64(1 / math.factorial(_EXP_DEGREE))
+    for power in reversed(range(_EXP_DEGREE)):
+        series = fma(series, rest, 1 / math.factorial(power))
+    # Two factors, since 2**exponent itself may be out of range where the result is not.
+    exponent = halves(shifted)[0]
+    for part in (exponent >> 1, exponent - (exponent >> 1)):
+        series = series * joined(0, (part + 1023) << 20, Float64)
+    return series
+
+
+def can_divide_quickly(dividends: Values, divisors: Values) -> Value:
+    """Whether no step of `reciprocal` or `quotient` can overflow or underflow."""
+
+    def is_moderate(a: Value) -> Value:
+        return (cute.math.abs(a) > 1 / _SAFE_RANGE) & (cute.math.abs(a) < _SAFE_RANGE)
+
+    return functools.reduce(
+        operator.and_, [*map(is_moderate, divisors), *(is_moderate(a) | (a == 0.0) for a in dividends)]
+    )
+
+
+def reciprocal(b: Value) -> Value:
+    """Newton's method. The seed's last bit is set so that a divisor of all ones does not end on a tie."""
+    guess = joined(1, halves(instruction("rcp.approx.ftz.f64", Float64, b))[1], Float64)
+    error = fma(-b, guess, 1)
+    guess = fma(guess, fma(error, error, error), guess)
+    return fma(guess, fma(-b, guess, 1), guess)
+
+
+def quotient(a: Value, b: Value, inverse: Value) -> Value:
+    """Correctly rounded, by Markstein's correction. Unlike `/`, it has no branch, and cells can share `inverse`."""
+    guess = a * inverse
+    return cute.math.copysign(fma(fma(-b, guess, a), inverse, guess), guess)
+
+
+def in_turns(function: Callable[[Value, Values], Values], cells: Values) -> list[Value]:
+    """Replace each pair by `function(its position, pair)`, in a loop that rotates registers as it cannot index them."""
+    return loop(Int32(0), len(cells), 2, lambda n, *state: [*state[2:], *function(n, state[:2])], cells)
+
+
+def tree(combine: Callable[[Value, Value], Value], values: Values) -> Value:
+    half = len(values) // 2
+    return combine(tree(combine, values[:half]), tree(combine, values[half:])) if half else values[0]
+
+
+def across_lanes(combine: Callable[[Value, Value], Value], value: Value, lanes: Value) -> Value:
+    """Combine over each aligned group of `lanes` lanes, a power of two or at least 32. Every lane gets the result."""
+    for mask in (1, 2, 4, 8, 16):
+        combined = combine(value, exchange(value, mask))
+        value = combined if isinstance(lanes, int) else select(lanes > mask, combined, value)
+        if isinstance(lanes, int) and 2 * mask >= lanes:
+            break
+    return value
+
+
+UNARY: dict[Op, Callable[[Value], Value]] = {
+    Op.NOT: lambda a: _number(a == 0.0),
+    Op.NEG: lambda a: bitcast(bitcast(a, Int64) ^ -(1 << 63), Float64),
+    Op.ABS: lambda a: cute.math.abs(a),
+    Op.SQRT: lambda a: cute.math.sqrt(a),
+    Op.EXP: exp,
+    Op.LN: lambda a: cute.math.log(a),
+    Op.TANH: lambda a: cute.math.tanh(a),
+    Op.SIN: lambda a: cute.math.sin(a),
+    Op.COS: lambda a: cute.math.cos(a),
+    Op.FLOOR: lambda a: instruction("cvt.rmi.f64.f64", Float64, a),
+    Op.CEIL: lambda a: instruction("cvt.rpi.f64.f64", Float64, a),
+    Op.TRUNC: lambda a: instruction("cvt.rzi.f64.f64", Float64, a),
+    Op.RINT: lambda a: instruction("cvt.rni.f64.f64", Float64, a),
+    Op.IS_FINITE: lambda a: _number(cute.math.abs(a) < math.inf),
+    Op.TO_FLOAT32: lambda a: Float64(Float32(a)),
+}
+
+BINARY: dict[Op, Callable[[Value, Value], Value]] = {
+    Op.ADD: operator.add,
+    Op.SUB: operator.sub,
+    Op.MUL: operator.mul,
+    Op.DIV: operator.truediv,
+    Op.FMOD: lambda a, b: cute.math.rem(a, b),
+    Op.POW: lambda a, b: cute.math.pow(a, b),
+    Op.MIN: minimum,
+    Op.MAX: maximum,
+    Op.EQ: lambda a, b: _number((a == b) | (is_nan(a) & is_nan(b))),
+    Op.LT: lambda a, b: _number(~(a >= b) & (a == a)),
+    Op.LE: lambda a, b: _number((a <= b) | is_nan(b)),
+    Op.AND: lambda a, b: _number(is_true(a) & is_true(b)),
+    Op.OR: lambda a, b: _number(is_true(a) | is_true(b)),
+}
+
+LONG = frozenset({Op.DIV, Op.FMOD, Op.POW, Op.SQRT, Op.LN, Op.TANH, Op.SIN, Op.COS})
+"""Too much code to repeat for each of a thread's cells."""
+
+IDENTITIES = {Op.ADD: 0.0, Op.MIN: math.nan, Op.MAX: -math.inf}

@@ -1,0 +1,67 @@
+"""NumPy arrays as tables."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import ml_dtypes
+import numpy as np
+import pyarrow as pa
+
+from einquery.dense import Cells, Dense, Labels
+from einquery.errors import Error
+
+VALUE = "v"
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+_LETTERS = "ijklmnopqrstu"
+
+
+def is_number(dtype: np.dtype) -> bool:
+    """Whether the dense form can hold cells of this type."""
+    return dtype == BFLOAT16 or (dtype.kind in "biuf" and dtype.itemsize <= 8)
+
+
+def is_half(dtype: np.dtype) -> bool:
+    return dtype == BFLOAT16 or (dtype.kind == "f" and dtype.itemsize == 2)
+
+
+def arrow_type(dtype: np.dtype) -> pa.DataType:
+    """The column type for numbers of this type. SQL has no 16-bit floats, so those appear as FLOAT."""
+    return pa.float32() if is_half(dtype) else pa.from_numpy_dtype(dtype.newbyteorder("="))
+
+
+def native(array: np.ndarray) -> np.ndarray:
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def check_real(dtype: np.dtype) -> None:
+    if dtype.kind == "c":
+        raise Error(
+            "complex numbers are not supported; send the real and imaginary parts as two arrays", "unsupported_type"
+        )
+
+
+def axis_names(dims: Sequence[str] | None, rank: int, values: Sequence[str] = (VALUE,)) -> tuple[str, ...]:
+    """The key columns of an array's table: `dims` once checked, or by default i, j, k and so on."""
+    if dims is None:
+        return tuple(_LETTERS[:rank]) if rank <= len(_LETTERS) else tuple(f"d{axis}" for axis in range(rank))
+    if len(dims) != rank:
+        raise Error(f"dims names {len(dims)} axes ({', '.join(dims)}), but the array has {rank}")
+    seen = {value.lower() for value in values}
+    for name in dims:
+        if not name or name.lower() in seen:
+            raise Error(f"dims cannot use the name {name!r}: it is empty, repeated, or that of the value column")
+        seen.add(name.lower())
+    return tuple(dims)
+
+
+def dense_from_array(array: np.ndarray, dims: Sequence[str] | None = None) -> Dense:
+    """The table of an array of numbers: a key column for each axis, 0 to n-1, then `v`. Masked cells are NULL."""
+    check_real(array.dtype)
+    if not is_number(array.dtype):
+        raise Error(f"an array must hold booleans, integers or floats, not {array.dtype}", "unsupported_type")
+    names = axis_names(dims, array.ndim)
+    valid = np.asarray(~np.ma.getmaskarray(array)) if np.ma.is_masked(array) else None
+    keys = [Labels(axis, pa.array(np.arange(extent)), positional=True) for axis, extent in enumerate(array.shape)]
+    fields = [*((name, pa.int64()) for name in names), (VALUE, arrow_type(array.dtype))]
+    return Dense(pa.schema(fields), array.shape, (*keys, Cells(native(np.asarray(array)), valid)))

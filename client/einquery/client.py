@@ -1,0 +1,278 @@
+"""A connection to a server, and what it can be asked."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, Self
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import flight
+
+from einquery import sources, wire
+from einquery.dense import Dense
+from einquery.display import Description, Listing, Plan
+from einquery.errors import Error, reported
+from einquery.progress import Bar, is_interactive
+from einquery.result import Result
+from einquery.sources import Rows
+from einquery.transport import CONNECT_TIMEOUT_S, Call, Transport, read_batches
+
+DEFAULT_URL = "grpc://127.0.0.1:8815"
+DEFAULT_STREAMS = max(1, min(8, (os.cpu_count() or 1) // 2))
+
+Params = Sequence[Any] | Mapping[str, Any] | None
+Mode = Literal["create", "replace", "append"]
+
+
+def connect(
+    url: str = DEFAULT_URL,
+    token: str | None = None,
+    *,
+    tls_ca: str | os.PathLike[str] | None = None,
+    progress: bool | None = None,
+    streams: int = DEFAULT_STREAMS,
+) -> Client:
+    """Connect to a server by its Flight address (grpc://, grpc+tls://) or its HTTP one.
+
+    `tls_ca` is a PEM file of certificates to trust. `progress` turns bars on or off; by default they show in a terminal
+    or a notebook. `streams` is how many connections a large dense result may come over.
+    """
+    with reported(f"connect to {url}"):
+        transport = Transport(url, token, tls_ca)
+        try:
+            transport.action("einquery.hello", {}, CONNECT_TIMEOUT_S)
+        except BaseException:
+            transport.close()
+            raise
+    return Client(transport, is_interactive() if progress is None else progress, streams)
+
+
+class Client:
+    """Made by `connect`. Threads may share one."""
+
+    def __init__(self, transport: Transport, progress: bool, streams: int) -> None:
+        self._transport = transport
+        self._progress = progress
+        self._streams = streams
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<einquery.Client to {self._transport.url}>"
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def sql(self, sql: str, params: Params = None, **options: Any) -> Result:
+        """Run a statement or a script. The options are `route`, `precision`, `timeout_s` and `timezone`."""
+        with reported("run the query"):
+            return self._compute({"op": "query", **_query(sql, params, options)}, [])
+
+    def einsum(
+        self,
+        equation: str,
+        *operands: Any,
+        into: str | None = None,
+        align: Literal["exact", "inner", "outer"] = "exact",
+        alpha: float = 1,
+        beta: float = 0,
+        **options: Any,
+    ) -> Result:
+        """Evaluate an equation. An operand is a table's name, `{"table", "dims", "value"}`, or an array."""
+        with reported("run the einsum"):
+            fields = {"into": into, "align": align, "alpha": alpha, "beta": beta}
+            command, segments = _einsum(equation, operands, fields, options)
+            return self._compute({"op": "einsum", **command}, segments)
+
+    def explain(self, query: str, *operands: Any, params: Params = None, **options: Any) -> Plan:
+        """The steps that SQL, or an equation with its operands, would take. Runs nothing."""
+        with reported("explain the query"):
+            if len(operands) == 1 and params is None and _takes_parameters(query):
+                params, operands = operands[0], ()
+            if not operands:
+                return Plan(self._ask({"op": "explain_query", **_query(query, params, options)}))
+            fields = {name: options.pop(name) for name in ("into", "align", "alpha", "beta") if name in options}
+            command, segments = _einsum(query, operands, fields, options)
+            return Plan(self._ask({"op": "explain_einsum", **command}, segments))
+
+    def upload(
+        self,
+        name: str,
+        data: Any,
+        dims: Sequence[str] | None = None,
+        mode: Mode = "create",
+        *,
+        keep_nan: bool = False,
+    ) -> int:
+        """Store `data` as a table, all of it or nothing, and return the number of rows.
+
+        `dims` names an array's axes, or a table's key columns. An xarray Dataset whose variables differ in their
+        dimensions becomes a schema, with a table for each tuple. Its NaNs become NULL, unless `keep_nan`.
+        """
+        with reported(f"upload {name}"):
+            names = (dims,) if isinstance(dims, str) else dims
+            return self._upload(name, sources.tables(data, None if names is None else tuple(names), keep_nan), mode)
+
+    def tables(self) -> Listing:
+        with reported("list the tables"):
+            return Listing(Description(table) for table in self._ask({"op": "tables"}))
+
+    def describe(self, name: str) -> Description:
+        """A table's columns, rows, axes, layout and density, and where it is resident."""
+        with reported(f"describe {name}"):
+            return Description(self._ask({"op": "describe", "name": name}))
+
+    def drop(self, name: str) -> None:
+        with reported(f"drop {name}"):
+            self._ask({"op": "drop", "name": name})
+
+    def devices(self) -> list[dict[str, Any]]:
+        with reported("list the devices"):
+            return list(self._ask({"op": "devices"}))
+
+    def _ask(self, command: dict[str, Any], segments: Sequence[np.ndarray] = ()) -> Any:
+        call = Call()
+
+        def work() -> Any:
+            with self._transport.exchange(call, command) as (writer, reader):
+                _send_arrays(writer, segments)
+                return _read_answer(reader)
+
+        return self._transport.run(call, work)
+
+    def _compute(self, command: dict[str, Any], segments: Sequence[np.ndarray]) -> Result:
+        call = Call()
+
+        def work() -> Result:
+            wishes = {"streams": self._streams, "progress": self._progress}
+            with self._transport.exchange(call, command | wishes) as (writer, reader):
+                _send_arrays(writer, segments)
+                metadata = dict(reader.schema.metadata)
+                reply = json.loads(metadata.pop(wire.REPLY))
+                data: Dense | pa.Table
+                if "dense" in reply:
+                    parcel = wire.Parcel(reply["dense"])
+                    arrived = parcel.allocate()
+                    self._transport.gather(call, reader, reply["tickets"], arrived)
+                    data = parcel.unpack(arrived)
+                else:
+                    data = pa.Table.from_batches(read_batches(reader), reader.schema).replace_schema_metadata(None)
+                return Result(data, json.loads(metadata[wire.STATS]), reply["sources"], command["op"] == "einsum")
+
+        bar = Bar("query", "%", lambda: self._query_progress(call)) if self._progress else None
+        return self._transport.run(call, work, bar)
+
+    def _query_progress(self, call: Call) -> tuple[float, float | None]:
+        with contextlib.suppress(Error):
+            if (fraction := self._transport.action("einquery.progress", {"id": call.id}, 1)) is not None:
+                return 100 * fraction, 100
+        return 0, None
+
+    def _upload(self, name: str, parts: list[sources.Part], mode: str) -> int:
+        """The tables follow the request one after another, as bytes: the dense form, or an Arrow IPC stream."""
+        call = Call()
+        packed = [wire.pack(part.data) if isinstance(part.data, Dense) else (None, []) for part in parts]
+        tables = [{"member": p.member, "dims": p.dims, "dense": m} for p, (m, _) in zip(parts, packed, strict=True)]
+        counts = [part.data.num_rows for part in parts]
+
+        def work() -> int:
+            command = {"op": "upload", "name": name, "mode": mode, "tables": tables}
+            with self._transport.exchange(call, command) as (writer, reader):
+                writer.begin(wire.SCHEMA)
+                for part, (_, segments) in zip(parts, packed, strict=True):
+                    for batch, rows in _pieces(part.data, segments):
+                        call.check()
+                        writer.write_batch(batch)
+                        call.rows_sent += rows
+                writer.write_metadata(wire.COMMIT)
+                return int(_read_answer(reader))
+
+        total = None if None in counts else sum(filter(None, counts))
+        bar = Bar(name, " rows", lambda: (call.rows_sent, total)) if self._progress else None
+        return self._transport.run(call, work, bar)
+
+
+def _query(sql: str, params: Params, options: dict[str, Any]) -> dict[str, Any]:
+    """Parameters that JSON cannot hold, such as dates and decimals, go beside the request as Arrow."""
+    body: dict[str, Any] = {"sql": sql, "options": _plain(options)}
+    typed = []
+    if params is not None:
+        if isinstance(params, str | bytes):
+            raise Error("params must be a list or a dict")
+        values: Any = dict(params) if isinstance(params, Mapping) else list(params)
+        for key in list(values) if isinstance(values, dict) else range(len(values)):
+            value = values[key]
+            if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "mM":
+                value = values[key] = value.tolist()
+            try:
+                json.dumps(value)
+            except TypeError:
+                array = pa.array(np.array([value]) if isinstance(value, np.generic) else [value])
+                typed.append((key, base64.b64encode(wire.serialize(array)).decode()))
+                values[key] = None
+        body["params"] = values
+    return {"request": body, "typed": typed}
+
+
+def _takes_parameters(query: str) -> bool:
+    return "?" in query or "$" in query
+
+
+def _einsum(
+    equation: str, operands: Sequence[Any], fields: dict[str, Any], options: dict[str, Any]
+) -> tuple[dict[str, Any], list[np.ndarray]]:
+    """Arrays follow the request in the dense form; each operand that is one holds its place in that order."""
+    named: list[Any] = []
+    manifests: list[wire.Manifest] = []
+    segments = []
+    for operand in operands:
+        if isinstance(operand, Mapping) and "array" in operand:
+            operand = np.asarray(operand["array"], operand.get("dtype"))
+        if isinstance(operand, str | Mapping):
+            named.append(operand)
+        else:
+            manifest, own = wire.pack(sources.operand(operand))
+            named.append({"array": len(manifests)})
+            manifests.append(manifest)
+            segments += own
+    body = {"equation": equation, "operands": named, **_plain(fields), "options": _plain(options)}
+    return {"request": body, "arrays": manifests}, segments
+
+
+def _plain(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: v.item() if isinstance(v, np.generic) else v for name, v in fields.items() if v is not None}
+
+
+def _send_arrays(writer: flight.FlightStreamWriter, segments: Sequence[np.ndarray]) -> None:
+    if any(segment.size for segment in segments):
+        writer.begin(wire.SCHEMA)
+        for batch in wire.batches(segments):
+            writer.write_batch(batch)
+
+
+def _pieces(data: Dense | Rows, segments: Sequence[np.ndarray]) -> Iterator[tuple[pa.RecordBatch, float]]:
+    """Batches of bytes, each with the number of rows that it stands for."""
+    if isinstance(data, Dense):
+        rows_per_byte = data.num_rows / max(1, sum(segment.size for segment in segments))
+        yield from ((batch, batch.num_rows * rows_per_byte) for batch in wire.batches(segments))
+        return
+    pieces = (piece for batch in data.batches for piece in wire.slices(batch))
+    for buffers, rows in wire.ipc_stream(data.schema, pieces):
+        encoded = np.frombuffer(b"".join(buffers), np.uint8)
+        yield from ((batch, rows * batch.num_rows / encoded.size) for batch in wire.batches([encoded]))
+
+
+def _read_answer(reader: flight.FlightStreamReader) -> Any:
+    try:
+        return json.loads(reader.read_chunk().app_metadata.to_pybytes())
+    except StopIteration:
+        raise Error("the server ended the call with no answer", "protocol") from None

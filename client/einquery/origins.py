@@ -1,0 +1,171 @@
+"""What the tables behind a result remember of the xarray objects that they came from.
+
+An upload stores this as the table's attrs, under "xarray":
+
+    attrs       the Dataset's attributes
+    variables   name -> {attrs, dtype}, for each value column; `coordinate` is set for those that are coordinates
+    dims        name -> {attrs, dtype}, with `order` unless the labels ascend, and `unlabelled` if there were none
+    extras      name -> {attrs, dtype, dims, values}, for small coordinates that are not dimensions
+"""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from einquery import calendars, grid, keys, wire
+
+if TYPE_CHECKING:
+    import xarray
+
+
+def pack_labels(labels: pa.Array) -> str:
+    return base64.b64encode(wire.serialize(labels)).decode()
+
+
+def unpack_labels(packed: str) -> pa.Array:
+    return wire.deserialize(base64.b64decode(packed))
+
+
+def pack_attrs(attrs: Mapping[Any, Any]) -> dict[str, Any]:
+    """Attributes as strict JSON. NumPy values, NaN, bytes and tuples are tagged, so that they come back as they were."""
+    return {str(name): _pack(value) for name, value in attrs.items()}
+
+
+def _pack(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcmMU":
+        spelled = {"b": bool, "m": np.int64}.get(value.dtype.kind, str)
+        items = np.asarray(value).astype(spelled).tolist()
+        return {"$numpy": value.dtype.str, "items": items, "scalar": isinstance(value, np.generic)}
+    if isinstance(value, float) and not np.isfinite(value):
+        return {"$float": repr(value)}
+    if isinstance(value, bytes):
+        return {"$bytes": base64.b64encode(value).decode()}
+    if isinstance(value, tuple):
+        return {"$tuple": [_pack(item) for item in value]}
+    if isinstance(value, list | np.ndarray):
+        return [_pack(item) for item in value]
+    if isinstance(value, Mapping):
+        return {"$dict": pack_attrs(value)}
+    return value if value is None or isinstance(value, str | int | float) else str(value)
+
+
+def unpack_attrs(attrs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _unpack(value) for name, value in attrs.items()}
+
+
+def _unpack(value: Any) -> Any:
+    match value:
+        case {"$numpy": dtype, "items": items, "scalar": scalar}:
+            array = np.array(items)
+            return array.astype(dtype)[()] if scalar else array.astype(dtype)
+        case {"$float": spelled}:
+            return float(spelled)
+        case {"$bytes": encoded}:
+            return base64.b64decode(encoded)
+        case {"$tuple": items}:
+            return tuple(map(_unpack, items))
+        case {"$dict": items}:
+            return unpack_attrs(items)
+        case list():
+            return [_unpack(item) for item in value]
+    return value
+
+
+class Origins:
+    """Columns are matched by name. Where two tables disagree about one, nothing is assumed."""
+
+    def __init__(self, sources: list[dict[str, Any]]) -> None:
+        self.dims = {name for source in sources for name in source.get("dims") or ()}
+        stored = [source["attrs"] for source in sources if isinstance(source.get("attrs"), dict)]
+        notes = [attrs["xarray"] for attrs in stored if "xarray" in attrs]
+        self._dims, self._variables, self._extras = (
+            _agreed(note.get(kind, {}) for note in notes) for kind in ("dims", "variables", "extras")
+        )
+        self._attrs = _agreed(note.get("attrs", {}) for note in notes)
+        self._orders = _agreed({n: d.get("order") for n, d in note.get("dims", {}).items()} for note in notes)
+        self.variables = set(self._variables) - self.dims
+
+    def orders(self, dims: Iterable[str]) -> dict[str, keys.Order]:
+        found = {name: self._orders[name] for name in dims if self._orders.get(name)}
+        return {name: order if order == "descending" else unpack_labels(order) for name, order in found.items()}
+
+    def to_xarray(self, found: grid.Grid, as_dataset: bool) -> xarray.DataArray | xarray.Dataset:
+        import xarray
+
+        dims = tuple(found.labels)
+        coords: dict[str, Any] = {}
+        for name, labels in found.labels.items():
+            note = self._dims.get(name, {})
+            if not (note.get("unlabelled") and np.array_equal(labels, np.arange(len(labels)))):
+                coords[name] = (name, _restored(_label_values(labels), note), unpack_attrs(note.get("attrs", {})))
+        for name, note in self._extras.items():
+            if name not in coords and name not in found.values and (extra := _extra(note, found)) is not None:
+                coords[name] = extra
+        variables = {}
+        for name, values in found.values.items():
+            note = self._variables.get(name, {})
+            variables[name] = (dims, _restored(values, note), unpack_attrs(note.get("attrs", {})))
+        flagged = [name for name in variables if self._variables.get(name, {}).get("coordinate")]
+        if len(flagged) < len(variables):
+            coords |= {name: variables.pop(name) for name in flagged}
+        dataset = xarray.Dataset(variables, coords, unpack_attrs(self._attrs))
+        if as_dataset and not (flagged and len(variables) == 1):
+            return dataset
+        (name,) = variables
+        return dataset[name].rename(None) if self._variables.get(name, {}).get("unnamed") else dataset[name]
+
+
+def _agreed(notes: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    disputed = set()
+    for note in notes:
+        disputed |= {name for name, value in note.items() if merged.setdefault(name, value) != value}
+    return {name: value for name, value in merged.items() if name not in disputed}
+
+
+def _label_values(labels: pa.Array) -> Any:
+    if getattr(labels.type, "tz", None):
+        import pandas
+
+        return pandas.DatetimeIndex(labels.to_pandas())
+    return labels.to_numpy(zero_copy_only=False) if labels.null_count else grid.to_numpy(labels)
+
+
+def _restored(values: Any, note: Mapping[str, Any]) -> Any:
+    """Values in the type that they were uploaded in, where SQL has changed only their representation."""
+    if not isinstance(values, np.ndarray):
+        return values
+    if "calendar" in note and values.dtype.kind in "Mi":
+        return calendars.decode(values, note["calendar"])
+    dtype = np.dtype(note.get("dtype", values.dtype))
+    if dtype.kind in "US" and values.dtype.kind == "O" and all(isinstance(v, str | bytes) for v in values.flat):
+        return values.astype(dtype.kind)
+    if (dtype.kind in "mM" and dtype.kind == values.dtype.kind) or (dtype == np.float16 and values.dtype == np.float32):
+        with np.errstate(over="ignore"):
+            changed = values.astype(dtype)
+        return changed if np.array_equal(changed.astype(values.dtype), values, equal_nan=True) else values
+    return values
+
+
+def _extra(note: Mapping[str, Any], found: grid.Grid) -> Any:
+    """A coordinate that is not a dimension, at the labels that the result has. None if it does not cover them."""
+    if not set(note["dims"]) <= set(found.labels):
+        return None
+    axes = {name: unpack_labels(labels) for name, labels in note["dims"].items()}
+    values = _restored(unpack_labels(note["values"]).to_numpy(zero_copy_only=False), note)
+    values = values.reshape([len(labels) for labels in axes.values()])
+    for axis, (name, labels) in enumerate(axes.items()):
+        try:
+            places = pc.index_in(found.labels[name].cast(labels.type), labels)
+        except pa.ArrowException:
+            return None
+        if places.null_count:
+            return None
+        values = values.take(places.to_numpy(), axis)
+    return tuple(axes), values, unpack_attrs(note["attrs"])

@@ -1,0 +1,210 @@
+"""Flight connections to one server: calls that Ctrl-C can cancel, parallel streams, and errors as Error."""
+
+from __future__ import annotations
+
+import contextlib
+import http.client
+import ipaddress
+import json
+import os
+import re
+import secrets
+import ssl
+import threading
+import urllib.parse
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import flight
+
+from einquery import wire
+from einquery.errors import Error
+from einquery.progress import Bar
+
+T = TypeVar("T")
+
+CONNECT_TIMEOUT_S = 10
+TICK_S = 0.2
+
+
+class Call:
+    """One request, which may use several streams. `cancel` ends them all, from any thread."""
+
+    def __init__(self) -> None:
+        self.id = secrets.token_hex(8)
+        self.rows_sent = 0.0
+        self._cancelled = False
+        self._readers: list[flight.FlightStreamReader] = []
+
+    def track(self, reader: flight.FlightStreamReader) -> flight.FlightStreamReader:
+        self._readers.append(reader)
+        if self._cancelled:
+            reader.cancel()
+        return reader
+
+    def check(self) -> None:
+        if self._cancelled:
+            raise Error("the call was cancelled", "cancelled")
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        for reader in list(self._readers):
+            reader.cancel()
+
+
+class Transport:
+    def __init__(self, url: str, token: str | None, tls_ca: str | os.PathLike[str] | None) -> None:
+        if token is not None and not re.fullmatch(r"[!-~]+", token):
+            raise Error("a token must be printable ASCII with no spaces")
+        self._roots = None if tls_ca is None else Path(tls_ca).read_bytes()
+        self.url = _flight_url(url, tls_ca)
+        self._headers = [] if token is None else [(b"authorization", f"Bearer {token}".encode())]
+        aligned = pa.ipc.IpcReadOptions(ensure_alignment=pa.ipc.Alignment.DataTypeSpecific)  # gRPC's buffers are not
+        self._options = flight.FlightCallOptions(headers=self._headers, read_options=aligned)
+        self._clients: dict[int, flight.FlightClient] = {}
+        self._lock = threading.Lock()
+        self._closed = False
+        self._pool = futures.ThreadPoolExecutor(64, "einquery-client")
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._clients.clear()  # a call in progress keeps its own connection until it ends
+        self._pool.shutdown(wait=False)
+
+    def run(self, call: Call, work: Callable[[], T], bar: Bar | None = None) -> T:
+        """Do `work`. On the main thread it is done elsewhere, since a blocked Flight call does not see Ctrl-C."""
+        self._client()
+        try:
+            with self._translated():
+                if threading.current_thread() is not threading.main_thread():
+                    return work()
+                future = self._pool.submit(work)
+                while not futures.wait([future], TICK_S).done:
+                    if bar is not None:
+                        bar.tick()
+                return future.result()
+        except BaseException:
+            call.cancel()
+            raise
+        finally:
+            if bar is not None:
+                bar.close()
+
+    @contextlib.contextmanager
+    def exchange(
+        self, call: Call, command: dict[str, Any]
+    ) -> Iterator[tuple[flight.FlightStreamWriter, flight.FlightStreamReader]]:
+        body = json.dumps({"einquery": wire.VERSION, "id": call.id, **command}).encode()
+        writer, reader = self._client().do_exchange(flight.FlightDescriptor.for_command(body), self._options)
+        call.track(reader)
+        try:
+            yield writer, reader
+        except BaseException:
+            call.cancel()  # closing the writer alone would look like a finished upload
+            with contextlib.suppress(Exception):
+                writer.close()
+            raise
+        writer.close()
+
+    def action(self, name: str, body: dict[str, Any], timeout_s: float) -> Any:
+        options = flight.FlightCallOptions(timeout=timeout_s, headers=self._headers)
+        with self._translated():
+            (reply,) = self._client().do_action(flight.Action(name, json.dumps(body).encode()), options)
+        return json.loads(reply.body.to_pybytes())
+
+    def gather(
+        self, call: Call, first: flight.FlightStreamReader, tickets: list[str], segments: list[np.ndarray]
+    ) -> None:
+        """Fill the segments: one share from `first`, and one for each ticket, each over its own connection."""
+
+        def fetch(index: int, ticket: str) -> None:
+            reader = self._client(index).do_get(flight.Ticket(wire.SHARE + ticket.encode()), self._options)
+            arriving = read_batches(call.track(reader))
+            wire.fill(wire.share(segments, index, len(tickets) + 1), arriving)
+            next(arriving, None)
+
+        others = [self._pool.submit(fetch, index, ticket) for index, ticket in enumerate(tickets, 1)]
+        wire.fill(wire.share(segments, 0, len(tickets) + 1), read_batches(first))
+        for other in others:
+            other.result()
+
+    def _client(self, index: int = 0) -> flight.FlightClient:
+        with self._lock:
+            if self._closed:
+                raise Error("the connection is closed", "closed")
+            if index not in self._clients:
+                # Without a pool of their own, gRPC channels to one address share a single TCP connection.
+                options = [("grpc.use_local_subchannel_pool", 1), ("grpc.max_reconnect_backoff_ms", 1000)]
+                if _is_loopback(urllib.parse.urlsplit(self.url).hostname or ""):
+                    options.append(("grpc.enable_http_proxy", 0))
+                self._clients[index] = flight.FlightClient(
+                    self.url, tls_root_certs=self._roots, generic_options=options
+                )
+            return self._clients[index]
+
+    @contextlib.contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except flight.FlightError as error:
+            raise self._translate(error) from None
+        except wire.WireError as error:
+            raise Error(str(error), "protocol") from None
+
+    def _translate(self, error: flight.FlightError) -> Error:
+        with contextlib.suppress(ValueError, TypeError, KeyError):
+            told = json.loads(error.extra_info)
+            return Error(told["message"], told["code"], told["status"])
+        message = re.split(r"\. (?:Detail:|gRPC client debug context)", str(error))[0]
+        message = re.sub(r"^Flight (?:returned .*?|cancelled call), with message: ", "", message)
+        if isinstance(error, flight.FlightUnauthenticatedError):
+            return Error(message, "unauthorized", 401)
+        if isinstance(error, flight.FlightUnavailableError | flight.FlightTimedOutError):
+            return Error(f"cannot reach a Flight server at {self.url}: {message}", "unreachable")
+        return Error(message, "cancelled" if isinstance(error, flight.FlightCancelledError) else "protocol")
+
+
+def read_batches(reader: flight.MetadataRecordBatchReader) -> Iterator[pa.RecordBatch]:
+    while True:
+        try:
+            batch = reader.read_chunk().data
+        except StopIteration:
+            return
+        if batch is not None:
+            yield batch
+
+
+def _flight_url(url: str, tls_ca: str | os.PathLike[str] | None) -> str:
+    """The Flight address for `url`. Given the HTTP address, ask the server which port that is."""
+    parts = urllib.parse.urlsplit(url if "://" in url else f"grpc://{url}")
+    if not parts.hostname or parts.scheme not in ("grpc", "grpc+tcp", "grpc+tls", "http", "https"):
+        raise Error(f"{url!r} is not a server's address, such as grpc://127.0.0.1:8815 or http://127.0.0.1:8000")
+    host = f"[{parts.hostname}]" if ":" in parts.hostname else parts.hostname
+    if parts.scheme.startswith("grpc"):
+        return f"{parts.scheme}://{host}:{parts.port or 8815}"
+    if parts.scheme == "https":
+        context = ssl.create_default_context(cafile=tls_ca)
+        link: http.client.HTTPConnection = http.client.HTTPSConnection(
+            parts.netloc, timeout=CONNECT_TIMEOUT_S, context=context
+        )
+    else:
+        link = http.client.HTTPConnection(parts.netloc, timeout=CONNECT_TIMEOUT_S)
+    try:
+        with contextlib.closing(link):
+            link.request("GET", parts.path.rstrip("/") + "/readyz")
+            port = int(json.load(link.getresponse())["flight_port"])
+    except (OSError, http.client.HTTPException, ValueError, KeyError, TypeError) as error:
+        raise Error(f"cannot reach an einquery server at {url}: {error}", "unreachable") from None
+    return f"{'grpc+tls' if parts.scheme == 'https' else 'grpc'}://{host}:{port}"
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

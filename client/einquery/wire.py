@@ -1,0 +1,245 @@
+"""The dense form on the wire: a JSON manifest, then raw bytes in a stream of one-column batches.
+
+The bytes are the segments that the manifest implies, end to end: for each column its labels (Arrow IPC) or its cells
+and their validity (row-major), then the presence mask. A large payload is cut into shares, one for each stream.
+"""
+
+from __future__ import annotations
+
+import base64
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from einquery.arrays import BFLOAT16, native
+from einquery.dense import Cells, Dense, Labels
+
+VERSION = 1
+SCHEMA = pa.schema([pa.field("bytes", pa.uint8(), nullable=False)])
+BATCH_BYTES = 1 << 20
+MAX_RANK = 64
+
+# Schema metadata keys, and the messages that are not data.
+STATS = b"einquery:stats"
+ATTRS = b"einquery:attrs"
+POSITIONAL = b"einquery:positional"
+REPLY = b"einquery:reply"
+COMMIT = b"einquery:commit"
+SHARE = b"\0einquery:share:"
+
+_DTYPES = {
+    dtype.name: dtype
+    for dtype in (*map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]), BFLOAT16)
+}
+
+Manifest = dict[str, Any]
+
+
+class WireError(ValueError):
+    """The bytes or their manifest are not a dense form."""
+
+
+def pack(dense: Dense) -> tuple[Manifest, list[np.ndarray]]:
+    """The manifest and the segments. Cells that are already row-major are not copied."""
+    columns: list[dict[str, Any]] = []
+    segments = []
+    for column in dense.columns:
+        if isinstance(column, Cells):
+            columns.append({"dtype": column.values.dtype.name, "nullable": column.valid is not None})
+            segments += [_bytes(array) for array in (column.values, column.valid) if array is not None]
+        elif column.positional:
+            columns.append({"axis": column.axis, "bytes": None})
+        else:
+            segments.append(np.frombuffer(serialize(column.values), np.uint8))
+            columns.append({"axis": column.axis, "bytes": segments[-1].size})
+    if dense.present is not None:
+        segments.append(_bytes(dense.present))
+    manifest = {
+        "schema": base64.b64encode(dense.schema.serialize()).decode(),
+        "shape": [int(extent) for extent in dense.shape],
+        "columns": columns,
+        "holes": dense.present is not None,
+    }
+    return manifest, segments
+
+
+class Parcel:
+    """A dense form that is about to arrive. Checks its manifest, and knows its size before allocating anything."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        try:
+            self._schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(manifest["schema"], validate=True)))
+            self.shape = tuple(_count(extent, "an extent") for extent in manifest["shape"])
+            if len(self.shape) > MAX_RANK:
+                raise ValueError(f"it has more than {MAX_RANK} axes")
+            self.cells = math.prod(self.shape)
+            self._columns = list(manifest["columns"])
+            self._holes = bool(manifest["holes"])
+            self._implied_bytes = 0
+            pairs = zip(self._columns, self._schema, strict=True)
+            self._sizes = [size for column, field in pairs for size in self._measure(column, field)]
+            self._sizes += [self.cells] * self._holes
+        except (ValueError, TypeError, KeyError, OSError, pa.ArrowException) as error:
+            raise WireError(f"the dense form's manifest is not valid: {error!r}") from None
+        self.nbytes = max(sum(self._sizes) + self._implied_bytes, self.cells)
+
+    def _measure(self, column: dict[str, Any], field: pa.Field) -> list[int]:
+        if "dtype" in column:
+            dtype = _DTYPES[column["dtype"]]
+            return [self.cells * dtype.itemsize] + [self.cells] * bool(column["nullable"])
+        if _count(column["axis"], "an axis") >= len(self.shape):
+            raise ValueError(f"column {field.name} is on an axis that does not exist")
+        if column["bytes"] is not None:
+            return [_count(column["bytes"], "a length")]
+        if not pa.types.is_integer(field.type):
+            raise ValueError(f"column {field.name} has no labels, so it must be an integer")
+        self._implied_bytes += 8 * self.shape[column["axis"]]
+        return []
+
+    def allocate(self) -> list[np.ndarray]:
+        # Arrow's pool reuses freed pages. Fresh ones cost a fault each, which takes longer than the transfer.
+        return [np.frombuffer(pa.allocate_buffer(size), np.uint8) for size in self._sizes]
+
+    def unpack(self, segments: Sequence[np.ndarray]) -> Dense:
+        """The table, over the filled segments themselves."""
+        rest = iter(segments)
+        try:
+            columns = tuple(self._column(c, f, rest) for c, f in zip(self._columns, self._schema, strict=True))
+            return Dense(self._schema, self.shape, columns, self._mask(next(rest)) if self._holes else None)
+        except (ValueError, OSError, pa.ArrowException) as error:
+            raise WireError(f"the dense form is not valid: {error}") from None
+
+    def _column(self, column: dict[str, Any], field: pa.Field, rest: Iterator[np.ndarray]) -> Labels | Cells:
+        if "dtype" in column:
+            dtype, raw = _DTYPES[column["dtype"]], next(rest)
+            values = self._mask(raw) if dtype.kind == "b" else raw.view(dtype).reshape(self.shape)
+            return Cells(values, self._mask(next(rest)) if column["nullable"] else None)
+        extent = self.shape[column["axis"]]
+        if column["bytes"] is None:
+            return Labels(column["axis"], pa.array(np.arange(extent)).cast(field.type), positional=True)
+        labels = deserialize(next(rest))
+        if len(labels) != extent or labels.type != field.type:
+            raise ValueError(f"{field.name} needs {extent} labels of {field.type}, not {len(labels)} of {labels.type}")
+        return Labels(column["axis"], labels)
+
+    def _mask(self, raw: np.ndarray) -> np.ndarray:
+        if raw.max(initial=0) > 1:
+            raise ValueError("a boolean is neither 0 nor 1")
+        return raw.view(bool).reshape(self.shape)
+
+
+def share(segments: Sequence[np.ndarray], index: int, shares: int) -> list[np.ndarray]:
+    """Views of the `index`th of `shares` equal runs of the bytes."""
+    total = sum(segment.size for segment in segments)
+    start, stop = total * index // shares, total * (index + 1) // shares
+    views = []
+    for segment in segments:
+        views.append(segment[max(start, 0) : max(stop, 0)])
+        start, stop = start - segment.size, stop - segment.size
+    return views
+
+
+def batches(segments: Sequence[np.ndarray]) -> Iterator[pa.RecordBatch]:
+    """The bytes as batches, with no copy."""
+    for segment in segments:
+        if segment.size:
+            column = pa.Array.from_buffers(pa.uint8(), segment.size, [None, pa.py_buffer(segment)])
+            whole = pa.RecordBatch.from_arrays([column], schema=SCHEMA)
+            for start in range(0, segment.size, BATCH_BYTES):
+                yield whole.slice(start, BATCH_BYTES)
+
+
+def fill(segments: Sequence[np.ndarray], arriving: Iterator[pa.RecordBatch]) -> None:
+    """Copy batches into the segments until those are full. No batch spans two segments."""
+    for segment in segments:
+        done = 0
+        while done < segment.size:
+            batch = next(arriving, None)
+            if batch is None:
+                raise WireError("the stream ended before all the bytes of the dense form had arrived")
+            data = bytes_of(batch)
+            if data.size > segment.size - done:
+                raise WireError("a batch does not fit the dense form's manifest")
+            segment[done : done + data.size] = data
+            done += data.size
+
+
+def bytes_of(batch: pa.RecordBatch) -> np.ndarray:
+    if batch.num_columns != 1 or (column := batch.column(0)).type != pa.uint8():
+        raise WireError("the data must arrive as one column of bytes")
+    return np.frombuffer(column.buffers()[1] or b"", np.uint8, len(column), column.offset)  # checks the bounds
+
+
+def slices(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    """Rows in batches that gRPC moves quickly, and that every Flight client accepts."""
+    if batch.num_rows <= 1 or batch.get_total_buffer_size() <= 4 * BATCH_BYTES:
+        yield batch
+        return
+    size = _row_bytes(batch)
+    if size <= 4 * BATCH_BYTES:
+        yield batch
+        return
+    rows = max(1, batch.num_rows * 2 * BATCH_BYTES // size)
+    for start in range(0, batch.num_rows, rows):
+        piece = batch.slice(start, rows)
+        yield from slices(piece) if 4 * BATCH_BYTES < _row_bytes(piece) < size else [piece]  # rows of uneven size
+
+
+def _row_bytes(batch: pa.RecordBatch) -> int:
+    return max(1, pa.ipc.get_record_batch_size(batch))
+
+
+class _Sink:
+    """A file that keeps what is written to it, uncopied."""
+
+    closed = False
+
+    def __init__(self) -> None:
+        self._buffers: list[Any] = []
+
+    def write(self, data: Any) -> None:
+        self._buffers.append(data)
+
+    def take(self) -> list[Any]:
+        taken, self._buffers = self._buffers, []
+        return taken
+
+
+def ipc_stream(schema: pa.Schema, rows: Iterable[pa.RecordBatch]) -> Iterator[tuple[list[Any], int]]:
+    """An Arrow IPC stream: the buffers of each batch, with its row count. If `rows` raises, it has no end marker."""
+    sink = _Sink()
+    writer = pa.ipc.new_stream(sink, schema)
+    for batch in rows:
+        writer.write_batch(batch)
+        yield sink.take(), batch.num_rows
+    writer.close()
+    yield sink.take(), 0
+
+
+def serialize(array: pa.Array) -> pa.Buffer:
+    table = pa.table({"": array})
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue()
+
+
+def deserialize(data: Any) -> pa.Array:
+    table = pa.ipc.open_stream(pa.py_buffer(data)).read_all()
+    if table.num_columns != 1:
+        raise ValueError("an array must be serialized as one column")
+    table.validate(full=True)
+    return table.column(0).combine_chunks()
+
+
+def _bytes(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(native(np.asarray(array))).reshape(-1).view(np.uint8)
+
+
+def _count(value: Any, what: str) -> int:
+    if type(value) is not int or value < 0:
+        raise ValueError(f"{what} must be a whole number, not {value!r}")
+    return value

@@ -1,0 +1,218 @@
+"""Admission for both protocols: a bounded number of requests run, a bounded number wait, and the rest are refused."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Protocol, TypeVar
+
+from einquery_server.context import Context
+from einquery_server.errors import RequestError
+from einquery_server.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+WATCH_INTERVAL_S = 0.05
+
+
+class Closeable(Protocol):
+    def close(self) -> None: ...
+
+
+C = TypeVar("C", bound=Closeable)
+
+
+class Job:
+    """An admitted request. It holds its place from `Gate.admit` until `close`, and a worker from `start`."""
+
+    def __init__(self, gate: Gate, request_id: str, context: Context, has_left: Callable[[], bool] | None) -> None:
+        self.id = request_id
+        self.context = context
+        self.turn = threading.Event()
+        self._gate = gate
+        self._has_left = has_left
+        self._lock = threading.Lock()
+        self._held: list[Closeable] = []
+        self._waiting_since: float | None = None
+        self._failure: RequestError | None = None
+        self._closed = False
+
+    def start(self) -> None:
+        """Wait for a worker. Raises if the request is cancelled or times out first."""
+        self._gate.take_turn(self)
+        self.check()
+
+    def check(self) -> None:
+        if self._failure is not None:
+            raise RequestError(self._failure.code, self._failure.message, self._failure.status)
+        self.context.check()
+
+    def explain(self, error: RequestError) -> RequestError:
+        """The engine knows only that it was cancelled; say why."""
+        return self._failure if self._failure is not None and error.code == "cancelled" else error
+
+    def cancel(self, why: RequestError | None = None) -> None:
+        self._failure = self._failure or why or RequestError("cancelled", "the client left", 499)
+        self.context.cancel()
+
+    def hold(self, resource: C) -> C:
+        """Close `resource` with the job."""
+        with self._lock:
+            if not self._closed:
+                self._held.append(resource)
+                return resource
+        resource.close()
+        raise self._failure or RequestError("cancelled", "the request was cancelled", 499)
+
+    def pause(self) -> None:
+        """The job now waits on its client, and uses nothing that it holds. If that lasts too long, it is closed."""
+        self._waiting_since = time.monotonic()
+
+    def resume(self) -> None:
+        with self._lock:
+            self._waiting_since = None
+        if self._failure is not None:
+            self.check()
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        self.pause()
+        yield
+        self.resume()
+
+    def watch(self, idle_timeout_s: float) -> None:
+        with self._lock:  # `has_left` must not be called once the job is closed: its Flight call may be gone
+            if self._closed:
+                return
+            since = self._waiting_since
+            if since is not None and time.monotonic() - since > idle_timeout_s:
+                self.cancel(stalled(idle_timeout_s))
+            elif self._failure is not None or (self._has_left is not None and self._has_left()):
+                self.cancel()  # again and again, since an interrupt between two statements is lost
+            try:
+                self.context.check()
+                return
+            except RequestError as error:
+                self._failure = self._failure or error
+        self.turn.set()
+        if since is not None and self._waiting_since is not None:
+            self.close()
+
+    def close(self) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+        try:
+            while self._held:
+                self._held.pop().close()
+        finally:
+            self._gate.release(self)
+
+
+def stalled(idle_timeout_s: float) -> RequestError:
+    return RequestError("stalled", f"the client moved no data for {idle_timeout_s:g} s (--idle-timeout-s)", 408)
+
+
+class Gate:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._lock = threading.Lock()
+        self._jobs: set[Job] = set()
+        self._running: set[Job] = set()
+        self._queue: deque[Job] = deque()
+        self._stopped = threading.Event()
+        self.draining = False
+        threading.Thread(target=self._watch, name="einquery-watch", daemon=True).start()
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    @property
+    def queued(self) -> int:
+        with self._lock:
+            return len(self._jobs) - len(self._running)
+
+    def admit(
+        self,
+        request_id: str,
+        read_only: bool,
+        timeout_s: float | None = None,
+        has_left: Callable[[], bool] | None = None,
+        track_progress: bool = False,
+    ) -> Job:
+        """Take a place, without blocking. `timeout_s` counts the wait for a worker too."""
+        settings = self._settings
+        with self._lock:
+            if self.draining:
+                raise shutting_down()
+            if len(self._jobs) >= settings.workers + settings.max_queue:
+                message = f"the server is busy: {settings.workers} requests run and {settings.max_queue} wait"
+                raise RequestError("busy", f"{message} (--workers, --max-queue); try again", 429)
+            job = Job(self, request_id, Context(timeout_s, read_only, track_progress), has_left)
+            self._jobs.add(job)
+        return job
+
+    def take_turn(self, job: Job) -> None:
+        with self._lock:
+            if job not in self._jobs:
+                return
+            if len(self._running) < self._settings.workers:
+                self._running.add(job)
+                return
+            self._queue.append(job)
+        job.turn.wait()
+
+    def release(self, job: Job) -> None:
+        with self._lock:
+            self._jobs.discard(job)
+            if job not in self._running:
+                with contextlib.suppress(ValueError):
+                    self._queue.remove(job)
+                return
+            self._running.remove(job)
+            if self._queue:
+                following = self._queue.popleft()
+                self._running.add(following)
+                following.turn.set()
+
+    def find(self, request_id: str) -> Job | None:
+        return next((job for job in self._snapshot() if job.id == request_id), None)
+
+    def drain(self, deadline_s: float, hurry: threading.Event) -> bool:
+        """Admit no more, let what is admitted finish until the deadline, then cancel it. True if all of it ended."""
+        self.draining = True
+        self._wait_idle(deadline_s, hurry)
+        for job in self._snapshot():
+            job.cancel(shutting_down())
+        self._wait_idle(3, threading.Event())
+        return not self._jobs
+
+    def close(self) -> None:
+        self._stopped.set()
+
+    def _wait_idle(self, seconds: float, hurry: threading.Event) -> None:
+        deadline = time.monotonic() + seconds
+        while self._snapshot() and time.monotonic() < deadline and not hurry.wait(0.01):
+            pass
+
+    def _snapshot(self) -> list[Job]:
+        with self._lock:
+            return list(self._jobs)
+
+    def _watch(self) -> None:
+        while not self._stopped.wait(WATCH_INTERVAL_S):
+            for job in self._snapshot():
+                try:
+                    job.watch(self._settings.idle_timeout_s)
+                except Exception:
+                    logger.exception("could not end a request", extra={"fields": {"request_id": job.id}})
+
+
+def shutting_down() -> RequestError:
+    return RequestError("shutting_down", "the server is shutting down", 503)

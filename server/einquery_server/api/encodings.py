@@ -1,0 +1,74 @@
+"""A result as the body of an HTTP response, in the format that `Accept` asks for."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from einquery import text, wire
+from einquery_server.api.json_rows import dumps, row_chunks
+from einquery_server.api.service import too_large
+from einquery_server.errors import RequestError
+from einquery_server.results import Result
+from einquery_server.settings import Settings
+
+JSON = "application/json"
+ARROW = "application/vnd.apache.arrow.stream"
+CSV = "text/csv"
+
+_OFFERS = {JSON: JSON, ARROW: ARROW, CSV: CSV, "text/*": CSV, "application/*": JSON, "*/*": JSON}
+
+
+@functools.lru_cache(64)
+def negotiate(accept: str) -> str:
+    choices = []
+    for at, item in enumerate(accept.lower().split(",") if accept.strip() else ["*/*"]):
+        kind, *parameters = (part.strip() for part in item.split(";"))
+        try:
+            quality = next((float(p[2:]) for p in parameters if p.startswith("q=")), 1.0)
+        except ValueError:
+            continue
+        if kind in _OFFERS and quality > 0:
+            choices.append((-quality, "*" in kind, at, _OFFERS[kind]))
+    if not choices:
+        raise RequestError("not_acceptable", f"Accept must allow {JSON}, {ARROW} or {CSV}", 406)
+    return min(choices)[-1]
+
+
+def schema_with_stats(result: Result) -> pa.Schema:
+    return result.schema.with_metadata({wire.STATS: dumps(result.stats.to_json())})
+
+
+def encode(result: Result, media_type: str, settings: Settings, spreadsheet_safe: bool) -> Iterator[Any]:
+    """The body, as bytes-like pieces."""
+    if media_type == ARROW:
+        for buffers, _ in wire.ipc_stream(schema_with_stats(result), result.batches()):
+            yield from buffers
+    elif media_type == CSV:
+        yield from text.csv_chunks(result.schema, result.batches(), spreadsheet_safe)
+    else:
+        yield from _json(result, settings)
+
+
+def _json(result: Result, settings: Settings) -> list[bytes]:
+    """Made whole before any of it is sent, so that a late failure or the size limit is still a proper error."""
+    types = _sql_types(tuple(result.schema.types)) if result.types is None else result.types
+    columns = [{"name": name, "type": kind} for name, kind in zip(result.schema.names, types, strict=True)]
+    pieces = [b'{"columns":' + dumps(columns) + b',"rows":[']
+    size = 0
+    for piece in row_chunks(result.batches(), types):
+        size += len(piece)
+        if size > settings.max_json_bytes:
+            error = too_large("the result as JSON", settings, "max_json_bytes")
+            raise RequestError(error.code, f"{error.message}; Arrow and CSV have no limit", error.status)
+        pieces.append(piece)
+    return [*pieces, b'],"stats":' + dumps(result.stats.to_json()) + b"}"]
+
+
+@functools.lru_cache(256)
+def _sql_types(kinds: tuple[pa.DataType, ...]) -> list[str]:
+    """For a result that DuckDB never saw. Its widest whole decimals are sums of integers."""
+    return ["HUGEINT" if kind == pa.decimal128(38, 0) else text.sql_type(kind) for kind in kinds]

@@ -1,0 +1,255 @@
+"""The protocol of the project's own client: one DoExchange for each request, described in docs/api.md."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import secrets
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pydantic_core
+from pyarrow import flight
+from pydantic import BaseModel, Field
+
+from einquery import wire
+from einquery.dense import Cells, Dense, Labels
+from einquery.transport import read_batches
+from einquery_server.api import uploads
+from einquery_server.api.access import require_write
+from einquery_server.api.admission import Job
+from einquery_server.api.flight.calls import Call, Incoming
+from einquery_server.api.json_rows import dumps
+from einquery_server.api.service import Service, Visit, too_large
+from einquery_server.errors import RequestError
+from einquery_server.requests import ArrayOperand, EinsumRequest, Mode, QueryRequest
+from einquery_server.results import Result
+
+MAX_STREAMS = 16
+MIN_SHARE_BYTES = 1 << 20  # below this, another stream costs more than it saves
+
+
+class Table(BaseModel):
+    member: str | None = None
+    dims: list[str] | None = None
+    dense: wire.Manifest | None = None
+
+
+class Command(BaseModel):
+    einquery: Literal[1]
+    op: Literal["query", "einsum", "explain_query", "explain_einsum", "upload", "tables", "describe", "drop", "devices"]
+    id: Annotated[str, Field(pattern=r"^[0-9a-f]{1,64}$")] | None = None
+    request: dict[str, Any] = {}
+    typed: list[tuple[int | str, str]] = []
+    arrays: list[wire.Manifest] = []
+    streams: int = Field(1, ge=1)
+    progress: bool = False
+    name: str = ""
+    mode: Mode = "create"
+    tables: list[Table] = []
+
+
+class Exchanges:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._shares: dict[bytes, list[np.ndarray]] = {}  # by ticket, for as long as the result's own call lasts
+
+    def serve(self, call: Call, descriptor: flight.FlightDescriptor, reader: Any, writer: Any) -> None:
+        command = self._parse(descriptor.command or b"", call.visit)
+        if command.op == "upload":
+            writer.write_metadata(dumps(self._upload(call, command, reader)))
+        elif command.op in ("query", "einsum"):
+            job, request = self._receive(call, command, reader)
+            self._send(self._service.compute(request, job), job, command.streams, reader, writer)
+        else:
+            answer = dumps(self._answer(call, command, reader))
+            if call.visit.job is not None:
+                call.visit.job.close()
+            writer.write_metadata(answer)
+
+    def share(self, ticket: bytes) -> flight.FlightDataStream:
+        views = self._shares.pop(ticket, None)
+        if views is None:
+            raise RequestError("not_found", "that part of a result was already fetched, or its call has ended", 404)
+        return flight.RecordBatchStream(pa.Table.from_batches(wire.batches(views), wire.SCHEMA))
+
+    def _parse(self, text: bytes, visit: Visit) -> Command:
+        if len(text) > self._service.settings.max_request_bytes:
+            raise too_large("the request", self._service.settings, "max_request_bytes")
+        try:
+            fields = pydantic_core.from_json(text)
+        except ValueError as error:
+            raise RequestError("invalid_request", f"the command is not JSON: {error}") from None
+        command = Command.model_validate(fields)
+        visit.operation, visit.id = command.op.partition("_")[0], command.id or visit.id
+        return command
+
+    def _answer(self, call: Call, command: Command, reader: Any) -> Any:
+        engine = self._service.engine
+        if command.op == "devices":
+            return engine.devices()
+        if command.op.startswith("explain"):
+            job, request = self._receive(call, command, reader)
+            return engine.explain(request, job.context)
+        context = call.start().context
+        if command.op == "drop":
+            require_write(call.visit.read_only)
+            return engine.drop(command.name, context)
+        return engine.tables() if command.op == "tables" else engine.describe(command.name, context)
+
+    def _receive(self, call: Call, command: Command, reader: Any) -> tuple[Job, QueryRequest | EinsumRequest]:
+        if command.op.endswith("query"):
+            query = _with_typed_params(QueryRequest.model_validate(command.request), command.typed)
+            return call.start(query.options, command.progress), query
+        settings = self._service.settings
+        request = EinsumRequest.model_validate(command.request)
+        if len(command.arrays) > settings.max_einsum_operands:
+            raise too_large("the number of operands", settings, "max_einsum_operands")
+        parcels = [uploads.open_parcel(manifest, settings) for manifest in command.arrays]
+        if sum(max(parcel.cells, *parcel.shape, 0) for parcel in parcels) > settings.max_inline_cells:
+            raise too_large("the number of cells sent with the einsum", settings, "max_inline_cells")
+        if sum(parcel.nbytes for parcel in parcels) > settings.max_dense_bytes:
+            raise too_large("the size of the arrays sent with the einsum", settings, "max_dense_bytes")
+        job = call.start(request.options)
+        arriving = _patiently(read_batches(reader), job)
+        arrays = [_operand(uploads.receive_dense(parcel, arriving)) for parcel in parcels]
+        operands = list(request.operands)
+        for at, operand in enumerate(operands):
+            if isinstance(operand, ArrayOperand):
+                if type(operand.array) is not int or not 0 <= operand.array < len(arrays):
+                    raise RequestError("invalid_request", f"operand {at} refers to an array that was not sent")
+                operands[at] = ArrayOperand(array=arrays[operand.array], dtype=operand.dtype)
+        return job, request.model_copy(update={"operands": operands})
+
+    def _send(self, result: Result, job: Job, streams: int, reader: Any, writer: Any) -> None:
+        def begin(schema: pa.Schema, **reply: Any) -> None:
+            notes = {wire.STATS: dumps(result.stats.to_json()), wire.REPLY: dumps({"sources": result.sources, **reply})}
+            with job.waiting():
+                writer.begin(schema.with_metadata(notes))
+
+        def write(batch: pa.RecordBatch) -> None:
+            with job.waiting():
+                writer.write_batch(batch)
+
+        if result.dense is None:
+            begin(result.schema)
+            for batch in result.batches():
+                for piece in wire.slices(batch):
+                    write(piece)
+            return job.close()
+        manifest, segments = wire.pack(result.dense)
+        shares = max(1, min(streams, MAX_STREAMS, sum(segment.size for segment in segments) // MIN_SHARE_BYTES))
+        parked = {secrets.token_hex(16): wire.share(segments, index, shares) for index in range(1, shares)}
+        self._shares.update({ticket.encode(): views for ticket, views in parked.items()})
+        try:
+            begin(wire.SCHEMA, dense=manifest, tickets=list(parked))
+            for batch in wire.batches(wire.share(segments, 0, shares)):
+                write(batch)
+            if parked:
+                with job.waiting():
+                    next(read_batches(reader), None)  # the client closes its side once it has every share
+            job.close()
+        finally:
+            for ticket in parked:
+                self._shares.pop(ticket.encode(), None)
+
+    def _upload(self, call: Call, command: Command, reader: Any) -> int:
+        require_write(call.visit.read_only)
+        members = [table.member for table in command.tables if table.member is not None]
+        if len(command.tables) != max(1, len(members)):
+            raise RequestError("invalid_request", "an upload is one table, or several that are each a named member")
+        engine, settings = self._service.engine, self._service.settings
+        meter = uploads.Meter(settings)
+        parcels = [None if t.dense is None else uploads.open_parcel(t.dense, settings) for t in command.tables]
+        meter.add(sum(parcel.nbytes for parcel in parcels if parcel))
+        job = call.start()
+        with Incoming(call, job, reader, needs_commit=True) as incoming:
+            tables = (
+                (_receive_table(parcel, incoming, meter, table is command.tables[-1]), table.dims)
+                for table, parcel in zip(command.tables, parcels, strict=True)
+            )
+            if members:
+                return engine.upload_all(command.name, members, tables, command.mode, job.context)
+            data, dims = next(tables)
+            return engine.upload(command.name, data, command.mode, dims, job.context)
+
+
+def _receive_table(
+    parcel: wire.Parcel | None, incoming: Incoming, meter: uploads.Meter, is_last: bool
+) -> Dense | pa.RecordBatchReader:
+    def finish() -> None:
+        if is_last and next(incoming, None) is not None:  # which raises unless the client has committed
+            raise RequestError("invalid_upload", "more bytes arrived than the upload declared")
+
+    if parcel is not None:
+        dense = uploads.receive_dense(parcel, incoming)
+        finish()
+        if uploads.has_distinct_labels(dense):
+            return dense
+        return pa.RecordBatchReader.from_batches(dense.schema, dense.batches())
+    with uploads.parsing("the rows"):
+        rows = pa.ipc.open_stream(pa.PythonFile(_Bytes(incoming, meter.settings.max_dense_bytes), "r"))
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        yield from rows
+        finish()
+
+    return meter.rows(rows.schema, batches(), "the rows")
+
+
+class _Bytes:
+    """Batches of bytes as a file, for which running out is an error."""
+
+    closed = False
+
+    def __init__(self, incoming: Incoming, longest: int) -> None:
+        self._incoming, self._longest = incoming, longest
+        self._rest = np.empty(0, np.uint8)
+
+    def read(self, size: int) -> bytes:
+        if size > self._longest:
+            raise ValueError(f"one batch has {size:,} bytes, which is over --max-dense-bytes")
+        pieces = []
+        while size > 0:
+            if not self._rest.size:
+                batch = next(self._incoming, None)
+                if batch is None:
+                    raise uploads.cut_off("the rows have no end marker")
+                self._rest = wire.bytes_of(batch)
+            pieces.append(self._rest[:size])
+            self._rest, size = self._rest[size:], size - pieces[-1].size
+        return b"".join(pieces)
+
+
+def _patiently(batches: Iterator[pa.RecordBatch], job: Job) -> Iterator[pa.RecordBatch]:
+    while True:
+        with job.waiting():
+            batch = next(batches, None)
+        if batch is None:
+            return
+        yield batch
+
+
+def _operand(dense: Dense) -> Dense | np.ndarray:
+    """A bare array where that says it all."""
+    cells = [column for column in dense.columns if isinstance(column, Cells)]
+    if len(cells) != 1:
+        raise RequestError("invalid_request", "an operand must have exactly one value column")
+    if not uploads.has_distinct_labels(dense):
+        raise RequestError("invalid_request", "an operand's labels repeat, or hold NULL or NaN; upload it as a table")
+    labelled = any(isinstance(column, Labels) and not column.positional for column in dense.columns)
+    if labelled or cells[0].valid is not None or dense.present is not None:
+        return dataclasses.replace(dense, schema=dense.schema.remove_metadata())
+    return cells[0].values
+
+
+def _with_typed_params(request: QueryRequest, typed: list[tuple[int | str, str]]) -> QueryRequest:
+    params: Any = request.params
+    for key, encoded in typed:
+        try:
+            (params[key],) = wire.deserialize(base64.b64decode(encoded)).to_pylist()
+        except (pa.ArrowException, OSError, ValueError, TypeError, LookupError, OverflowError) as error:
+            raise RequestError("invalid_request", f"cannot read parameter {key}: {error}") from None
+    return request

@@ -1,0 +1,38 @@
+"""Rows in and out of the calls that any Flight client makes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import pyarrow as pa
+from pyarrow import flight
+
+from einquery import wire
+from einquery_server.api.admission import Job
+from einquery_server.api.encodings import schema_with_stats
+from einquery_server.api.flight.calls import Call
+from einquery_server.requests import QueryRequest
+
+
+def query_stream(call: Call, request: QueryRequest) -> flight.FlightDataStream:
+    job = call.start(request.options)
+    result = call.service.compute(request, job)
+    return stream(call, job, schema_with_stats(result), result.batches())
+
+
+def stream(call: Call, job: Job, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> flight.FlightDataStream:
+    """gRPC asks for each batch once the client has room for it. In between, the job is waiting on the client."""
+
+    def paced() -> Iterator[pa.Table]:
+        with call.reporting():
+            job.resume()
+            for batch in batches:
+                for piece in wire.slices(batch):
+                    if piece.num_rows:
+                        with job.waiting():
+                            # A bare batch would be sent without its dictionaries.
+                            yield pa.Table.from_batches([piece], schema)
+            job.close()
+
+    job.pause()
+    return flight.GeneratorStream(schema, paced())

@@ -1,0 +1,197 @@
+"""The routes."""
+
+import asyncio
+import functools
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from pathlib import Path
+from typing import Annotated, Any
+
+import pydantic_core
+from fastapi import FastAPI, Query, Request, Response
+from fastapi.exceptions import RequestValidationError
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+from starlette.responses import FileResponse
+
+from einquery_server.api import encodings
+from einquery_server.api.access import require_write
+from einquery_server.api.admission import Job
+from einquery_server.api.http import files, openapi
+from einquery_server.api.http.guard import RETRY_AFTER_S, Guard, error_response
+from einquery_server.api.http.work import FLUSH_BYTES, Work, body_chunks
+from einquery_server.api.json_rows import dumps
+from einquery_server.api.service import Service, invalid, version
+from einquery_server.errors import RequestError
+from einquery_server.requests import EinsumRequest, Mode, QueryRequest
+
+CONSOLE = Path(__file__).parents[2] / "console"
+CONSOLE_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+CONSOLE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'",
+    "Cache-Control": "no-cache",
+}
+
+SpreadsheetSafe = Annotated[bool, Query(description="In CSV, keep a spreadsheet from running text as a formula")]
+Dims = Annotated[str | None, Query(description="The key columns, or an array's axes, separated by commas")]
+
+
+def create_app(service: Service, pool: futures.Executor, flight_port: int) -> FastAPI:
+    """`pool` needs a thread for each request that the gate may admit."""
+    app = FastAPI(title="einquery", version=version(), redoc_url=None, responses=openapi.FAILURES)
+    _add_queries(app, service, pool)
+    _add_tables(app, service, pool)
+    _add_probes(app, service, flight_port)
+    _add_console(app)
+    app.add_middleware(Guard, service=service)
+    app.add_exception_handler(HTTPException, _routing_error)
+    app.add_exception_handler(RequestValidationError, _parameter_error)
+    openapi.describe(app, service.settings.token is not None)
+    return app
+
+
+def _add_queries(app: FastAPI, service: Service, pool: futures.Executor) -> None:
+    async def read_json(request: Request) -> Any:
+        chunks = body_chunks(request, service.settings, "the request", "max_request_bytes")
+        try:
+            return pydantic_core.from_json(b"".join([chunk async for chunk in chunks]))  # keeps large integers exact
+        except ValueError as error:
+            raise RequestError("invalid_request", f"the body is not JSON: {error}") from None
+
+    def compute(request: Request, asked: QueryRequest | EinsumRequest, spreadsheet_safe: bool) -> Response:
+        media_type = encodings.negotiate(request.headers.get("accept", ""))
+
+        def body(job: Job) -> Iterator[Any]:
+            return encodings.encode(service.compute(asked, job), media_type, service.settings, spreadsheet_safe)
+
+        return Work(pool, body, media_type, asked.options)
+
+    @app.post("/v1/query", responses=openapi.RESULT, openapi_extra=openapi.json_body(QueryRequest))
+    async def query(request: Request, spreadsheet_safe: SpreadsheetSafe = False) -> Response:
+        """Run a statement, or a script. A script gives its last result."""
+        return compute(request, QueryRequest.model_validate(await read_json(request)), spreadsheet_safe)
+
+    @app.post("/v1/einsum", responses=openapi.RESULT, openapi_extra=openapi.json_body(EinsumRequest))
+    async def einsum(request: Request, spreadsheet_safe: SpreadsheetSafe = False) -> Response:
+        """Evaluate an equation over tables and inline arrays."""
+        return compute(request, EinsumRequest.model_validate(await read_json(request)), spreadsheet_safe)
+
+    @app.post("/v1/explain", openapi_extra=openapi.json_body(QueryRequest, EinsumRequest))
+    async def explain(request: Request) -> Response:
+        """The steps, layouts and declines of either kind of request, without running it."""
+        body = await read_json(request)
+        asked = (EinsumRequest if isinstance(body, dict) and "equation" in body else QueryRequest).model_validate(body)
+        return Work(pool, lambda job: [dumps(service.engine.explain(asked, job.context))], options=asked.options)
+
+
+def _add_tables(app: FastAPI, service: Service, pool: futures.Executor) -> None:
+    engine, settings = service.engine, service.settings
+
+    def answer(work: Callable[[Job], Any]) -> Response:
+        return Work(pool, lambda job: [dumps(work(job))])
+
+    @app.get("/v1/tables")
+    async def tables() -> Response:
+        """Every table and view."""
+        return answer(lambda job: {"tables": engine.tables()})
+
+    @app.get("/v1/tables/{name:path}")
+    async def describe(name: str) -> Response:
+        """A table's columns, rows, axes, layout and density, and where it is resident."""
+        return answer(lambda job: engine.describe(name, job.context))
+
+    @app.put("/v1/tables/{name:path}", openapi_extra=openapi.FILE_BODY)
+    async def upload(request: Request, name: str, mode: Mode = "create", dims: Dims = None) -> Response:
+        """Store a file as a table: all of it, or nothing."""
+        visit = request.scope["visit"]
+        require_write(visit.read_only)
+        kind = files.declared_format(request)
+        keys = [key.strip() for key in dims.split(",")] if dims else None
+        job = visit.admit()
+        try:
+            spooled = await files.spool(request, job, settings)
+        except BaseException:
+            job.close()
+            raise
+
+        def store(job: Job) -> dict[str, Any]:
+            packed = request.headers.get("content-encoding", "").lower() == "gzip"
+            data = files.read(files.gunzip(spooled, job, settings) if packed else spooled, kind, keys, settings)
+            return {"name": name, "rows": engine.upload(name, data, mode, keys, job.context)}
+
+        return answer(store)
+
+    @app.delete("/v1/tables/{name:path}")
+    async def drop(request: Request, name: str) -> Response:
+        """Drop a table, and free its tensors."""
+        require_write(request.scope["visit"].read_only)
+
+        def work(job: Job) -> dict[str, Any]:
+            engine.drop(name, job.context)
+            return {"name": name}
+
+        return answer(work)
+
+    @app.get("/v1/backup", response_class=Response, responses={200: {"content": {"application/octet-stream": {}}}})
+    async def backup(request: Request) -> Response:
+        """A consistent copy of the database, as a DuckDB file."""
+        require_write(request.scope["visit"].read_only)
+
+        def body(job: Job) -> Iterator[bytes]:
+            return iter(functools.partial(job.hold(engine.backup(job.context)).read, FLUSH_BYTES), b"")
+
+        headers = {"content-disposition": 'attachment; filename="einquery-backup.duckdb"'}
+        return Work(pool, body, "application/octet-stream", headers=headers)
+
+
+def _add_probes(app: FastAPI, service: Service, flight_port: int) -> None:
+    """These take no worker, so they answer however busy the server is."""
+
+    @app.get("/v1/devices")
+    async def devices() -> Response:
+        """The devices, their memory and their loaded kernels."""
+        return _json({"devices": await asyncio.to_thread(service.engine.devices)})
+
+    @app.get("/healthz", openapi_extra={"security": []})
+    async def healthz() -> Response:
+        """The process is alive."""
+        return _json({"alive": True})
+
+    @app.get("/readyz", openapi_extra={"security": []}, responses={503: {"description": "Not ready, and why"}})
+    async def readyz() -> Response:
+        """The server can take requests."""
+        state = {**await asyncio.to_thread(service.readiness), "flight_port": flight_port}
+        return _json(state) if state["ready"] else _json(state, 503, {"Retry-After": str(RETRY_AFTER_S)})
+
+    @app.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+    async def metrics() -> Response:
+        """Prometheus text."""
+        return Response(await asyncio.to_thread(service.metrics.text), media_type=CONTENT_TYPE_LATEST)
+
+
+def _add_console(app: FastAPI) -> None:
+    assets = {path.name: path for path in CONSOLE.iterdir() if path.suffix in CONSOLE_TYPES}
+
+    @app.get("/console/{name}", include_in_schema=False)
+    async def console(name: str) -> Response:
+        if name not in assets:
+            raise HTTPException(404)
+        return FileResponse(assets[name], headers=CONSOLE_HEADERS, media_type=CONSOLE_TYPES[assets[name].suffix])
+
+    @app.get("/", include_in_schema=False, name="console")
+    async def index() -> Response:
+        return await console("index.html")
+
+
+def _json(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(dumps(value), status, headers, encodings.JSON)
+
+
+async def _routing_error(request: Request, error: Any) -> Response:
+    code = "method_not_allowed" if error.status_code == 405 else "not_found"
+    message = f"there is no route {request.method} {request.scope['path'][:200]}; /docs lists them"
+    return error_response(request.scope["visit"].fail(RequestError(code, message, error.status_code)), error.headers)
+
+
+async def _parameter_error(request: Request, error: Any) -> Response:
+    return error_response(request.scope["visit"].fail(invalid(error.errors())))

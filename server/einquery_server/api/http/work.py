@@ -1,0 +1,128 @@
+"""Between the event loop, which must never block, and the threads that do a request's work."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterable
+from concurrent import futures
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from einquery_server.api.admission import Job, stalled
+from einquery_server.api.service import too_large
+from einquery_server.api.uploads import cut_off
+from einquery_server.requests import Options
+from einquery_server.settings import Settings
+
+FLUSH_BYTES = 1 << 20  # a shorter body is sent whole, so a failure anywhere in it is still a proper error
+SMALL_BYTES = 1 << 16
+
+Body = Callable[[Job], Iterable[Any]]
+
+
+async def body_chunks(request: Request, settings: Settings, what: str, limit: str) -> AsyncIterator[bytes]:
+    """The request's body as it arrives, up to the setting named `limit`."""
+    declared, size = request.headers.get("content-length", ""), 0
+    if declared.isdecimal() and int(declared) > getattr(settings, limit):
+        raise too_large(what, settings, limit)
+    while True:
+        try:
+            async with asyncio.timeout(settings.idle_timeout_s):
+                message = await request.receive()
+        except TimeoutError:
+            raise stalled(settings.idle_timeout_s) from None
+        if message["type"] != "http.request":
+            raise cut_off("the client left")
+        size += len(message["body"])
+        if size > getattr(settings, limit):
+            raise too_large(what, settings, limit)
+        yield message["body"]
+        if not message.get("more_body"):
+            return
+
+
+class Work(Response):
+    """A response whose body a worker makes, and sends no faster than the client reads it."""
+
+    def __init__(
+        self,
+        pool: futures.Executor,
+        body: Body,
+        media_type: str = "application/json",
+        options: Options | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> None:
+        self.background = None
+        self._pool, self._body, self._options = pool, body, options
+        content_type = f"{media_type}; charset=utf-8" if media_type.startswith("text/") else media_type
+        named = {"content-type": content_type, **(headers or {})}
+        self.raw_headers = [(name.encode(), value.encode()) for name, value in named.items()]
+        self._begun = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        job = scope["visit"].job or scope["visit"].admit(self._options)
+        loop = asyncio.get_running_loop()
+        watcher = loop.create_task(_cancel_on_leaving(receive, job))
+        try:
+            rest = await loop.run_in_executor(self._pool, self._produce, job, loop, send)
+        except asyncio.CancelledError:
+            job.cancel()
+            raise
+        finally:
+            watcher.cancel()
+        if not self._begun:
+            self.raw_headers.append((b"content-length", b"%d" % len(rest)))
+        await self._send(send, [rest], more=False)
+
+    def _produce(self, job: Job, loop: asyncio.AbstractEventLoop, send: Send) -> bytes:
+        """Send all of the body but its end, and return that. The worker is free before the client has the answer."""
+        try:
+            job.start()
+            pending: list[Any] = []
+            size = 0
+            for piece in self._body(job):
+                pending.append(piece)
+                size += len(piece)
+                if size >= FLUSH_BYTES:
+                    self._flush(job, asyncio.run_coroutine_threadsafe(self._send(send, _merged(pending)), loop))
+                    pending, size = [], 0
+            return b"".join(pending)
+        finally:
+            job.close()
+
+    def _flush(self, job: Job, sending: futures.Future[None]) -> None:
+        try:
+            with job.waiting():
+                while not futures.wait([sending], 0.1).done:
+                    job.check()
+            sending.result()
+        finally:
+            sending.cancel()
+
+    async def _send(self, send: Send, pieces: list[Any], more: bool = True) -> None:
+        if not self._begun:
+            self._begun = True
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        for piece in pieces:
+            await send({"type": "http.response.body", "body": piece, "more_body": more})
+
+
+async def _cancel_on_leaving(receive: Receive, job: Job) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    job.cancel()
+
+
+def _merged(pieces: list[Any]) -> list[Any]:
+    """Small pieces joined, to save system calls, and large ones as views, to save copies."""
+    merged: list[Any] = [bytearray()]
+    for piece in pieces:
+        if len(piece) < SMALL_BYTES:
+            merged[-1] += piece
+        else:
+            view = memoryview(piece).cast("B")
+            merged += [*(view[at : at + FLUSH_BYTES] for at in range(0, len(view), FLUSH_BYTES)), bytearray()]
+    return [piece for piece in merged if piece]

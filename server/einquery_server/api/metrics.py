@@ -1,0 +1,65 @@
+"""Prometheus metrics."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from einquery_server.api.admission import Gate
+from einquery_server.engine import Engine
+from einquery_server.stats import Stats
+
+BUCKETS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 300)
+MOVES_DATA = ("load", "view", "emit")
+
+
+class Metrics:
+    def __init__(self, engine: Engine, gate: Gate) -> None:
+        self._registry = registry = CollectorRegistry()
+        labels = ["protocol", "operation"]
+        self._requests = Counter("einquery_requests", "Requests that ended", [*labels, "status"], registry=registry)
+        self._latency = Histogram(
+            "einquery_request_seconds", "From arrival to the last byte", labels, buckets=BUCKETS_S, registry=registry
+        )
+        self._routed = Counter("einquery_queries_routed", "Queries that a kernel computed part of", registry=registry)
+        self._declined = Counter("einquery_queries_declined", "Queries with a part declined", registry=registry)
+        ProcessCollector(registry=registry)
+        registry.register(_State(engine, gate))
+
+    def count_request(self, protocol: str, operation: str, status: int, seconds: float) -> None:
+        self._requests.labels(protocol, operation, status).inc()
+        self._latency.labels(protocol, operation).observe(seconds)
+
+    def count_query(self, stats: Stats) -> None:
+        if any(step["device"] != "duckdb" and step["op"] not in MOVES_DATA for step in stats.steps):
+            self._routed.inc()
+        if stats.declined:
+            self._declined.inc()
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)
+
+
+class _State(Collector):
+    """What is read when metrics are asked for."""
+
+    def __init__(self, engine: Engine, gate: Gate) -> None:
+        self._engine, self._gate = engine, gate
+
+    def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("einquery_requests_running", "Requests that hold a worker", self._gate.running)
+        yield GaugeMetricFamily("einquery_requests_queued", "Requests that wait for a worker", self._gate.queued)
+        for name, value in self._engine.counters().items():
+            family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            yield family("einquery_" + re.sub(r"\W", "_", name), name.replace("_", " "), value)
+        devices = self._engine.devices()
+        for key in sorted({key for device in devices for key in device if key.startswith("memory_")}):
+            gauge = GaugeMetricFamily(f"einquery_device_{key}_bytes", key.replace("_", " "), labels=["device"])
+            for name, value in {device["name"]: device.get(key) for device in devices}.items():
+                if value is not None:
+                    gauge.add_metric([name], value)
+            yield gauge

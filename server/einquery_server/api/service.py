@@ -1,0 +1,120 @@
+"""What HTTP and Flight share: the engine, the gate in front of it, and the record of each request."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import logging
+import re
+import secrets
+import time
+from collections.abc import Callable
+from typing import Any
+
+from pydantic import ValidationError
+
+from einquery_server.api.access import Access
+from einquery_server.api.admission import Gate, Job
+from einquery_server.api.metrics import Metrics
+from einquery_server.engine import Engine
+from einquery_server.errors import RequestError
+from einquery_server.requests import EinsumRequest, Options, QueryRequest
+from einquery_server.results import Result
+from einquery_server.settings import Settings
+
+logger = logging.getLogger("einquery_server.request")
+
+_REQUEST_ID = re.compile(r"[\w.-]{1,64}", re.ASCII)
+_QUIET = ("healthz", "readyz", "metrics", "progress", "share")
+
+
+class Service:
+    def __init__(self, settings: Settings, engine: Engine) -> None:
+        self.settings = settings
+        self.engine = engine
+        self.access = Access(settings)
+        self.gate = Gate(settings)
+        self.metrics = Metrics(engine, self.gate)
+
+    def compute(self, request: QueryRequest | EinsumRequest, job: Job) -> Result:
+        """Run a request. Its result is closed with the job."""
+        if isinstance(request, QueryRequest):
+            result = self.engine.query(request, job.context)
+        else:
+            result = self.engine.einsum(request, job.context)
+        job.hold(result)
+        self.metrics.count_query(result.stats)
+        return result
+
+    def readiness(self) -> dict[str, Any]:
+        if self.gate.draining:
+            return {"ready": False, "reason": "the server is shutting down"}
+        return self.engine.readiness()
+
+
+class Visit:
+    """One request, from its arrival to its line in the log."""
+
+    def __init__(self, service: Service, protocol: str, operation: str, offered_id: str | None = None) -> None:
+        self.service = service
+        self.protocol = protocol
+        self.operation = operation
+        self.id = offered_id if offered_id and _REQUEST_ID.fullmatch(offered_id) else secrets.token_hex(8)
+        self.read_only = True
+        self.job: Job | None = None
+        self.error: RequestError | None = None
+        self._started = time.perf_counter()
+
+    def admit(
+        self, options: Options | None = None, has_left: Callable[[], bool] | None = None, track_progress: bool = False
+    ) -> Job:
+        """A place at the gate. A request with `options` is a query, which the server's own time limit binds too."""
+        limits = [] if options is None else [options.timeout_s, self.service.settings.timeout_s]
+        timeout_s = min(filter(None, limits), default=None)
+        self.job = self.service.gate.admit(self.id, self.read_only, timeout_s, has_left, track_progress)
+        return self.job
+
+    def fail(self, error: BaseException) -> RequestError:
+        """What to tell the client. The cause of an error that is not the client's goes only to the log."""
+        if isinstance(error, ValidationError):
+            error = invalid(error.errors(include_url=False, include_input=False))
+        if isinstance(error, MemoryError):
+            error = RequestError("out_of_memory", "the server has too little memory for this request", 503)
+        if not isinstance(error, RequestError):
+            logger.error("internal error", exc_info=error, extra={"fields": {"request_id": self.id}})
+            error = RequestError("internal", f"the server failed; its log has the cause, under request {self.id}", 500)
+        told = error if self.job is None else self.job.explain(error)
+        # A copy has no traceback, which would keep the request's arrays alive until the next collection.
+        self.error = RequestError(told.code, told.message.encode(errors="replace").decode(), told.status)
+        return self.error
+
+    def finish(self, status: int = 200) -> None:
+        seconds = time.perf_counter() - self._started
+        status = status if self.error is None else self.error.status
+        self.service.metrics.count_request(self.protocol, self.operation, status, seconds)
+        level = logging.DEBUG if self.operation in _QUIET else logging.INFO
+        if logger.isEnabledFor(level):
+            fields = {"request_id": self.id, "protocol": self.protocol, "operation": self.operation, "status": status}
+            fields |= {"ms": round(seconds * 1e3, 2)} | ({} if self.error is None else {"error": self.error.code})
+            logger.log(level, "request", extra={"fields": fields})
+
+
+def invalid(problems: Any) -> RequestError:
+    """An error for what pydantic found wrong."""
+    lines = [": ".join(filter(None, [".".join(map(str, p["loc"]))[:200], p["msg"]])) for p in problems[:5]]
+    return RequestError("invalid_request", "; ".join(lines), 400)
+
+
+def too_large(what: str, settings: Settings, limit: str) -> RequestError:
+    """A refusal that names the setting `limit`."""
+    unit = " bytes" if limit.endswith("_bytes") else ""
+    message = f"{what} is over the limit of {getattr(settings, limit):,}{unit} (--{limit.replace('_', '-')})"
+    return RequestError("too_large", message, 413)
+
+
+@functools.cache
+def version() -> str:
+    try:
+        return importlib.metadata.version("einquery")
+    except importlib.metadata.PackageNotFoundError:  # run from a checkout
+        return "unknown"

@@ -1,0 +1,70 @@
+"""Real servers that the whole session shares, with clients for them. Their databases are emptied between modules.
+
+server, db, http                    on the CPU
+device, device_server, device_db    each test runs on the CPU, and again on cuda:0 under the `gpu` mark
+"""
+
+import httpx
+import pytest
+
+import einquery
+from support.servers import clear, start
+
+
+@pytest.fixture(scope="session")
+def servers():
+    """The server on a device, started when it is first asked for."""
+    running = {}
+
+    def on(device):
+        if device not in running:
+            running[device] = start(device=device)
+        return running[device]
+
+    yield on
+    for each in running.values():
+        each.stop()
+
+
+@pytest.fixture(scope="module")
+def server(servers):
+    yield servers("cpu")
+    clear(servers("cpu"))
+
+
+@pytest.fixture(scope="module")
+def db(server):
+    with einquery.connect(server.flight_url, progress=False) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def http(server):
+    with httpx.Client(base_url=server.http_url, timeout=120, trust_env=False, verify=False) as client:
+        yield client
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param != "cpu":
+        from einquery_kernels.backend import DeviceUnavailable
+        from einquery_kernels.cuda import device_count
+
+        try:
+            if not device_count():
+                pytest.skip("needs an NVIDIA GPU: none was found")
+        except DeviceUnavailable as error:
+            pytest.skip(f"needs an NVIDIA GPU: {error}")
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def device_server(servers, device):
+    yield servers(device)
+    clear(servers(device))
+
+
+@pytest.fixture(scope="module")
+def device_db(device_server):
+    with einquery.connect(device_server.flight_url, progress=False) as client:
+        yield client

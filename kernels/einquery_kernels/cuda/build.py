@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -26,6 +27,8 @@ class BuildError(Exception):
 
 def build_all(arch: str, out: Path | None = None) -> Path:
     """Compile the catalogue into the cache. With `out`, also make that a folder that serves with no compiler."""
+    if not re.fullmatch(r"sm_(80|(90|1\d\d)a)", arch):
+        raise BuildError(f"unknown architecture {arch!r}: try {', '.join(catalogue.ARCHITECTURES)}")
     wanted = catalogue.variants(arch)
     if out is None:
         build(wanted, arch)

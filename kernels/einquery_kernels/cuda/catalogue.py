@@ -38,12 +38,14 @@ def family_modules() -> tuple[ModuleType, ...]:
 
 def variants(arch: str) -> list[Variant]:
     """Every variant that builds for an architecture."""
-    return [
-        variant
-        for module in family_modules()
-        for variant in getattr(module, "VARIANTS", ())
-        if variant.architectures is None or arch in variant.architectures
-    ]
+    declared = (variant for module in family_modules() for variant in getattr(module, "VARIANTS", ()))
+    return [variant for variant in declared if builds_for(variant, arch)]
+
+
+def builds_for(variant: Variant, arch: str) -> bool:
+    """A card that the catalogue does not name gets the variants of the newest one that it does."""
+    known = arch if arch in ARCHITECTURES else ARCHITECTURES[-1]
+    return variant.architectures is None or known in variant.architectures
 
 
 def architecture(major: int, minor: int) -> str:

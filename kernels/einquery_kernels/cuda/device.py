@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
@@ -32,7 +33,7 @@ def address(view: View) -> int:
 
 
 class Device:
-    """Call `bind` on a thread before anything else."""
+    """A thread must enter it, or call `bind`, before anything else."""
 
     def __init__(self, index: int, kernel_dir: Path | None, memory_budget: int | None) -> None:
         self.cuda = cuda = driver.load()
@@ -51,6 +52,7 @@ class Device:
         self.arch = catalogue.architecture(*capability)
         self.sm_count = attribute("MULTIPROCESSOR_COUNT")
         self.shared_limit = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.slow_float64 = attribute("SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO") > 4
         self.kernels = KernelPool(self.arch, kernel_dir)
         self._context = check(cuda.cuDevicePrimaryCtxRetain(handle))
         self.bind()
@@ -65,6 +67,25 @@ class Device:
         self._tables: OrderedDict[Hashable, DeviceBuffer] = OrderedDict()
         self._table_bytes = 0
         self._table_lock = threading.Lock()
+        self._callers: list[None] = []  # one entry for each call in progress; a list needs no lock
+        self._last_call = time.monotonic()
+
+    def __enter__(self) -> Device:
+        """Bind this thread, and count as a request's use of the card until the block ends."""
+        self.bind()
+        self._callers.append(None)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._last_call = time.monotonic()
+        self._callers.pop()
+
+    def idle_seconds(self) -> float:
+        return 0 if self._callers else time.monotonic() - self._last_call
+
+    def is_healthy(self) -> bool:
+        """A fault in a kernel spoils the context, and every later call reports it. A refused call spoils nothing."""
+        return not self.cuda.cuCtxSetCurrent(self._context)[0] and not self.cuda.cuStreamSynchronize(self.stream)[0]
 
     def bind(self) -> None:
         check(self.cuda.cuCtxSetCurrent(self._context))

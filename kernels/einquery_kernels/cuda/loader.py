@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import hashlib
 import struct
 import threading
 from pathlib import Path
 
 from einquery_kernels.backend import DeviceFailed, DeviceUnavailable, OutOfMemory
-from einquery_kernels.cuda import build, store
+from einquery_kernels.cuda import build, catalogue, store
 from einquery_kernels.cuda.catalogue import Variant
 
 _SLOT_FORMATS = {"i32": "i4x", "i64": "q", "f32": "f4x", "f64": "d"}
@@ -87,8 +88,13 @@ class KernelPool:
                 self._kernels[variant] = kernel
         return kernel
 
-    def is_built(self, variant: Variant) -> bool:
-        return variant in self._kernels or self._find(variant) is not None
+    def named(self, name: str) -> Variant | None:
+        return next((variant for variant in catalogue.variants(self._arch) if variant.name == name), None)
+
+    def version(self) -> str:
+        """Changes whenever any kernel does."""
+        paths = (store.object_path(Path(), v, self._arch, self._version) for v in catalogue.variants(self._arch))
+        return hashlib.sha256(" ".join(map(str, paths)).encode()).hexdigest()[:12]
 
     def loaded(self) -> tuple[str, ...]:
         return tuple(sorted(variant.name for variant in list(self._kernels)))
@@ -114,4 +120,6 @@ def _open_runtime(path: Path) -> ctypes.CDLL:
     except OSError as error:
         raise DeviceUnavailable(f"the kernel runtime does not load: {error}") from error
     runtime.CuteDSLRT_GetErrorName.restype = ctypes.c_char_p
+    # The library exports this but does not offer it to the objects it loads, and a missing symbol aborts the process.
+    runtime.CuteDSLRT_RegisterGlobalFunction(b"_cuTensorMapEncodeTiled", runtime._cuTensorMapEncodeTiled)
     return runtime

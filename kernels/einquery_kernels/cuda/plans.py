@@ -6,7 +6,7 @@ and should be quick: anything dear, such as uploading tables, belongs in `Plan.p
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -54,3 +54,4 @@ class Plan(NamedTuple):
     name: str  # the main variant's name, then any "+detail"; unique among a problem's plans
     seconds: float  # an estimate of everything that a call pays for
     prepare: Callable[[], Runner]
+    rounding: Hashable = None  # plans that give the same value here, other than None, give the same bits

@@ -1,0 +1,250 @@
+"""Plans for the general tiled contraction, which takes any layout and any type."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from einquery_kernels.cuda import catalogue, geometry, operands, tiling
+from einquery_kernels.cuda.catalogue import ARCHITECTURES, Variant
+from einquery_kernels.cuda.device import Device
+from einquery_kernels.cuda.families import direct
+from einquery_kernels.cuda.fold import Fold, extent
+from einquery_kernels.cuda.geometry import ELEMENTS
+from einquery_kernels.cuda.operands import Operand, Side
+from einquery_kernels.cuda.plans import BYTES_PER_SECOND, LAUNCH_SECONDS, Plan, Problem, Runner
+from einquery_kernels.cuda.tiling import IN_VECTORS, Access
+
+_SIGNATURE = (
+    f"{geometry.OPERANDS_SIGNATURE} i64 i32 i32 i32 i32 i64 i64 i64 i32 i32 i32 i32 i32 i64 i32 i32 i32 i32 i32"
+)
+_BAND_ROWS = 2048
+_LEAST_SPLIT = 64
+_MOST_TERMS = 2**30
+_L2_BYTES_PER_SECOND = 5e12
+_CACHED_BYTES = 16 << 20
+
+
+class Kernel(NamedTuple):
+    variant: Variant
+    rate: float  # operations a second on whole tiles
+
+    @property
+    def arithmetic(self) -> tuple[str, str]:
+        return self.variant.options["product"].removesuffix("8"), self.variant.options["element"]
+
+
+def _kernel(
+    product: str,
+    element: str,
+    tile: tuple[int, int, int],
+    warps: tuple[int, int],
+    stages: int,
+    blocks: int,
+    teraops: float,
+    reads: tuple[int, int] | None = None,
+    architectures: tuple[str, ...] | None = None,
+) -> Kernel:
+    name = f"tiled_{product}_{element}_{tile[0]}x{tile[1]}"
+    options = {"product": product, "element": element, "tile": tile, "warps": warps, "stages": stages, "blocks": blocks}
+    if reads:
+        name += "_" + "".join("k" if read & tiling.ALONG_K else side for read, side in zip(reads, "mn", strict=True))
+    return Kernel(Variant(name, "tiled", _SIGNATURE, {**options, "reads": reads}, architectures), teraops * 1e12)
+
+
+_HOPPER, _AMPERE = ("sm_90a",), ("sm_80",)
+_NEWER = tuple(arch for arch in ARCHITECTURES if arch not in _AMPERE)
+KERNELS = [
+    *(_kernel("dmma", "f64", (128, 64, 16), (2, 2), 3, 2, 58, (a, b), _HOPPER) for a in (2, 3) for b in (2, 3)),
+    *(
+        kernel
+        for product, cards in (("dmma", _NEWER), ("dmma8", _AMPERE))
+        for kernel in (
+            _kernel(product, "f64", (128, 64, 16), (2, 2), 3, 2, 52, None, cards),
+            _kernel(product, "f64", (64, 64, 16), (2, 2), 2, 4, 46, None, cards),
+            _kernel(product, "f64", (128, 24, 16), (4, 1), 2, 4, 42, None, cards),
+            _kernel(product, "f32", (128, 64, 16), (2, 2), 3, 2, 52, None, cards),
+            _kernel(product, "f32", (64, 64, 16), (2, 2), 3, 4, 46, None, cards),
+            _kernel(product, "f32", (128, 24, 16), (4, 1), 3, 4, 42, None, cards),
+            _kernel(product, "i32", (64, 64, 16), (2, 2), 3, 3, 44, None, cards),
+        )
+    ),
+    _kernel("hmma", "f16", (128, 128, 32), (2, 2), 3, 2, 250),
+    _kernel("hmma", "bf16", (128, 128, 32), (2, 2), 3, 2, 250),
+    _kernel("scalar", "f32", (128, 64, 16), (2, 2), 3, 3, 30),
+    _kernel("scalar", "i32", (64, 64, 16), (2, 2), 3, 3, 12),
+    _kernel("scalar", "i64", (64, 64, 16), (2, 2), 2, 3, 6),
+]
+VARIANTS = tuple(kernel.variant for kernel in KERNELS)
+
+
+class Layout(NamedTuple):
+    """A problem made ready for one element type: which input gives the rows, what is copied, and the axes' order."""
+
+    fold: Fold
+    inputs: tuple[Operand, Operand]
+    swap: bool
+    cut: int
+    label: str
+    terms: Hashable  # equal in layouts that add a sum's terms in the same order
+
+
+class Launch(NamedTuple):
+    layout: Layout
+    kernel: Kernel
+    reads: tuple[Access, Access]
+    store: Access
+    splits: int
+    split_length: int
+
+
+def plans(device: Device, problem: Problem) -> Iterator[Plan]:
+    usable = [kernel for kernel in KERNELS if catalogue.builds_for(kernel.variant, device.arch)]
+    for product, element in _arithmetic(problem, device.slow_float64):
+        for layout in _layouts(problem, ELEMENTS[element]):
+            for kernel in (kernel for kernel in usable if kernel.arithmetic == (product, element)):
+                for launch in _launches(device, problem, layout, kernel):
+                    name = kernel.variant.name + layout.label + (f"+split{launch.splits}" if launch.splits > 1 else "")
+                    prepare = functools.partial(_runner, device, launch, problem.dtype)
+                    rounding = (product, layout.terms, launch.split_length if launch.splits > 1 else 0)
+                    yield Plan(name, _seconds(device, launch, problem.dtype), prepare, rounding)
+
+
+def _arithmetic(problem: Problem, slow_float64: bool) -> list[tuple[str, str]]:
+    """The kinds of product, with the element type they read, that are accurate enough."""
+    if problem.dtype.kind == "i":
+        if not operands.fit_int32(problem):
+            return [("scalar", "i64")]
+        a, b = operands.magnitudes(problem)
+        exact_in_float64 = a * b * extent(problem.fold.k) <= 2**53
+        return [("scalar", "i32"), *[("dmma", "i32")] * (exact_in_float64 and not slow_float64)]
+    if not (operands.fits_float32(problem.a_dtype) and operands.fits_float32(problem.b_dtype)):
+        return [("dmma", "f64")]
+    narrow = problem.dtype != ELEMENTS["f64"]
+    for half in "f16", "bf16":
+        if narrow and problem.a_dtype == problem.b_dtype == ELEMENTS[half]:
+            return [("hmma", half)]
+    if slow_float64 and (narrow or problem.precision != "full"):
+        return [("scalar", "f32")]
+    # Widening first pays only when each cell is used many times.
+    return [("dmma", "f32"), *[("dmma", "f64")] * (min(problem.fold.extents[:2]) >= 1024)]
+
+
+def _layouts(problem: Problem, dtype: np.dtype) -> Iterator[Layout]:
+    for swap in False, True:
+        fold, a, b = problem.fold, operands.as_given(problem, "a"), operands.as_given(problem, "b")
+        if swap:
+            fold, a, b = fold.swapped(), b, a
+        m, n, k, _ = fold.extents
+        if m < 64 <= n // 4:
+            continue  # every tile has at least as many rows as columns
+        given: dict[Side, Operand] = {"a": a, "b": b}
+        plain = _layout(fold, given, dtype, swap, (), 16)
+        yield plain
+        if plain.cut > 1:
+            for piece in 8, 32:
+                if (other := _layout(fold, given, dtype, swap, (), piece)).cut not in (1, plain.cut):
+                    yield other._replace(label=f"{other.label}+piece{piece}")
+        # An input that is used many times is worth a copy, if it then reads in vectors and frees the order of axes.
+        reused: list[Side] = [side for side, uses in (("a", n), ("b", m)) if uses >= 512]  # type: ignore[misc]
+        free, _ = tiling.arrange(fold, reused, 16)
+        awkward = [side for side in reused if not _reads_well(free, side, given[side]._replace(dtype=dtype))]
+        if awkward and m * n * k >= 2**26:
+            yield _layout(fold, given, dtype, swap, tuple(awkward), 16)
+
+
+def _reads_well(fold: Fold, side: Side, operand: Operand) -> bool:
+    access = tiling.read_access(fold.m if side == "a" else fold.n, fold, side, operand, (64, 16))
+    return access.efficiency == 1 and bool(access.mode & IN_VECTORS)
+
+
+def _layout(
+    fold: Fold, given: dict[Side, Operand], dtype: np.dtype, swap: bool, packs: tuple[Side, ...], piece: int
+) -> Layout:
+    inputs, original = dict(given), fold
+    for side in sorted(given.keys() - packs):
+        fold, inputs[side] = operands.converted(fold, side, given[side], dtype)
+    repacked = fold is not original
+    fold, cut = tiling.arrange(fold, packs, piece)
+    terms = object() if repacked else (fold.swapped() if swap else fold).k
+    for side in packs:
+        rows = fold.m if side == "a" else fold.n
+        along_k = extent(fold.k) % (16 // dtype.itemsize) == 0
+        order = (fold.k + rows if along_k else rows + fold.k) + fold.batch
+        fold, inputs[side] = operands.packed(fold, side, given[side], dtype, order)
+    label = "+swap" * swap + ("+pack_" + "".join(packs)) * bool(packs)
+    return Layout(fold, (inputs["a"], inputs["b"]), swap, cut, label, terms)
+
+
+def _launches(device: Device, problem: Problem, layout: Layout, kernel: Kernel) -> Iterator[Launch]:
+    fold, options = layout.fold, kernel.variant.options
+    tile_m, tile_n, tile_k = options["tile"]
+    reads = (
+        tiling.read_access(fold.m, fold, "a", layout.inputs[0], (tile_m, tile_k)),
+        tiling.read_access(fold.n, fold, "b", layout.inputs[1], (tile_n, tile_k)),
+    )
+    if options["reads"] not in (None, (reads[0].mode, reads[1].mode)):
+        return
+    m, n, k, batch = fold.extents
+    tiles = -(-m // tile_m) * -(-n // tile_n) * batch
+    slots = device.sm_count * options["blocks"]
+    wanted = {1, *(min(waves * slots // tiles, k // _LEAST_SPLIT) for waves in (1, 2, 4))}
+    lengths = {min(-(-k // (splits * tile_k)) * tile_k, _MOST_TERMS) for splits in wanted if splits}
+    for splits, length in sorted({-(-k // length): length for length in sorted(lengths, reverse=True)}.items()):
+        stored = problem.dtype if splits == 1 else _partial_dtype(kernel, problem.dtype)
+        plain = stored.kind == "f" and stored.itemsize >= 4 and (splits > 1 or not problem.scaled)
+        store = tiling.store_access(fold, stored.itemsize, plain, (tile_m, tile_n), layout.cut)
+        if tiles * splits < 2**31:
+            yield Launch(layout, kernel, reads, store, splits, length)
+
+
+def _partial_dtype(kernel: Kernel, dtype: np.dtype) -> np.dtype:
+    return dtype if dtype.kind == "i" else ELEMENTS["f64" if kernel.arithmetic[0] == "dmma" else "f32"]
+
+
+def _seconds(device: Device, launch: Launch, dtype: np.dtype) -> float:
+    layout, options = launch.layout, launch.kernel.variant.options
+    m, n, k, batch = layout.fold.extents
+    tile_m, tile_n, tile_k = options["tile"]
+    blocks = -(-m // tile_m) * -(-n // tile_n) * batch * launch.splits
+    size = layout.inputs[0].dtype.itemsize
+    terms = min(k, launch.split_length)
+
+    turns = -(-blocks // device.sm_count)
+    crowding = 1 if turns > 1 else 1.4  # a block alone on its multiprocessor hides no latency
+    arithmetic = turns * device.sm_count * crowding * 2 * tile_m * tile_n * (terms + tile_k) / launch.kernel.rate
+    memory = cache = 0.0
+    for rows, tile_rows, access in (m, tile_m, launch.reads[0]), (n, tile_n, launch.reads[1]):
+        nbytes = batch * rows * k * size
+        memory += nbytes / (1 if nbytes < _CACHED_BYTES else access.efficiency**0.5)
+        cache += blocks * tile_rows * terms * size / access.efficiency * (1 if access.mode & IN_VECTORS else 1.5)
+    stored = batch * m * n * (dtype.itemsize if launch.splits == 1 else 16 * launch.splits)
+    memory += stored / launch.store.efficiency
+    cache += stored / launch.store.efficiency * (1 if launch.store.mode == tiling.STORE_PAIRS else 1.5)
+    times = arithmetic, memory / BYTES_PER_SECOND, cache / _L2_BYTES_PER_SECOND
+    launches = LAUNCH_SECONDS * (2 if launch.splits > 1 else 1)
+    return sum(time**3 for time in times) ** (1 / 3) + launches + sum(operand.seconds for operand in layout.inputs)
+
+
+def _runner(device: Device, launch: Launch, dtype: np.dtype) -> Runner:
+    layout, variant, splits = launch.layout, launch.kernel.variant, launch.splits
+    fold = layout.fold
+    m, n, k, batch = fold.extents
+    tile_m, tile_n, _ = variant.options["tile"]
+    tiles_m, tiles_n = -(-m // tile_m), -(-n // tile_n)
+    axes = fold.m + fold.n + fold.k + fold.batch
+    order = tiling.row_order(tile_m, layout.cut) if layout.cut > 1 else []
+    arguments = (
+        *(len(fold.m), len(fold.m + fold.n), len(axes) - len(fold.batch), len(axes)),
+        *(m, n, k, tiles_m, tiles_n, min(tiles_m, _BAND_ROWS // tile_m if k > 64 else 1)),
+        *(splits, launch.split_length, m * n * batch),
+        *(launch.reads[0].mode, launch.reads[1].mode, launch.store.mode),
+        *(geometry.appendix_start(axes) if order else 0, tiles_m * tiles_n * splits * batch),
+    )
+    wide = _partial_dtype(launch.kernel, dtype)
+    finish = direct.partial_sums(device, m * n * batch, splits, wide) if splits > 1 else None
+    encoded = device.upload(geometry.encode(axes, order))
+    return direct.launcher(device, variant, layout.inputs, layout.swap, encoded, arguments, (finish, splits, wide))

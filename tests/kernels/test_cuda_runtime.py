@@ -1,0 +1,149 @@
+"""The CUDA backend's memory, threads, failure handling and tuning."""
+
+import json
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from einquery_kernels.backend import DeviceUnavailable, OutOfMemory
+from einquery_kernels.cuda import CudaBackend, device_count, store, transfer, tuning
+from einquery_kernels.layout import View, row_major
+from support.backend_oracles import plain
+from support.gpu import contraction_of, kernel_dir, open_cuda
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def opened():
+    backends = []
+    yield lambda **options: backends.append(open_cuda(**options)) or backends[-1]
+    for backend in backends:
+        backend.close()
+
+
+def product(backend, size, seed=0):
+    a, b = np.random.default_rng(seed).standard_normal((2, size, size))
+    return contraction_of("ik,kj->ij", plain(backend, a), plain(backend, b), np.float64), a @ b
+
+
+@pytest.mark.parametrize("pinned_limit", [0, 1 << 30])
+def test_round_trips(opened, monkeypatch, pinned_limit):
+    monkeypatch.setattr(transfer, "_PINNED_LIMIT", pinned_limit)
+    backend = opened()
+    arrays = [np.random.default_rng(size).integers(0, 255, size, np.uint8) for size in (0, 1, 2**18, 2**18, 41_000_003)]
+    arrays[3] = arrays[3][::-1].copy()
+    fetched = [backend.download(View(backend.upload(array), row_major(array.shape))) for array in arrays]
+    for array, result in zip(arrays, fetched, strict=True):
+        np.testing.assert_array_equal(result, array)
+
+
+def test_the_budget_counts_live_buffers_and_the_device_survives_it(opened):
+    backend = opened(memory_budget=10 << 20)
+    held = backend.upload(np.zeros(1 << 20))
+    assert backend.info().memory_used == 8 << 20
+    with pytest.raises(OutOfMemory, match="budget"):
+        backend.upload(np.zeros(1 << 19))
+    del held
+    assert backend.info().memory_used == 0
+    contraction, expected = product(backend, 300)
+    for _ in range(50):
+        result = backend.download(backend.contract(contraction).view)
+    np.testing.assert_allclose(result, expected, atol=1e-11)
+
+
+def test_more_than_the_card_has_is_out_of_memory(opened):
+    backend = opened(memory_budget=1 << 50)
+    vector = plain(backend, np.ones(1 << 20))
+    with pytest.raises(OutOfMemory):
+        backend.contract(contraction_of("i,j->ij", vector, vector, np.float64))
+    assert backend.download(backend.contract(contraction_of("i,i->", vector, vector, np.float64)).view) == 1 << 20
+
+
+def test_threads_share_a_backend(opened):
+    backend = opened()
+
+    def work(seed):
+        contraction, expected = product(backend, 190 + seed % 3 * 30, seed)
+        np.testing.assert_allclose(backend.download(backend.contract(contraction).view), expected, atol=1e-11)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(48)))
+
+
+def test_a_faulting_kernel_takes_the_device_out_of_service(opened):
+    opened()
+    code = f"""
+import numpy as np, pytest
+from pathlib import PosixPath
+from einquery_kernels.backend import Contraction, DeviceFailed
+from einquery_kernels.cuda import CudaBackend
+from einquery_kernels.layout import View, row_major
+backend = CudaBackend(0, {kernel_dir()!r})
+buffer = backend.upload(np.ones(8))
+buffer.pointer += 1  # misaligned, which faults without touching other memory
+view = View(buffer, row_major([8]))
+with pytest.raises(DeviceFailed):
+    backend.download(backend.contract(Contraction(view, (0,), view, (0,), (), view.dtype)).view)
+with pytest.raises(DeviceFailed, match="out of service"):
+    backend.upload(np.ones(8))
+assert backend.info().model
+backend.close()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_bad_settings_are_named(opened):
+    opened()
+    with pytest.raises(DeviceUnavailable, match="there is no cuda"):
+        CudaBackend(device_count(), kernel_dir())
+    with pytest.raises(ValueError, match="fastest"):
+        CudaBackend(0, kernel_dir(), tuning="fastest")
+
+
+def test_a_pinned_variant_runs(opened):
+    backend = opened(tuning="direct_f64_f64")
+    contraction, expected = product(backend, 512)
+    view, kernel = backend.contract(contraction)
+    assert kernel.startswith("direct_f64_f64")
+    np.testing.assert_allclose(backend.download(view), expected, atol=1e-11)
+
+
+@pytest.fixture
+def records(tmp_path, monkeypatch):
+    kernels = store.cache_folder(store.installed_version() or "")
+    monkeypatch.setattr(store, "cache_root", lambda: tmp_path)
+    monkeypatch.setattr(store, "cache_folder", lambda version: kernels)
+    monkeypatch.setattr(tuning, "QUIET_SECONDS", 0.05)
+    monkeypatch.setattr(tuning, "_MOST_SPREAD", float("inf"))  # other tests may be sharing the card
+    return lambda: list((tmp_path / "tuning").glob("*.json"))
+
+
+def test_tuning_keeps_the_bits_and_its_choice_outlives_the_process(opened, records):
+    backend = opened(tuning="on")
+    contraction, _ = product(backend, 1000)
+    before = [backend.download(backend.contract(contraction).view) for _ in range(2)]
+    backend.selector.tuner.wait()
+    np.testing.assert_array_equal(backend.download(backend.contract(contraction).view), before[0])
+    ((key, names),) = json.loads(records()[0].read_text()).items()
+    assert len(names) > 1
+
+    records()[0].write_text(json.dumps({key: names[::-1]}))
+    restarted = opened(tuning="on")
+    assert restarted.contract(product(restarted, 1000)[0]).kernel == names[-1]
+
+
+def test_nothing_is_tuned_under_load(opened, records):
+    backend = opened(tuning="on")
+    contraction, _ = product(backend, 1000)
+    with backend.device:
+        for _ in range(2):
+            backend.contract(contraction)
+        threading.Event().wait(10 * tuning.QUIET_SECONDS)
+        assert not records()
+    backend.selector.tuner.wait()
+    assert records()

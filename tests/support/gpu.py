@@ -1,0 +1,30 @@
+"""Open the CUDA backend for a test, or skip it with the reason."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from einquery_kernels.backend import Contraction, DeviceUnavailable
+from einquery_kernels.cuda import CudaBackend
+
+
+def kernel_dir():
+    folder = os.environ.get("EINQUERY_KERNEL_DIR")
+    return Path(folder) if folder else None
+
+
+def open_cuda(tuning="off", memory_budget=None):
+    """Every buffer that a kernel is to fill starts as NaN."""
+    try:
+        backend = CudaBackend(0, kernel_dir(), memory_budget, tuning)
+    except DeviceUnavailable as error:
+        pytest.skip(str(error))
+    backend.device.poison = True
+    return backend
+
+
+def contraction_of(equation, a, b, dtype, **options):
+    a_indices, b_indices, out = (tuple(map(ord, term)) for term in equation.replace("->", ",").split(","))
+    return Contraction(a, a_indices, b, b_indices, out, np.dtype(dtype), **options)

@@ -56,7 +56,8 @@ class DevicePool:
                 raise OutOfMemory(
                     f"{nbytes:,} bytes do not fit the device's budget of {self.budget:,}, with {self._used:,} in use"
                 )
-            pointer = check(self._cuda.cuMemAllocFromPoolAsync(max(nbytes, 1), self._pool, self._stream))
+            padded = -(-max(nbytes, 1) // 16) * 16  # kernels may read the whole of a buffer's last 16-byte vector
+            pointer = check(self._cuda.cuMemAllocFromPoolAsync(padded, self._pool, self._stream))
             self._used += nbytes
         return DeviceBuffer(int(pointer), size, dtype, self._dropped)
 

@@ -1,7 +1,7 @@
 // A result with one axis as a line, and with two as a heat map.
 
 import { asText, empty, html, picker, svg } from "./dom.js";
-import { brief, cellMap, extent, frame, readout, roundTicks, shareOf } from "./figure.js";
+import { cellMap, extent, frame, readout, roundTicks, shareOf } from "./figure.js";
 import { isNumeric } from "./grid.js";
 
 const NO_AXES =
@@ -53,9 +53,11 @@ function axisOf(description, column, rows) {
   }
   const position = new Map(labels.map((label, n) => [label, n]));
   const atMidnight = isTime && labels.every((label) => /[T ]00:00:00$/.test(label));
+  const step = Math.abs(labels.at(-1) - labels[0]) / labels.length;
+  const decimals = Math.min(Math.max(Math.ceil(-Math.log10(step)) + 1, 0), 100); // enough to tell neighbours apart
   const shorten = (label) => {
     if (isTime) return atMidnight ? label.slice(0, -9) : label.replace("T", " ").replace(/(:\d\d):00$/, "$1");
-    return measured && /FLOAT|DOUBLE/.test(description.type) ? brief(Number(label)) : label;
+    return measured && /FLOAT|DOUBLE/.test(description.type) ? String(Number(Number(label).toFixed(decimals))) : label;
   };
   return {
     column,

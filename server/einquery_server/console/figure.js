@@ -13,7 +13,7 @@ function colour(share) {
   return RAMP[low].map((channel, c) => channel + (RAMP[low + 1][c] - channel) * (place - low));
 }
 
-export const brief = (number) => String(Number.isInteger(number) && Math.abs(number) < 1e10 ? number : Number(number.toPrecision(5)));
+const brief = (number) => String(Number.isInteger(number) && Math.abs(number) < 1e10 ? number : Number(number.toPrecision(5)));
 
 const clip = (text) => (text.length > 20 ? `${text.slice(0, 19)}…` : text);
 

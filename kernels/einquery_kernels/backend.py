@@ -94,8 +94,29 @@ class Backend(Protocol):
         The formula has no ROW operation. Over no cells, sum is 0, min is NaN and max is -inf.
         """
 
+    def top_k(self, view: View, k: int, largest: bool) -> Computed:
+        """The int64 positions of the `k` best cells along the last mode, or of all if it has fewer, best first.
+
+        The order is SQL's total order, exact for every type. Of equal cells, the lowest position comes first.
+        """
+
+    def attention(
+        self, q: View, k: View, v: View, scale: float, limits: np.ndarray | None = None, precision: Precision = "full"
+    ) -> Computed:
+        """`softmax(scale * q @ k.T) @ v` as float64, shaped (batch, i, e), without storing the scores.
+
+        `q`, `k` and `v` are (batch, i, d), (batch, j, d) and (batch, j, e), of any type. Row `i` sees only those `j`
+        under `limits[i]`; nothing at another `j` reaches it, not even a NaN. The softmax subtracts the row's maximum,
+        so a row is NaN if that is not finite, or if it sees no `j`.
+        """
+
     def synchronize(self) -> None: ...
 
     def info(self) -> DeviceInfo: ...
 
     def close(self) -> None: ...
+
+
+def row_limits(limits: np.ndarray | None, rows: int, keys: int) -> np.ndarray:
+    """How many keys each row of an attention sees."""
+    return np.full(rows, keys, np.int64) if limits is None else np.clip(limits, 0, keys).astype(np.int64)

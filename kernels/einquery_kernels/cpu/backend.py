@@ -9,11 +9,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from einquery_kernels.axes import common_axes
-from einquery_kernels.backend import Computed, Contraction, DeviceInfo
+from einquery_kernels.backend import Computed, Contraction, DeviceInfo, Precision, row_limits
+from einquery_kernels.cpu.attention import attention_into
 from einquery_kernels.cpu.blocks import BLOCK_CELLS, Workers, readers
 from einquery_kernels.cpu.contract import contract_into, result_shape
 from einquery_kernels.cpu.memory import HostBuffer, HostMemory
 from einquery_kernels.cpu.pointwise import copy_into, map_into, reduce_into
+from einquery_kernels.cpu.top_k import top_k_into
 from einquery_kernels.formula import Formula, Reduction
 from einquery_kernels.layout import View, row_major
 from einquery_kernels.rows import reduce_rows_first
@@ -69,6 +71,25 @@ class CpuBackend:
         if out.size:
             reduce_into(out, reduction, formula, inputs, kept, self._workers)
         return Computed(result, "numpy_reduce")
+
+    def top_k(self, view: View, k: int, largest: bool) -> Computed:
+        *rows, length = view.shape
+        out, result = self._result((*rows, min(k, length)), np.dtype(np.int64))
+        if out.size:
+            top_k_into(out.reshape(-1, min(k, length)), self.download(view).reshape(-1, length), largest, self._workers)
+        return Computed(result, "numpy_top_k")
+
+    def attention(
+        self, q: View, k: View, v: View, scale: float, limits: np.ndarray | None = None, precision: Precision = "full"
+    ) -> Computed:
+        shape = (*q.shape[:2], v.shape[2])
+        out, result = self._result(shape, np.dtype(np.float64))
+        if out.size:
+            arrays = [self.download(view).astype(np.float64, copy=False) for view in (q, k, v)]
+            attention_into(
+                out.reshape(shape), arrays[0], arrays[1], arrays[2], scale, row_limits(limits, shape[1], k.shape[1])
+            )
+        return Computed(result, "numpy_attention")
 
     def synchronize(self) -> None:
         """Every call has finished its work when it returns."""

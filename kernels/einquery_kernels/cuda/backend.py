@@ -16,12 +16,15 @@ from einquery_kernels.backend import (
     DeviceInfo,
     DeviceUnavailable,
     OutOfMemory,
+    Precision,
     Reduction,
 )
 from einquery_kernels.cuda.device import Device, address
+from einquery_kernels.cuda.families.attention import attention
 from einquery_kernels.cuda.families.copy import copy
 from einquery_kernels.cuda.families.map import map_cells
 from einquery_kernels.cuda.families.reduce import reduce
+from einquery_kernels.cuda.families.top_k import top_k
 from einquery_kernels.cuda.memory import DeviceBuffer
 from einquery_kernels.cuda.selection import Selector, out_shape
 from einquery_kernels.formula import Formula
@@ -65,6 +68,14 @@ class CudaBackend:
 
     def reduce(self, reduction: Reduction, formula: Formula, inputs: Sequence[View], kept: int) -> Computed:
         return self._run(reduce, reduction, formula, inputs, kept)
+
+    def top_k(self, view: View, k: int, largest: bool) -> Computed:
+        return self._run(top_k, view, k, largest)
+
+    def attention(
+        self, q: View, k: View, v: View, scale: float, limits: np.ndarray | None = None, precision: Precision = "full"
+    ) -> Computed:
+        return self._run(attention, q, k, v, scale, limits, precision)
 
     def synchronize(self) -> None:
         self._run(Device.synchronize)

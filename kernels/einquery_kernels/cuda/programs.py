@@ -74,13 +74,13 @@ def plan_map(card: Card, formula: Formula, sources: tuple[Source, ...], dtype: n
     if (
         row
         and outer
-        and _cells(axes) > 1 << 16
-        and _fastest(outer + row, _dominant(axes)) < len(outer)
-        and _cells(row) > CELLS
+        and cell_count(axes) > 1 << 16
+        and fastest_axis(outer + row, _dominant(axes)) < len(outer)
+        and cell_count(row) > CELLS
     ):
         return NO_PROGRAM  # a row's cells are far apart
-    if _cells(row) <= MAX_THREADS * CELLS:
-        needed = -(-_cells(row) // CELLS)
+    if cell_count(row) <= MAX_THREADS * CELLS:
+        needed = -(-cell_count(row) // CELLS)
         lanes = -(-needed // 32) * 32 if needed > 32 else 1 << (needed - 1).bit_length()
         space = _Space(_merged(row, len(sources)), lanes, outer, [])
         assembler = space.assembler(formula)
@@ -89,7 +89,7 @@ def plan_map(card: Card, formula: Formula, sources: tuple[Source, ...], dtype: n
         assembler.emit(Code.OUTPUT)
         if _shared_bytes(assembler, max(32, lanes)) <= card.shared_limit:
             return space.link(card, assembler, sources, dtype)
-    if _cells(outer) < card.sm_count // 2:
+    if cell_count(outer) < card.sm_count // 2:
         return NO_PROGRAM
     # One block walks each row several times, in the hope that the cache still holds it.
     columns, rest = _choose_columns(row, len(sources))
@@ -112,8 +112,8 @@ def plan_reduce(card: Card, reduction: Reduction, formula: Formula, sources: tup
     formula = simplified(formula)
     outer, inner, repeats = reduction_axes(sources, kept)
     dominant = _dominant(outer + inner)
-    across = bool(outer) and (_fastest(outer + inner, dominant) < len(outer) or _cells(inner) < _FEW_COLUMNS)
-    across = across and _cells(outer) >= min(_FEW_COLUMNS // 2, _cells(inner))
+    across = bool(outer) and (fastest_axis(outer + inner, dominant) < len(outer) or cell_count(inner) < _FEW_COLUMNS)
+    across = across and cell_count(outer) >= min(_FEW_COLUMNS // 2, cell_count(inner))
     columns, rest = _choose_columns(outer if across else inner, len(sources))
     wanted = 2 * card.sm_count * MAX_THREADS
     op, empty = COMBINING[reduction], EMPTY_REDUCTIONS[reduction]
@@ -121,7 +121,7 @@ def plan_reduce(card: Card, reduction: Reduction, formula: Formula, sources: tup
         if across:
             space = _Space(columns, _lanes(columns.extent, 32), rest, inner)
         else:
-            most = 32 if _cells(outer) * 32 >= wanted else most
+            most = 32 if cell_count(outer) * 32 >= wanted else most
             space = _Space(columns, _lanes(columns.extent, most), outer, rest, chunks_are_steps=True)
         space.splits = max(1, min(wanted // (space.rows * space.lanes), space.steps // _STEPS_WORTH_A_SPLIT))
         assembler = space.assembler(formula)
@@ -150,14 +150,14 @@ def plan_reduce(card: Card, reduction: Reduction, formula: Formula, sources: tup
             assembler.emit(Code.OUTPUT_SCALAR, a=total)
         if _shared_bytes(assembler, max(32, space.lanes)) <= card.shared_limit:
             break
-    return space.link(card, assembler, sources, _FLOAT64, split_stride=_cells(outer))
+    return space.link(card, assembler, sources, _FLOAT64, split_stride=cell_count(outer))
 
 
 def reduction_axes(sources: Sequence[Source], kept: int) -> tuple[list[Axis], list[Axis], int]:
     """The kept and the reduced axes in the largest input's order, and how many times over each cell is counted."""
     outer = with_output(_axes(sources, slice(kept)))
     inner = [Axis(extent, (*steps, 0)) for extent, steps in _axes(sources, slice(kept, None))]
-    repeats = _cells([axis for axis in inner if not any(map(varies, axis.steps))])
+    repeats = cell_count([axis for axis in inner if not any(map(varies, axis.steps))])
     inner = [axis for axis in inner if any(map(varies, axis.steps))]
     dominant = _dominant(outer + inner)
     outer, inner = (
@@ -175,7 +175,7 @@ def _plan_pointwise(
     for number in range(len(sources)):
         step = columns.steps[number]
         if rest and varies(step) and distance(step) > 4:
-            nearest = _fastest(rest, number)
+            nearest = fastest_axis(rest, number)
             if distance(rest[nearest].steps[number]) < distance(step) and rest[nearest].extent >= 4:
                 # This input is transposed. A warp that covers 8 columns of 8 rows uses whole sectors of both kinds.
                 rest.insert(0, rest.pop(nearest))
@@ -211,11 +211,11 @@ class _Space:
         self._axes = [*fixed, *stepped]
         self._axes.insert(self._chunk_axis, chunks)
         self._fixed = len(fixed) + (not chunks_are_steps)
-        self.rows = _cells(self._axes[: self._fixed])
+        self.rows = cell_count(self._axes[: self._fixed])
 
     @property
     def steps(self) -> int:
-        return -(-_cells(self._axes[self._fixed :]) // self.splits)
+        return -(-cell_count(self._axes[self._fixed :]) // self.splits)
 
     def assembler(self, formula: Formula) -> Assembler:
         return Assembler(formula, {number for number, step in enumerate(self.columns.steps) if not varies(step)})
@@ -271,7 +271,7 @@ class _Space:
             threads //= 2
         rows, block_rows = self.rows * self.splits, max(1, threads // self.lanes)
         shape = self.lanes, block_rows, -(-rows // block_rows), _shared_bytes(assembler, self.lanes * block_rows)
-        counts = 8 * len(encoded), self.columns.extent, rows, _cells(self._axes), self.steps, _slot_bytes(assembler)
+        counts = 8 * len(encoded), self.columns.extent, rows, cell_count(self._axes), self.steps, _slot_bytes(assembler)
         return Program(array, shape, counts, self.splits)
 
 
@@ -287,25 +287,25 @@ def _axes(sources: Sequence[Source], part: slice) -> list[Axis]:
     return common_axes([source.modes[part] for source in sources])
 
 
-def _cells(axes: Sequence[Axis]) -> int:
+def cell_count(axes: Sequence[Axis]) -> int:
     return math.prod(axis.extent for axis in axes)
 
 
 def _dominant(axes: Sequence[Axis]) -> int:
     """The input with the most distinct cells."""
     inputs = range(len(axes[0].steps) - 1) if axes else range(1)
-    return max(inputs, key=lambda number: _cells([axis for axis in axes if varies(axis.steps[number])]))
+    return max(inputs, key=lambda number: cell_count([axis for axis in axes if varies(axis.steps[number])]))
 
 
-def _fastest(axes: Sequence[Axis], view: int) -> int:
+def fastest_axis(axes: Sequence[Axis], view: int) -> int:
     return min(range(len(axes)), key=lambda number: distance(axes[number].steps[view]))
 
 
 def _choose_columns(axes: list[Axis], inputs: int) -> tuple[Axis, list[Axis]]:
     """The first axis, joined to the next ones while it is short, and the others."""
     taken, rest = axes[:1], axes[1:]
-    while rest and _cells(taken) < _ENOUGH_COLUMNS:
-        room, (extent, steps) = _LONGEST_TABLE // _cells(taken), rest[0]
+    while rest and cell_count(taken) < _ENOUGH_COLUMNS:
+        room, (extent, steps) = _LONGEST_TABLE // cell_count(taken), rest[0]
         if extent <= room:
             taken.append(rest.pop(0))
             continue
@@ -313,7 +313,7 @@ def _choose_columns(axes: list[Axis], inputs: int) -> tuple[Axis, list[Axis]]:
         if part > 1 and not any(isinstance(step, np.ndarray) for step in steps):
             taken.append(Axis(part, steps))
             rest[0] = Axis(extent // part, tuple(step * part for step in steps))
-        elif _cells(taken) < _FEW_COLUMNS:
+        elif cell_count(taken) < _FEW_COLUMNS:
             return rest[0], taken + rest[1:]
         break
     return _merged(taken, inputs), rest
@@ -331,7 +331,7 @@ def _merged(axes: Sequence[Axis], inputs: int) -> Axis:
             table = np.add.outer(table, move if isinstance(move, np.ndarray) else np.arange(extent) * move).ravel()
         return table
 
-    return Axis(_cells(axes), tuple(step(view) for view in range(inputs + 1)))
+    return Axis(cell_count(axes), tuple(step(view) for view in range(inputs + 1)))
 
 
 def _lanes(columns: int, most: int) -> int:

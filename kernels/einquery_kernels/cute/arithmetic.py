@@ -1,4 +1,7 @@
-"""The operations of a formula on float64 registers."""
+"""The operations of a formula on float64 registers.
+
+The DSL takes a bare Python float as a float32, so any constant that is not one is wrapped in Float64.
+"""
 
 from __future__ import annotations
 
@@ -53,29 +56,44 @@ def _number(truth: Value) -> Value:
     return select(truth, Float64(1), 0.0)
 
 
+def _split_exp(x: Value) -> tuple[Value, Value, Value]:
+    """`(k, r, s)` such that `exp(x) = 2**k * (1 + r * s)`."""
+    shifted = fma(x, 1 / _LN2, _ROUNDER)
+    whole = shifted - Float64(_ROUNDER)
+    rest = fma(whole, -_LN2_REST, fma(whole, -_LN2, x))
+    series = Float64(1 / math.factorial(_EXP_DEGREE))
+    for power in reversed(range(1, _EXP_DEGREE)):
+        series = fma(series, rest, 1 / math.factorial(power))
+    return halves(shifted)[0], rest, series
+
+
+def _power_of_two(exponent: Value) -> Value:
+    return joined(0, (exponent + 1023) << 20, Float64)
+
+
 def exp(x: Value) -> Value:
     """Within an ulp, and free of branches, so that a thread's cells overlap in the pipeline."""
     low, high = halves(x)
     saturated = (high & -(1 << 31)) | 0x40877000  # 750 with the sign of x, where the result is 0 or infinity
-    x = joined(low, select(cute.math.abs(x) > 750.0, saturated, high), Float64)
-    shifted = fma(x, 1 / _LN2, _ROUNDER)
-    whole = shifted - _ROUNDER
-    rest = fma(whole, -_LN2_REST, fma(whole, -_LN2, x))
-    series = Float64(1 / math.factorial(_EXP_DEGREE))
-    for power in reversed(range(_EXP_DEGREE)):
-        series = fma(series, rest, 1 / math.factorial(power))
+    exponent, rest, series = _split_exp(joined(low, select(cute.math.abs(x) > 750.0, saturated, high), Float64))
     # Two factors, since 2**exponent itself may be out of range where the result is not.
-    exponent = halves(shifted)[0]
-    for part in (exponent >> 1, exponent - (exponent >> 1)):
-        series = series * joined(0, (part + 1023) << 20, Float64)
-    return series
+    return fma(series, rest, 1) * _power_of_two(exponent >> 1) * _power_of_two(exponent - (exponent >> 1))
+
+
+def tanh(x: Value) -> Value:
+    """As `m / (m + 2)` with `m = exp(2|x|) - 1`, which has no cancellation near 0."""
+    size = cute.math.abs(x)
+    exponent, rest, series = _split_exp(select(size > 20.0, 40.0, size + size))
+    scale = _power_of_two(exponent)
+    m = fma(series * rest, scale, scale - 1.0)
+    return cute.math.copysign(quotient(m, m + 2.0, reciprocal(m + 2.0)), x)
 
 
 def can_divide_quickly(dividends: Values, divisors: Values) -> Value:
     """Whether no step of `reciprocal` or `quotient` can overflow or underflow."""
 
     def is_moderate(a: Value) -> Value:
-        return (cute.math.abs(a) > 1 / _SAFE_RANGE) & (cute.math.abs(a) < _SAFE_RANGE)
+        return (cute.math.abs(a) > Float64(1 / _SAFE_RANGE)) & (cute.math.abs(a) < Float64(_SAFE_RANGE))
 
     return functools.reduce(
         operator.and_, [*map(is_moderate, divisors), *(is_moderate(a) | (a == 0.0) for a in dividends)]
@@ -123,7 +141,7 @@ UNARY: dict[Op, Callable[[Value], Value]] = {
     Op.SQRT: lambda a: cute.math.sqrt(a),
     Op.EXP: exp,
     Op.LN: lambda a: cute.math.log(a),
-    Op.TANH: lambda a: cute.math.tanh(a),
+    Op.TANH: tanh,
     Op.SIN: lambda a: cute.math.sin(a),
     Op.COS: lambda a: cute.math.cos(a),
     Op.FLOOR: lambda a: instruction("cvt.rmi.f64.f64", Float64, a),
@@ -150,7 +168,7 @@ BINARY: dict[Op, Callable[[Value, Value], Value]] = {
     Op.OR: lambda a, b: _number(is_true(a) | is_true(b)),
 }
 
-LONG = frozenset({Op.DIV, Op.FMOD, Op.POW, Op.SQRT, Op.LN, Op.TANH, Op.SIN, Op.COS})
+LONG = frozenset({Op.DIV, Op.FMOD, Op.POW, Op.SQRT, Op.LN, Op.SIN, Op.COS})
 """Too much code to repeat for each of a thread's cells."""
 
 IDENTITIES = {Op.ADD: 0.0, Op.MIN: math.nan, Op.MAX: -math.inf}

@@ -9,7 +9,7 @@ from typing import Any
 from cutlass import Float32, Float64, Int16, Int32, Int64
 
 from einquery_kernels.cuda.opcodes import Read, Write
-from einquery_kernels.cute.trace import Value, Values, bitcast, branch, instruction, joined, select, switch
+from einquery_kernels.cute.trace import Value, Values, bitcast, branch, instruction, joined, load, select, store, switch
 
 
 def _low_word(value: Value) -> Value:
@@ -71,3 +71,13 @@ def narrowed(write: Value, cells: Values) -> list[Value]:
 def by_size(log_size: Value, body: Callable[[int], Any], like: Values = ()) -> list[Value]:
     """Run `body(bytes in an element)`."""
     return switch(log_size, {log: partial(body, 1 << log) for log in range(4)}, like)
+
+
+def load_elements(address: Value, size: int, count: int) -> list[Value]:
+    if size == 8:
+        return load("global.nc", address, Int64, count)
+    return [joined(word, 0, Int64) for word in load("global.nc", address, Int32, count, 8 * size)]
+
+
+def store_elements(address: Value, bits: Values, size: int, only_if: Value) -> None:
+    store("global", address, bits if size == 8 else [Int32(cell) for cell in bits], 8 * size, only_if)

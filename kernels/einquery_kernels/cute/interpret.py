@@ -37,7 +37,7 @@ from einquery_kernels.cute.arithmetic import (
     reciprocal,
     tree,
 )
-from einquery_kernels.cute.elements import by_size, narrowed, widened
+from einquery_kernels.cute.elements import by_size, load_elements, narrowed, store_elements, widened
 from einquery_kernels.cute.terms import CONSTANT, offset_of
 from einquery_kernels.cute.trace import (
     Value,
@@ -129,11 +129,13 @@ class _Instruction:
 
         def pairs(size: int) -> list[Value]:
             addresses = [_at(start, least(column, last - 1), size) for column in self._columns()[::2]]
-            return [cell for address in addresses for cell in _load(address, size, 2)]
+            return [cell for address in addresses for cell in load_elements(address, size, 2)]
 
         def singles() -> list[Value]:
             addresses = self._addresses(start, stride, [least(column, last) for column in self._columns()])
-            return by_size(self.form & 3, lambda size: [_load(address, size, 1)[0] for address in addresses], like)
+            return by_size(
+                self.form & 3, lambda size: [load_elements(address, size, 1)[0] for address in addresses], like
+            )
 
         like = [Int64(0)] * CELLS
         bits = branch(paired, lambda: by_size(self.form & 3, pairs, like), singles, like)
@@ -141,7 +143,7 @@ class _Instruction:
 
     def load_scalar(self) -> None:
         address = self._pointer() + offset_of(self.launch.words, self.position + 16, self.state.row)
-        bits = by_size(self.form & 3, lambda size: _load(address, size, 1), [Int64(0)])
+        bits = by_size(self.form & 3, lambda size: load_elements(address, size, 1), [Int64(0)])
         store("shared", self.slots + self.target, widened(self.b, bits))
 
     def output(self) -> dict[str, Any]:
@@ -151,11 +153,11 @@ class _Instruction:
 
         def pairs(size: int) -> None:
             for n in range(0, CELLS, 2):
-                _store(_at(start, columns[n], size), bits[n : n + 2], size, columns[n] < limit)
+                store_elements(_at(start, columns[n], size), bits[n : n + 2], size, columns[n] < limit)
 
         def singles(size: int, addresses: Values) -> None:
             for address, cell, column in zip(addresses, bits, columns, strict=True):
-                _store(address, [cell], size, column < limit)
+                store_elements(address, [cell], size, column < limit)
 
         def scattered() -> list[Value]:
             addresses = self._addresses(start, stride, [least(column, self.state.readable - 1) for column in columns])
@@ -340,16 +342,6 @@ class _Instruction:
 
 def _at(start: Value, column: Value, size: int) -> Value:
     return instruction("mad.wide.s32", Int64, column, Int32(size), start)
-
-
-def _load(address: Value, size: int, count: int) -> list[Value]:
-    if size == 8:
-        return load("global.nc", address, Int64, count)
-    return [joined(word, 0, Int64) for word in load("global.nc", address, Int32, count, 8 * size)]
-
-
-def _store(address: Value, bits: Values, size: int, only_if: Value) -> None:
-    store("global", address, bits if size == 8 else [Int32(cell) for cell in bits], 8 * size, only_if)
 
 
 def _listed(function: Callable[..., Value], *arguments: Value) -> list[Value]:

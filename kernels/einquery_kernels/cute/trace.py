@@ -167,3 +167,33 @@ def exchange(value: Value, lane_mask: Value) -> Value:
     if type(value).width == 64:
         return joined(*(exchange(half, lane_mask) for half in halves(value)), type(value))  # type: ignore[call-arg]
     return ptx("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", [type(value)], value, Int32(lane_mask), pure=False)[0]
+
+
+def thread_number(threads: int) -> Value:
+    """In the whole of a one-dimensional grid."""
+    return Int64(cute.arch.block_idx()[0]) * threads + Int64(cute.arch.thread_idx()[0])
+
+
+def ballot(condition: Value) -> Value:
+    """A bit for each lane of the warp in which the condition holds."""
+    return Int32(cute.arch.vote_ballot_sync(Boolean(condition)))
+
+
+def entry_of(body: Callable[..., None], threads: int, blocks_per_sm: int = 1) -> Any:
+    """An entry that takes the blocks and the shared bytes of its launch, and then the arguments of `body`."""
+
+    @cute.kernel
+    def kernel(arguments: tuple) -> None:
+        body(*arguments)
+
+    @cute.jit
+    def entry(blocks: Int32, shared: Int32, *arguments: Any) -> None:
+        kernel(arguments[:-1]).launch(
+            grid=(blocks, 1, 1),
+            block=(threads, 1, 1),
+            min_blocks_per_mp=blocks_per_sm,
+            smem=shared,
+            stream=arguments[-1],
+        )
+
+    return entry

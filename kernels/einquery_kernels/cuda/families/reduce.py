@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from einquery_kernels.backend import Computed
-from einquery_kernels.cuda.device import Device
-from einquery_kernels.cuda.families import interpret
-from einquery_kernels.cuda.programs import plan_reduce
+from einquery_kernels.cuda.assembler import simplified
+from einquery_kernels.cuda.device import Device, address
+from einquery_kernels.cuda.families import interpret, plain_reduce
+from einquery_kernels.cuda.programs import Card, Program, Source, plan_reduce
 from einquery_kernels.cuda.words import PlanCache
 from einquery_kernels.formula import EMPTY_REDUCTIONS, IDENTITY, Formula, Reduction
 from einquery_kernels.layout import Strided, View, row_major
 
-_plans = PlanCache(lambda signs, *arguments: plan_reduce(*arguments))
+_FLOAT64 = np.dtype(np.float64)
 
 
 def reduce(device: Device, reduction: Reduction, formula: Formula, inputs: Sequence[View], kept: int) -> Computed:
@@ -24,10 +25,33 @@ def reduce(device: Device, reduction: Reduction, formula: Formula, inputs: Seque
     if 0 in shape:
         return Computed(View(device.upload(np.full(size, EMPTY_REDUCTIONS[reduction])), modes), "empty")
     card, sources = interpret.card_of(device), interpret.sources_of(inputs)
-    program = _plans(interpret.signs_of(formula), card, reduction, formula, sources, kept)
-    out = device.empty(size * program.splits, np.float64)
-    interpret.run(device, program, inputs, out)
-    if program.splits > 1:
-        partials = View(out, (Strided((size,), (1,)), Strided((program.splits,), (size,))))
-        return Computed(View(reduce(device, reduction, IDENTITY, [partials], 1).view.buffer, modes), "interpret")
-    return Computed(View(out, modes), "interpret")
+    skews = tuple([address(view) % 16 for view in inputs])
+    plan = _plans(interpret.signs_of(formula), card, reduction, formula, sources, kept, skews)
+    strides = (1, size) if isinstance(plan, Program) else plan.strides
+    out = device.empty((size - 1) * strides[0] + (plan.splits - 1) * strides[1] + 1, _FLOAT64)
+    if isinstance(plan, Program):
+        interpret.run(device, plan, inputs, out)
+        kernel = interpret.INTERPRET.name
+    else:
+        plan.run(device, inputs, out)
+        kernel = plan.variant.name
+    if plan.splits > 1:
+        partials = View(out, (Strided((size,), strides[:1]), Strided((plan.splits,), strides[1:])))
+        return Computed(View(reduce(device, reduction, IDENTITY, [partials], 1).view.buffer, modes), kernel)
+    return Computed(View(out, modes), kernel)
+
+
+def _plan(
+    signs: Hashable,
+    card: Card,
+    reduction: Reduction,
+    formula: Formula,
+    sources: tuple[Source, ...],
+    kept: int,
+    skews: tuple[int, ...],
+) -> Program | plain_reduce.Plan:
+    plain = plain_reduce.plan(card, reduction, simplified(formula), sources, kept, skews)
+    return plain or plan_reduce(card, reduction, formula, sources, kept)
+
+
+_plans = PlanCache(_plan)

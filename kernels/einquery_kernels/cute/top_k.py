@@ -1,0 +1,184 @@
+"""Top-k in two stages: a warp keeps the best of a segment in order, then neighbouring lists are merged.
+
+A key is a signed integer that is least for the best cell. The lists of a row lie `min(k, span)` apart, where `span` is
+the number of cells that each stands for.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from cutlass import Int32, Int64, cute
+
+from einquery_kernels.cuda.blocks import TOP_K_THREADS
+from einquery_kernels.cute.arithmetic import tree
+from einquery_kernels.cute.elements import by_size
+from einquery_kernels.cute.terms import offset_of
+from einquery_kernels.cute.trace import (
+    Value,
+    ballot,
+    branch,
+    entry_of,
+    greatest,
+    instruction,
+    least,
+    load,
+    loop,
+    ptx,
+    repeat,
+    select,
+    shared_base,
+    store,
+    thread_number,
+    when,
+)
+
+_LOADS = 16  # in flight for each lane
+
+
+def _select(
+    words: Value,
+    row_terms: Value,
+    x: Value,
+    keys: Value,
+    positions: Value,
+    items: Value,
+    segments: Value,
+    span: Value,
+    length: Value,
+    kept: Value,
+    log_size: Value,
+    infinity: Value,
+    sign_flip: Value,
+    order_flip: Value,
+) -> None:
+    """The last three are 64-bit patterns, for an element moved to the top bits. `infinity` is 0 for integers."""
+    thread = cute.arch.thread_idx()[0]
+    item, lane = thread_number(TOP_K_THREADS) >> 5, thread & 31
+    best = shared_base() + (thread >> 5) * kept * 16  # pairs of a key and a position
+
+    def scan(size: int) -> None:
+        word = Int64 if size == 8 else Int32
+        top = (1 << word.width - 1) - 1
+        limit, flip, order = (word(value >> 64 - word.width) for value in (infinity, sign_flip, order_flip))
+        first = item % segments * span
+        start = x + offset_of(words, row_terms, item // segments) + first * size
+        cells = Int32(least(span, length - first))
+
+        def read(position: Value) -> Value:
+            address = instruction("mad.wide.s32", Int64, least(position, cells - 1), Int32(size), start)
+            return load("global.nc", address, word, bits=8 * size)[0] << (word.width - 8 * size)
+
+        def key_of(bits: Value) -> Value:
+            size = bits & top
+            as_float = select(size > limit, top, select(bits < 0, -size, size))
+            return select(limit != 0, as_float, bits ^ flip) ^ order
+
+        def offer(base: Value, pending: Value, count: Value, worst: Value) -> tuple[Value, list[Value]]:
+            """The 32 cells of the first pending load, in order."""
+            position = base + 32 * _lowest_bit(pending)
+            key = key_of(read(position + lane))
+
+            def wanted(count: Value, worst: Value) -> Value:
+                return ballot(((key < worst) | (count < kept)) & (position + lane < cells))
+
+            def take(lanes: Value, count: Value, worst: Value) -> tuple[Value, list[Value]]:
+                source = _lowest_bit(lanes)
+                _insert(best, kept, count, Int64(cute.arch.shuffle_sync(key, source)), first + Int64(position + source))
+                count = least(count + 1, kept)
+                worst = word(load("shared", best + (count - 1) * 16, Int64)[0])
+                lanes = lanes & (lanes - 1) & wanted(count, worst)
+                return lanes != 0, [lanes, count, worst]
+
+            state = [wanted(count, worst), count, worst]
+            _, count, worst = branch(state[0] != 0, lambda: repeat(take, state), lambda: state, state)
+            pending = pending & (pending - 1)
+            return pending != 0, [pending, count, worst]
+
+        def batch(base: Value, count: Value, worst: Value) -> list[Value]:
+            loaded = [read(base + 32 * n + lane) for n in range(_LOADS)]
+            hits = tree(
+                lambda a, b: a | b, [select(key_of(bits) < worst, Int32(1 << n), 0) for n, bits in enumerate(loaded)]
+            )
+            (pending,) = ptx("redux.sync.or.b32 $0, $1, -1;", [Int32], hits, pure=False)
+            state = [select(count < kept, (1 << _LOADS) - 1, pending), count, worst]
+            return branch(state[0] != 0, lambda: repeat(partial(offer, base), state), lambda: state, state)[1:]
+
+        count, _ = loop(Int32(0), cells, 32 * _LOADS, batch, [Int32(0), word(0)])
+
+        def write(rank: Value) -> None:
+            for target, value in zip((keys, positions), load("shared", best + rank * 16, Int64, 2), strict=True):
+                store("global", target + (item * Int64(kept) + Int64(rank)) * 8, [value])
+
+        loop(lane, count, 32, write)
+
+    when(item < items, lambda: by_size(log_size, scan))
+
+
+def _lowest_bit(bits: Value) -> Value:
+    return instruction("popc.b32", Int32, (bits & -bits) - 1)
+
+
+def _insert(best: Value, kept: Value, count: Value, key: Value, position: Value) -> None:
+    """Into a sorted list of `count`, after its equals. The warp moves 32 entries at a time, from the end."""
+    lane = cute.arch.thread_idx()[0] & 31
+
+    def move(top: Value) -> tuple[Value, list[Value]]:
+        rank = top - lane
+        (here,) = load("shared", best + greatest(rank, Int32(0)) * 16, Int64)
+        before = load("shared", best + greatest(rank - 1, Int32(0)) * 16, Int64, 2)
+        shifts = (rank > 0) & (key < before[0])
+        cute.arch.sync_warp()
+        entry = [select(shifts, before[0], key), select(shifts, before[1], position)]
+        store("shared", best + rank * 16, entry, only_if=(rank >= 0) & ((rank == count) | (key < here)))
+        cute.arch.sync_warp()
+        return ballot(shifts) == -1, [top - 32]
+
+    repeat(move, [least(count, kept - 1)])
+
+
+def _merge(
+    keys: Value,
+    positions: Value,
+    new_keys: Value,
+    new_positions: Value,
+    entries: Value,
+    lists: Value,
+    span: Value,
+    length: Value,
+    k: Value,
+) -> None:
+    """A thread finds one entry's place in the merged list by a binary search of the other list."""
+    entry, pitch = thread_number(TOP_K_THREADS), least(k, span)
+    number, rank = entry // pitch, entry % pitch
+    row, own = number // lists, number % lists
+
+    def size_of(which: Value) -> Value:
+        return greatest(least(pitch, length - which * span), Int64(0))
+
+    def place() -> None:
+        (key,), (position,) = (
+            load("global.nc", keys + entry * 8, Int64),
+            load("global.nc", positions + entry * 8, Int64),
+        )
+        other = keys + (row * lists + (own ^ 1)) * pitch * 8
+
+        def halve(low: Value, high: Value) -> tuple[Value, list[Value]]:
+            middle = (low + high) >> 1
+            (rival,) = load("global.nc", other + middle * 8, Int64)
+            ahead = (rival < key) | ((rival == key) & ((own & 1) == 1))
+            low, high = select(ahead, middle + 1, low), select(ahead, high, middle)
+            return low < high, [low, high]
+
+        bounds = [Int64(0), size_of(own ^ 1)]
+        merged = rank + branch(bounds[1] > 0, lambda: repeat(halve, bounds), lambda: bounds, bounds)[0]
+        target = ((row * ((lists + 1) >> 1) + (own >> 1)) * least(k, 2 * span) + merged) * 8
+        store("global", new_keys + target, [key], only_if=merged < k)
+        store("global", new_positions + target, [position], only_if=merged < k)
+
+    when((entry < entries) & (rank < size_of(own)), place)
+
+
+def make(stage: str) -> Any:
+    return entry_of(_select if stage == "select" else _merge, TOP_K_THREADS, blocks_per_sm=8)

@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+
+from support.backend_oracles import DTYPES, SPECIALS, plain, random_array, scrambled
+
+
+def ranked(array, k, largest):
+    values = array if array.dtype.kind in "iub" else array.astype(np.float64)
+    ranks = np.unique(values, return_inverse=True)[1].reshape(array.shape)
+    return np.argsort(-ranks if largest else ranks, axis=-1, kind="stable")[..., :k]
+
+
+def check(backend, view, array, k):
+    for largest in (False, True):
+        result = backend.download(backend.top_k(view, k, largest).view)
+        np.testing.assert_array_equal(result, ranked(array, k, largest), f"{k=} {largest=}", strict=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_each_type_with_ties_and_extremes(backend, dtype):
+    rng = np.random.default_rng(0)
+    if dtype.kind in "iu":
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+        extremes = np.array([low, low + 1, 0, high - 1, high], dtype)
+    else:
+        with np.errstate(over="ignore"):
+            extremes = np.append(SPECIALS, -np.nan).astype(dtype)
+    array = np.where(rng.random((3, 4, 90)) < 0.5, rng.choice(extremes, (3, 4, 90)), random_array(rng, 90, dtype))
+    for k in (1, 7, 70, 90):
+        check(backend, scrambled(backend, rng, array), array, k)
+
+
+@pytest.mark.parametrize("shape", [(0, 5), (3, 0), (1,), (5, 31), (1001, 33), (2, 4097), (150_001,)])
+def test_sizes(backend, shape):
+    array = np.round(random_array(np.random.default_rng(0), shape, "f4") * 40)
+    view = plain(backend, array, lead=1)
+    for k in (0, 1, 10, 33, 256, 257, 10**6):
+        check(backend, view, array, k)
+
+
+@pytest.mark.parametrize("array", [np.arange(70_001.0), np.full(70_001, np.nan)], ids=["sorted", "equal"])
+def test_rows_in_order(backend, array):
+    for k in (5, 100):
+        check(backend, plain(backend, array), array, k)

@@ -22,6 +22,8 @@ from .versions import Versions
 # Only a statement that is not a query is read that way, and its result is small.
 warnings.filterwarnings("ignore", message="Arrow output on a DB-API result makes an extra copy")
 
+BACKUP_PREFIX = "backup-"
+
 _CONFIG: dict[str, str | bool | int | float | list[str]] = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
@@ -29,6 +31,7 @@ _CONFIG: dict[str, str | bool | int | float | list[str]] = {
     "allow_persistent_secrets": False,
     "python_enable_replacements": False,
 }
+_LEAST_EXPRESSION_DEPTH = 1000  # DuckDB's default, which the server's own queries may need
 _SET_BY_SESSIONS = ["TimeZone", "enable_progress_bar", "enable_progress_bar_print"]
 
 
@@ -44,12 +47,16 @@ class Database:
         self.locks = WriteLocks()
         self.failure: str | None = None  # why DuckDB gave the database up, if it has
         self._root = self._connect()
+        # For backups. It stays open, because closing any handle on a file drops the process's lock on that file.
+        self.raw_file = None if self.file is None else self.file.open("rb", buffering=0)
         self.spill = Path(tempfile.mkdtemp(prefix="einquery-") if self.file is None else f"{self.file}.tmp")
+        for unfinished in self.spill.glob(f"{BACKUP_PREFIX}*"):
+            shutil.rmtree(unfinished, ignore_errors=True)
         try:
             self.catalog: str = self._root.execute("SELECT current_database()").fetchall()[0][0]
             prepare_database(self._root, self.catalog, path)
             self.builtins: Builtins = read_builtins(self._root)
-            self._lock_down()
+            self._lock_down(max_sql_depth)
         except BaseException as error:
             self.close()
             if isinstance(error, duckdb.Error):
@@ -67,9 +74,17 @@ class Database:
         beside = self.file is not None and (path == self.file or str(path).startswith(f"{self.file}.wal"))
         return beside or path.is_relative_to(self.spill)
 
+    @property
+    def passing_files(self) -> list[str]:
+        """Typical names of the files that DuckDB makes as it goes."""
+        logs = [f"{self.file}.wal{suffix}" for suffix in ("", ".checkpoint", ".recovery")] if self.file else []
+        return [*logs, f"{self.spill}/duckdb_temp_storage_DEFAULT-0.tmp", f"{self.spill}/duckdb_temp_block-0.block"]
+
     def close(self) -> None:
         self._root.close()
-        if self.file is None:
+        if self.raw_file is not None:
+            self.raw_file.close()
+        else:
             shutil.rmtree(self.spill, ignore_errors=True)
 
     def _connect(self) -> duckdb.DuckDBPyConnection:
@@ -82,10 +97,11 @@ class Database:
                 raise StartupError(f"the database {self.file} is in use by another program: {error}") from None
             raise StartupError(f"cannot open the database {self.file}: {error}") from None
 
-    def _lock_down(self) -> None:
+    def _lock_down(self, max_sql_depth: int) -> None:
         self._root.execute(
             f"""SET GLOBAL TimeZone = 'UTC';
             SET GLOBAL immediate_transaction_mode = true; -- BEGIN takes the snapshot
+            SET GLOBAL max_expression_depth = {max(max_sql_depth, _LEAST_EXPRESSION_DEPTH)};
             SET temp_directory = {literal(str(self.spill))};
             SET allowed_directories = [{", ".join(literal(str(folder)) for folder in self.read_dirs)}];
             SET allowed_configs = [{", ".join(map(literal, _SET_BY_SESSIONS))}];

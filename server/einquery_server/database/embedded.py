@@ -9,7 +9,7 @@ import duckdb
 from .tokens import Tokens
 
 _STARTS = frozenset({"select", "from", "with", "(", "values", "table"})
-_ENDS = [(";",), ("on", "conflict"), ("returning",), ("with", "data"), ("with", "no", "data")]
+_ENDS = [(";",), ("on", "conflict"), ("returning",)]
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ def find_embedded_query(cursor: duckdb.DuckDBPyConnection, tokens: Tokens) -> Em
     if start is None or tokens[start].mark not in _STARTS - {"values"}:
         return None
     stop = min(tokens.find(start, *end) for end in _ENDS)
+    for clause in (("with", "data"), ("with", "no", "data")):
+        stop -= len(clause) * tokens.match(stop - len(clause), *clause)
     query, tail = tokens.source(start, stop), tokens.source(stop, tokens.find(stop, ";"))
     if first:  # WITH ... INSERT: the CTEs go with the query, so the tail must not need them
         if any(token.mark in ("select", "from", "table") for token in tokens.items[stop:]):

@@ -40,8 +40,17 @@ def request_error(error: BaseException, context: Context) -> RequestError:
         context.check()
     except RequestError as stopped:
         return stopped
-    message = str(error)[:_MAX_MESSAGE]
+    message = str(error).partition("\n\nStack Trace:")[0][:_MAX_MESSAGE]
     kind = match[1] if (match := _KIND.match(message)) else ""
+    if "Max expression depth limit" in message[:100] or message.startswith("Recursion level in ArrowSchema"):
+        what = (
+            "the SQL nests deeper than the limit max_sql_depth"
+            if kind
+            else "a column's type nests too deeply for Arrow"
+        )
+        return RequestError("limit_exceeded", what, 413)
+    if not kind and not isinstance(error, duckdb.Error | pa.ArrowNotImplementedError):
+        raise error  # the server's own fault
     headline = message.partition("\n")[0]
     if kind == "Permission":
         return forbidden(f"SQL may read files only in the folders named by --read-dirs, and write none. {headline}")

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from einquery.dense import Cells, Dense, Labels
 
@@ -14,15 +15,17 @@ from ..errors import RequestError
 from ..requests import Mode
 from .mentions import RESERVED_NAMES
 from .meta import TableMeta
-from .names import TableName, fold
+from .names import TableName, fold, literal, quote
 from .policy import check_written_table
 from .session import Session
 from .statements import Definition
 from .writes import defining_table, wrote_rows
 
 ATTRS_KEY = b"einquery:attrs"
+POSITIONAL_KEY = b"einquery:positional"
 
 _SOURCE = "_einquery_upload"
+_INTEGERS = {sign + kind for sign in ("", "u") for kind in ("tinyint", "smallint", "integer", "bigint", "hugeint")}
 _ROW_GROUP = 122_880  # DuckDB writes whole row groups in parallel, and must merge partial ones
 _CHUNK_BYTES = 96 << 20
 
@@ -41,7 +44,7 @@ def store(
         if existing is None:
             raise RequestError("not_found", f"there is no table {str(table)!r} to append to", 404)
         return _append(session, table, data, meta, dims)
-    chunks = _chunks(session, data)
+    chunks = _chunks(session, data, meta)
     name = tuple(map(fold, (table.catalog, table.schema, table.name)))
     with defining_table(session, "create", Definition("table", name, replace=True), keep_meta=True):
         count = _load(session, f"CREATE OR REPLACE TABLE {table.sql} AS", next(chunks))
@@ -59,13 +62,30 @@ def _append(
     if dims is not None and old.dims is not None and {*map(fold, dims)} != {*map(fold, old.dims)}:
         raise RequestError("invalid_upload", f"the table {str(table)!r} has dims {list(old.dims)}, not {dims}")
     targets = check_written_table(session, table).targets
-    count = sum(_load(session, f"INSERT INTO {table.sql} BY NAME", chunk) for chunk in _chunks(session, data))
+    select = _checked_casts(session, table, data.schema)
+    count = sum(
+        _load(session, f"INSERT INTO {table.sql} BY NAME", chunk, select) for chunk in _chunks(session, data, meta)
+    )
     for target in targets:
         wrote_rows(session, target)
     if not session.part("triggers"):
         kept = {name: kind for name, kind in old.element_types.items() if meta.element_types.get(name) == kind}
         session.set_meta(table, TableMeta(old.dims, element_types=kept, attrs=old.attrs))
     return count
+
+
+def _checked_casts(session: Session, table: TableName, schema: pa.Schema) -> str:
+    """A select list that refuses a fraction bound for an integer column, which DuckDB would round."""
+    relation = session.cursor.sql(f"FROM {table.sql}")
+    integers = {fold(name) for name, kind in zip(relation.columns, relation.types, strict=True) if kind.id in _INTEGERS}
+    items = []
+    for field in schema:
+        item = name = quote(field.name)
+        if fold(field.name) in integers and (pa.types.is_floating(field.type) or pa.types.is_decimal(field.type)):
+            message = literal(f"the column {field.name!r} of {str(table)!r} holds integers, and the upload has ")
+            item = f"CASE WHEN {name} <> floor({name}) THEN error({message} || {name}) ELSE {name} END AS {name}"
+        items.append(item)
+    return ", ".join(items)
 
 
 def check_name(name: str, what: str) -> None:
@@ -91,7 +111,6 @@ def _check_columns(schema: pa.Schema) -> None:
 def _describe(data: Dense | pa.RecordBatchReader, dims: list[str] | None) -> TableMeta:
     schema = data.schema
     element_types = {field.name: "float16" for field in schema if pa.types.is_float16(field.type)}
-    positional = {}
     declared = None if dims is None else _spell_dims(dims, schema)
     if isinstance(data, Dense):
         columns = list(zip(schema.names, data.columns, strict=True))
@@ -101,7 +120,20 @@ def _describe(data: Dense | pa.RecordBatchReader, dims: list[str] | None) -> Tab
         for name, column in columns:
             if isinstance(column, Cells) and column.values.dtype.name in ("float16", "bfloat16"):
                 element_types[name] = column.values.dtype.name
-    return TableMeta(declared, positional, element_types, attrs=_attrs(schema))
+    else:
+        positional = _extents(schema, declared or ())
+    return TableMeta(declared, positional, element_types, attrs=_metadata(schema, ATTRS_KEY))
+
+
+def _extents(schema: pa.Schema, dims: tuple[str, ...]) -> dict[str, int]:
+    """Rows can say that a key holds positions. Then an axis keeps its extent even where no row reaches its end."""
+    extents = _metadata(schema, POSITIONAL_KEY) or {}
+    if not isinstance(extents, dict) or not all(
+        name in schema.names and pa.types.is_integer(schema.field(name).type) and type(n) is int and 0 <= n < 1 << 63
+        for name, n in extents.items()
+    ):
+        raise RequestError("invalid_upload", f"{POSITIONAL_KEY.decode()} must map integer columns to their extents")
+    return {name: extent for name, extent in extents.items() if name in dims}
 
 
 def _spell_dims(dims: list[str], schema: pa.Schema) -> tuple[str, ...]:
@@ -114,14 +146,14 @@ def _spell_dims(dims: list[str], schema: pa.Schema) -> tuple[str, ...]:
     return tuple(columns[fold(dim)] for dim in dims)
 
 
-def _attrs(schema: pa.Schema) -> Any:
+def _metadata(schema: pa.Schema, key: bytes) -> Any:
     try:
-        return json.loads((schema.metadata or {}).get(ATTRS_KEY, b"null"))
+        return json.loads((schema.metadata or {}).get(key, b"null"))
     except (ValueError, RecursionError) as error:
-        raise RequestError("invalid_upload", f"the metadata {ATTRS_KEY.decode()} is not JSON: {error}") from None
+        raise RequestError("invalid_upload", f"the metadata {key.decode()} is not JSON: {error}") from None
 
 
-def _chunks(session: Session, data: Dense | pa.RecordBatchReader) -> Iterator[pa.RecordBatchReader]:
+def _chunks(session: Session, data: Dense | pa.RecordBatchReader, meta: TableMeta) -> Iterator[pa.RecordBatchReader]:
     """The rows in one piece or more, none of which waits on a client: DuckDB's shared threads will read them."""
     schema = pa.schema([field.with_type(_widened(field.type)) for field in data.schema])
     if isinstance(data, Dense):
@@ -129,7 +161,7 @@ def _chunks(session: Session, data: Dense | pa.RecordBatchReader) -> Iterator[pa
         return
     held: list[pa.RecordBatch] = []
     size, first = 0, True
-    for batch in _validated(session, data):
+    for batch in _validated(session, data, meta.positional):
         held.append(batch)
         size += batch.nbytes + 1024
         if size >= _CHUNK_BYTES:
@@ -143,11 +175,15 @@ def _chunks(session: Session, data: Dense | pa.RecordBatchReader) -> Iterator[pa
         yield _reader(schema, pa.Table.from_batches(held, data.schema).to_batches(_ROW_GROUP))
 
 
-def _validated(session: Session, reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
+def _validated(session: Session, reader: pa.RecordBatchReader, positional: dict[str, int]) -> Iterator[pa.RecordBatch]:
     try:
         for batch in reader:
             session.context.check()
             batch.validate(full=True)
+            for dim, extent in positional.items() if batch.num_rows else ():
+                least, most = pc.min_max(batch.column(dim)).as_py().values()
+                if batch.column(dim).null_count or least < 0 or most >= extent:
+                    raise RequestError("invalid_upload", f"{dim!r} has a position that is not from 0 to {extent - 1}")
             yield batch
     except (pa.ArrowException, OSError) as error:
         raise RequestError("invalid_upload", f"the upload is damaged or cut off: {error}") from None
@@ -173,10 +209,10 @@ def _reader(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> pa.RecordBa
     )
 
 
-def _load(session: Session, statement: str, rows: pa.RecordBatchReader) -> int:
+def _load(session: Session, statement: str, rows: pa.RecordBatchReader, select: str = "*") -> int:
     session.context.check()
     # A bare stream is read as it is. A reader would go through a pyarrow scanner, which reads far ahead.
     session.cursor.register(_SOURCE, rows.__arrow_c_stream__())
-    ((count,),) = session.cursor.execute(f"{statement} SELECT * FROM temp.main.{_SOURCE}").fetchall()
+    ((count,),) = session.cursor.execute(f"{statement} SELECT {select} FROM temp.main.{_SOURCE}").fetchall()
     session.cursor.unregister(_SOURCE)
     return int(count)

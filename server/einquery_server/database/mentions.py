@@ -23,12 +23,14 @@ TABLE_READERS = words(  # they take a table's name as text
     "duckdb_table_sample histogram histogram_values pragma_show pragma_storage_info pragma_table_info query_table"
 )
 _GUARDED = FILE_READERS | TABLE_READERS | {"query"}
-_BEFORE_A_SOURCE = frozenset(
-    {"from", "join", "lateral", "call", "using", "pivot", "unpivot", "pivot_wider", "pivot_longer", "table", ",", "("}
+_BEFORE_A_NAME = words(  # DuckDB takes a string for a name after these
+    """schema exists to show describe desc summarize from join into update truncate copy using table view references on
+    pivot unpivot pivot_wider pivot_longer call lateral ."""
 )
-_BEFORE_A_STATEMENT = frozenset({"", "(", ")", "as", "explain", "analyze", "analyse", "verbose", "statement", "row"})
-_BEFORE_A_NAME = frozenset({"schema", "exists", "to", "show", "describe", "desc", "summarize", "from", "."})
-_CONSTANT_WORDS = frozenset({"as", "case", "when", "then", "else", "end", "null", "true", "false"})
+_NEVER_BEFORE_A_SOURCE = words("select into with recursive macro function view exists references as on")
+_BEFORE_A_STATEMENT = words("( ) as explain analyze analyse verbose statement row") | {""}
+_CONSTANT_WORDS = words("as case when then else end null true false")
+_WRITES = words("insert merge update delete truncate")
 
 
 @dataclass(frozen=True)
@@ -58,17 +60,10 @@ def find_mentions(tokens: Tokens) -> Mentions:
     for index, token in enumerate(tokens.items):
         if token.kind == "other":
             continue
-        if token.kind == "string":
-            text = _whole_string(tokens, index)
-            strings_name_reserved = strings_name_reserved or names_reserved(text)
-            if tokens[index - 1].mark in _BEFORE_A_NAME or tokens[index - 1].mark in _BEFORE_A_SOURCE - {",", "("}:
-                names.add(fold(text))  # DuckDB takes a string for a name in these places
-            elif tokens[index - 1].mark == "," and len(text) < 256 and not names_reserved(text):
-                names.add(fold(text))
-            if tokens[index + 1].mark == "(":
-                calls.add(fold(text))
-            continue
         word = fold(token.text)
+        strings_name_reserved = strings_name_reserved or (token.kind != "word" and names_reserved(word))
+        if token.kind == "string" and tokens[index - 1].mark not in _BEFORE_A_NAME:
+            continue
         names.add(word)
         if tokens[index + 1].mark == "(":
             calls.add(word)
@@ -95,36 +90,34 @@ def names_reserved(text: str) -> bool:
     return PRIVATE_SCHEMA in text and any(part.strip() in RESERVED_NAMES for part in text.replace('"', "").split("."))
 
 
-def _whole_string(tokens: Tokens, index: int) -> str:
-    """Strings on successive lines are one string; the first token stands for it."""
-    stop = index + 1
-    while tokens[index - 1].kind != "string" and tokens[stop].kind == "string":
-        stop += 1
-    return "".join(token.text for token in tokens.items[index:stop])
-
-
-_WRITES = frozenset({"insert", "merge", "update", "delete", "truncate"})
-
-
 def _write_target(tokens: Tokens, index: int) -> tuple[str, ...]:
-    word, at = tokens[index].text, index + 1
+    word, before, at = tokens[index].text, tokens[index - 1].mark, index + 1
+    if before in ("select", "distinct", ",", ".") or (before == "as" and tokens[0].mark in ("select", "from")):
+        return ()  # a column's name
     if word in ("insert", "merge"):
         at += 2 * (tokens[at].mark == "or")
         return tokens.name(at + 1)[0] if tokens[at].mark == "into" else ()
     if word == "delete":
         return tokens.name(at + 1)[0] if tokens[at].mark == "from" else ()
     if word == "truncate":
-        return tokens.name(tokens.skip(at, "table"))[0] if tokens[index - 1].mark in _BEFORE_A_STATEMENT else ()
+        return tokens.name(tokens.skip(at, "table"))[0] if before in _BEFORE_A_STATEMENT else ()
     name, after = tokens.name(at)
     return name if any(tokens[after + offset].mark == "set" for offset in range(3)) else ()  # past `AS alias`
 
 
 def _may_be_a_source(tokens: Tokens, index: int) -> bool:
     """False only where a table function cannot stand, such as `CREATE TABLE query(...)` or `SELECT histogram(x)`."""
+    word, opening = fold(tokens[index].text), index + 1
+    if word == "histogram" and tokens.find(
+        opening + 1, ",", depth=tokens[index].depth + 1
+    ) + 1 == tokens.after_brackets(opening):
+        return False  # the aggregate
+    if tokens.match(tokens.after_brackets(opening), "as", "("):
+        return False  # a CTE
     while tokens[index - 1].mark == ".":
         index -= 2
     before = tokens[index - 1].mark
-    if before in ("select", "into", "with", "recursive", "macro", "function", "view", "exists", "references", "as"):
+    if before in _NEVER_BEFORE_A_SOURCE or (word == "glob" and before not in _BEFORE_A_NAME | {",", "(", ":"}):
         return False
     return not (before == "table" and tokens[index - 2].mark in ("create", "replace", "temp", "temporary"))
 
@@ -147,15 +140,15 @@ def _is_plain_string(tokens: Tokens, start: int) -> bool:
 
 
 def _computed_argument(tokens: Tokens, function: str, start: int, stop: int) -> Argument:
-    position = sum(_is_anonymous_parameter(tokens, index) for index in range(start)) if b"?" in tokens.encoded else 0
+    position = sum(tokens.is_anonymous_parameter(index) for index in range(start)) if b"?" in tokens.encoded else 0
     pieces, calls, parameters = [], set(), set()
     for index in range(start, stop):
         token, before, piece = tokens[index], tokens[index - 1].mark, tokens.source(index, index + 1)
-        if _is_anonymous_parameter(tokens, index):
+        if tokens.is_anonymous_parameter(index):
             position += 1
             parameters.add(str(position))
             piece = f"${position} "
-        elif before in ("$", "?") and not _is_anonymous_parameter(tokens, index - 1):
+        elif before in ("$", "?") and not tokens.is_anonymous_parameter(index - 1):
             parameters.add(fold(token.text))
         elif token.kind in ("word", "quoted"):
             if tokens[index + 1].mark == "(" and token.mark not in ("select", "from", "with", "values", "table"):
@@ -164,10 +157,6 @@ def _computed_argument(tokens: Tokens, function: str, start: int, stop: int) -> 
                 return Argument(function, None, "", frozenset(), frozenset())
         pieces.append(piece)
     return Argument(function, None, "".join(pieces), frozenset(calls), frozenset(parameters))
-
-
-def _is_anonymous_parameter(tokens: Tokens, index: int) -> bool:
-    return tokens[index].mark == "?" and not tokens[index + 1].mark.isdigit()
 
 
 def _copy_direction(tokens: Tokens, index: int) -> tuple[str, int]:
@@ -186,6 +175,6 @@ def _copy_source(tokens: Tokens, index: int) -> Argument:
     if tokens[index].mark == "(":
         return _argument(tokens, "copy", index + 1)
     if tokens[index].mark in ("?", "$"):
-        return _computed_argument(tokens, "copy", index, index + 2 - _is_anonymous_parameter(tokens, index))
-    plain = _is_plain_string(tokens, tokens[index].start) and tokens[index + 1].kind != "string"
+        return _computed_argument(tokens, "copy", index, index + 2 - tokens.is_anonymous_parameter(index))
+    plain = _is_plain_string(tokens, tokens[index].start)
     return Argument("copy", (tokens[index].text,) if plain else None, "", frozenset(), frozenset())

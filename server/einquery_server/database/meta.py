@@ -24,8 +24,18 @@ class TableMeta:
     attrs: Any = None
 
     def after_write(self) -> TableMeta:
-        """What still holds once SQL has changed the rows."""
+        """What still holds once SQL has changed the rows in any way."""
         return replace(self, positional={}, element_types={})
+
+    def after_delete(self) -> TableMeta:
+        return replace(self, positional={})
+
+    def after_update(self, assigned: frozenset[str]) -> TableMeta:
+        return replace(
+            self,
+            positional={dim: extent for dim, extent in self.positional.items() if fold(dim) not in assigned},
+            element_types={name: kind for name, kind in self.element_types.items() if fold(name) not in assigned},
+        )
 
     def with_columns(self, columns: Iterable[str], renamed: tuple[str, str] | None = None) -> TableMeta:
         """What still holds of a table that now has these columns."""

@@ -7,6 +7,7 @@ macros and triggers that it could set off.
 
 from __future__ import annotations
 
+import fnmatch
 import glob
 import os
 from dataclasses import dataclass, field
@@ -52,6 +53,7 @@ _REASONS = {
     "load": "load extensions",
     "use": "change settings; write schema.table instead of USE",
 }
+_STABLE_IN_A_TRANSACTION = words("getvariable now today current_date current_database current_schema")
 _MAX_QUERY_NESTING = 32
 
 
@@ -100,6 +102,8 @@ def check(session: Session, statement: Statement, params: Params) -> Reach:
     walk.visit(statement.mentions, may_compute=not stored)
     if statement.verb == "execute" and statement.prepared_name in session.prepared:
         walk.visit(session.prepared[statement.prepared_name].mentions)
+    if statement.definition is not None and statement.definition.name and (stored or statement.verb != "create"):
+        walk.reach.names.add(statement.definition.name[-1])  # a view that breaks the policy can be dropped or replaced
     walk.follow_names()
     if walk.reach.opaque and walk.strings_name_reserved:
         raise _private()
@@ -160,7 +164,7 @@ class _Walk:
                 "server's files, but for the folders named by --read-dirs. Upload the file instead"
             )
         values = argument.strings
-        if values is None and may_compute and function not in TABLE_READERS:
+        if values is None and may_compute:
             values = self._compute(argument)
         if values is None and function in TABLE_READERS:
             self.reach.opaque = True
@@ -190,7 +194,7 @@ class _Walk:
 
     def _compute(self, argument: Argument) -> tuple[str, ...] | None:
         """Its value, if DuckDB is sure to find the same one."""
-        unstable = (self._session.volatile_functions - {"getvariable"}) | self._session.user_macros | _REFUSED_FUNCTIONS
+        unstable = (self._session.volatile_functions - _STABLE_IN_A_TRANSACTION) | self._session.user_macros
         if not argument.sql or argument.calls & unstable:
             return None
         query = f"SELECT ({argument.sql}\n)"
@@ -218,7 +222,8 @@ def _check_path(session: Session, pattern: str) -> None:
         path = Path(os.path.realpath(name))
         return any(path.is_relative_to(folder) for folder in database.read_dirs) and not database.owns(path)
 
-    if not allowed(pattern):
+    # The log and the spill files come and go, so ask also whether the pattern could match them.
+    if not allowed(pattern) or fnmatch.filter(database.passing_files, os.path.realpath(pattern)):
         raise refusal
     patterns = [pattern, os.path.join(pattern, "**")] if os.path.isdir(pattern) else [pattern]
     for each in patterns:
@@ -228,14 +233,12 @@ def _check_path(session: Session, pattern: str) -> None:
 
 def _check_plan(session: Session, statement: Statement, params: Params) -> None:
     """Ask the binder which tables the statement reads."""
-    if statement.wrapper or statement.verb in ("call", "set", "pragma") or "einsum" in statement.mentions.calls:
-        return
-    cursor = session.cursor
-    ((plan,),) = cursor.execute(
-        "SELECT system.main.json_serialize_plan(?, optimize := false)", [statement.text]
-    ).fetchall()
+    if "einsum" in statement.mentions.calls:
+        raise forbidden("einsum() cannot share a statement with a table whose name is computed; write the name out")
+    cursor, sql = session.cursor, statement.inner_text
+    ((plan,),) = cursor.execute("SELECT system.main.json_serialize_plan(?, optimize := false)", [sql]).fetchall()
     if plan.startswith('{"error":true'):
-        plan = str(cursor.execute(f"EXPLAIN (FORMAT json) {statement.text}", params).fetchall())
+        plan = str(cursor.execute(f"EXPLAIN (FORMAT json) {sql}", params).fetchall())
     plan = fold(plan)
     if f'"{PRIVATE_SCHEMA}"' in plan or f".{PRIVATE_SCHEMA}." in plan:
         raise _private()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, Self
 
@@ -36,6 +37,7 @@ class Session:
         self.changes = Changes()
         self.prepared: dict[str, Statement] = {}
         self.has_variables = False
+        self.streaming = False  # a result is still being read from the cursor
         self._on_commit = on_commit
         self._state: State | None = None
         self._writable = False
@@ -61,22 +63,35 @@ class Session:
         self.context.check()
         if writable and self.context.read_only:
             raise read_only()
-        if claims is None or claims:
+        if writable:
             self._claim = self.database.locks.acquire(claims, self.context)
         self._writable = writable
         self._pin()
 
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """Outside any transaction, and with no writer at work, as a checkpoint needs."""
+        self.rollback()
+        claim = self.database.locks.acquire(None, self.context)
+        try:
+            yield
+        finally:
+            self.database.locks.release(claim)
+
     def commit(self) -> None:
         self.context.check()
-        changes = self.changes
+        changes, commit = self.changes, functools.partial(self.cursor.execute, self.database.commit)
         with self.context.shielded():
             try:
-                if changes:
-                    state = self.database.versions.commit(changes, lambda: self.cursor.execute(self.database.commit))
-                    if self._on_commit is not None:
-                        self._on_commit(changes, state)
-                else:
-                    self.cursor.execute(self.database.commit)
+                if not self._writable:
+                    commit()
+                    return
+                state = self.database.versions.commit(changes, commit, self.context)
+                if self._on_commit is not None:
+                    self._on_commit(changes, state)
+            except BaseException:
+                self._undo()
+                raise
             finally:
                 self._end()
 
@@ -97,7 +112,11 @@ class Session:
             self._closed = True
             self.context.attach(None)
             try:
-                self.cursor.close()  # which rolls back
+                # Closing rolls back too, and sooner, but only once nothing refers to the cursor's last result.
+                if self.in_transaction and (self._writable or self.streaming):
+                    with contextlib.suppress(duckdb.Error):
+                        self._undo()
+                self.cursor.close()
             finally:
                 self._end()
 

@@ -44,7 +44,9 @@ class Statement:
     wrapper: str  # "", "explain", "analyze" or "prepare": the rest describes the statement inside it
     words: tuple[str, ...]  # how it starts
     prepared_name: str  # of PREPARE or EXECUTE
+    inner_text: str  # without the wrapper
     mentions: Mentions
+    assigned: frozenset[str] | None  # the columns that a plain UPDATE may set
     definition: Definition | None
     embedded: EmbeddedQuery | None
 
@@ -126,19 +128,27 @@ def _describe(
         text=tokens.source(0, tokens.find(0, ";")) if is_select else text,
         parsed=parsed,
         parameters=frozenset(found.named_parameters) if wrapper != "prepare" else frozenset(),
-        anonymous_parameters="?" in text and _has_anonymous_parameters(tokens),
+        anonymous_parameters="?" in text and any(map(tokens.is_anonymous_parameter, range(len(tokens)))),
         is_select=is_select,
         wrapper=wrapper,
         words=tuple(fold(tokens[at + offset].text) for offset in range(4)),
         prepared_name=prepared_name,
+        inner_text=tokens.source(at, len(tokens)) if wrapper else text,
         mentions=mentions,
+        assigned=_assigned_columns(tokens) if tokens.match(0, "update") else None,
         definition=_definition(tokens, at) if verb in ("create", "drop", "alter", "comment") else None,
         embedded=find_embedded_query(cursor, tokens) if routable else None,
     )
 
 
-def _has_anonymous_parameters(tokens: Tokens) -> bool:
-    return any(tokens[index].mark == "?" and not tokens[index + 1].mark.isdigit() for index in range(len(tokens)))
+def _assigned_columns(tokens: Tokens) -> frozenset[str]:
+    """Of an UPDATE: every name to the left of an assignment."""
+    assigned: set[str] = set()
+    start = tokens.find(0, "set")
+    while start < len(tokens):
+        assigned.update(fold(token.text) for token in tokens.items[start + 1 : tokens.find(start, "=")])
+        start = tokens.find(start + 1, ",")
+    return frozenset(assigned)
 
 
 def _unwrap(tokens: Tokens) -> tuple[str, int, str]:

@@ -13,6 +13,8 @@ from .names import fold
 # The parser reads these as spaces, though the tokenizer takes them for letters.
 _UNICODE_SPACE = re.compile("[\u00a0\u2000-\u200f\u202f\u205f\u2060\u3000\ufeff]")
 _ESCAPE = re.compile(r"\\(?:x([0-9a-fA-F]{1,2})|u([0-9a-fA-F]{4})|U(000[0-9a-fA-F]{5})|([0-7]{1,3})|(.))", re.DOTALL)
+_KINDS = {kind: name for name, kind in duckdb.token_type.__members__.items()}
+_NEW_LINE = re.compile(rb"[\r\n]")
 _OPENING, _CLOSING = frozenset("([{"), frozenset(")]}")
 
 
@@ -74,6 +76,9 @@ class Tokens:
             index += 2
         return (), index
 
+    def is_anonymous_parameter(self, index: int) -> bool:
+        return self[index].mark == "?" and not self[index + 1].mark.isdigit()
+
     def source(self, start: int, stop: int) -> str:
         """The text of these tokens. It may end in a comment, so put a new line after it."""
         return self.encoded[self[start].start : self[stop].start].decode()
@@ -88,14 +93,10 @@ def with_plain_spaces(text: str) -> str:
             piece if kind in ("comment", "string_const") or piece[0] == '"' else _UNICODE_SPACE.sub(" ", piece)
             for kind, piece in pieces
         )
-        if not _differs_by_spaces(text, plain):
+        if len(_UNICODE_SPACE.findall(plain)) == len(_UNICODE_SPACE.findall(text)):
             break
         text = plain
     return text
-
-
-def _differs_by_spaces(text: str, plain: str) -> bool:
-    return len(_UNICODE_SPACE.findall(text)) != len(_UNICODE_SPACE.findall(plain))
 
 
 def _cut(text: str, encoded: bytes) -> Iterator[tuple[str, int, int]]:
@@ -104,15 +105,9 @@ def _cut(text: str, encoded: bytes) -> Iterator[tuple[str, int, int]]:
     return ((_KINDS[kind], start, stop) for (start, kind), stop in zip(found, stops, strict=False))
 
 
-_KINDS = {kind: name for name, kind in duckdb.token_type.__members__.items()}
-
-
 def _scan(text: str, encoded: bytes) -> Iterator[Token]:
     depth = 0
-    for kind, start, stop in _cut(text, encoded):
-        piece = encoded[start:stop].rstrip().decode()
-        if kind == "comment" or not piece:
-            continue
+    for kind, start, piece in _pieces(text, encoded):
         if kind in ("operator", "numeric_const"):
             depth = max(depth - (piece in _CLOSING), 0)
             yield Token("other", piece, start, depth)
@@ -123,6 +118,22 @@ def _scan(text: str, encoded: bytes) -> Iterator[Token]:
             yield Token("quoted", piece[1:-1].replace('""', '"'), start, depth)
         else:
             yield Token("word", fold(piece), start, depth)
+
+
+def _pieces(text: str, encoded: bytes) -> list[tuple[str, int, str]]:
+    pieces: list[tuple[str, int, str]] = []
+    end = 0
+    for kind, start, stop in _cut(text, encoded):
+        raw = encoded[start:stop].rstrip()
+        if kind == "comment" or not raw:
+            continue
+        piece = raw.decode()
+        if piece[0] == "'" and pieces and pieces[-1][2][-1] == "'" and _NEW_LINE.search(encoded, end, start):
+            pieces[-1] = (kind, pieces[-1][1], pieces[-1][2][:-1] + piece[1:])  # strings on successive lines are one
+        else:
+            pieces.append((kind, start, piece))
+        end = start + len(raw)
+    return pieces
 
 
 def _unquote(piece: str) -> str:

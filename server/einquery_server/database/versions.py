@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from einquery.dense import Dense
 
+from ..context import Context
 from .catalog import PART_NAMES, Part, PartName
 from .names import Key, TableName
 
@@ -30,9 +32,6 @@ class Changes:
         self.tables[table.key] = table
         self.dropped.discard(table.key)
         self.stored.pop(table.key, None)
-
-    def __bool__(self) -> bool:
-        return bool(self.tables or self.everything or self.parts or self.rebinds)
 
 
 @dataclass(frozen=True)
@@ -66,20 +65,28 @@ class Versions:
 
     def pin(self, begin: Callable[[], object], rollback: Callable[[], object]) -> State:
         """Take a snapshot with `begin`, and return the state that it sees."""
-        for _ in range(3):
+        for retries_left in (2, 1, 0):
             if not self.state.settled:
                 self._settled.wait(_WAIT_FOR_COMMIT_S)
-            state = self.state
+            before = self.state
             begin()
-            if self.state is state:
-                return state
+            after = self.state
+            if after is before or not retries_left:
+                break
             rollback()
-        with self._commit_lock:
-            begin()
-            return self.state
+        return before if after is before else _agreed(before, after)
 
-    def commit(self, changes: Changes, commit: Callable[[], object]) -> State:
-        with self._commit_lock:
+    @contextlib.contextmanager
+    def commits_paused(self, context: Context) -> Iterator[None]:
+        while not self._commit_lock.acquire(timeout=_WAIT_FOR_COMMIT_S):
+            context.check()
+        try:
+            yield
+        finally:
+            self._commit_lock.release()
+
+    def commit(self, changes: Changes, commit: Callable[[], object], context: Context) -> State:
+        with self.commits_paused(context):
             before = self.state
             self._settled.clear()
             self.state = _changed(before, changes, None)
@@ -91,6 +98,16 @@ class Versions:
                 self.state = _changed(before, changes, next(self._counter), forget_dropped=committed)
                 self._settled.set()
             return self.state
+
+
+def _agreed(before: State, after: State) -> State:
+    """What is true of any snapshot taken between two states."""
+    if before.catalog_version is None or (before.catalog_version, before.floor) != (after.catalog_version, after.floor):
+        return State({}, None, None, {}, settled=False)
+    keys = before.versions.keys() | after.versions.keys()
+    versions = {key: before.version(key) if before.version(key) == after.version(key) else None for key in keys}
+    parts = {name: part for name, part in before.parts.items() if after.parts.get(name) is part}
+    return State(versions, before.floor, before.catalog_version, parts, settled=False)
 
 
 def _changed(state: State, changes: Changes, version: int | None, forget_dropped: bool = False) -> State:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 
 from .catalog import PART_NAMES, Entry, PartName, body_mentions
-from .meta import NO_META
+from .meta import NO_META, TableMeta
 from .names import TableName, fold, literal
 from .policy import Reach
 from .session import Session
 from .statements import Definition, Statement
+
+Keep = Callable[[TableMeta], TableMeta]  # what of a table's metadata outlives a write
 
 _PARTS: dict[str, tuple[PartName, ...]] = {
     "view": ("views",),
@@ -22,14 +25,20 @@ _PARTS: dict[str, tuple[PartName, ...]] = {
     "index": ("schemas",),
 }
 _SEQUENCE_WRITERS = frozenset({"nextval", "setval"})
+_DML = frozenset({"insert", "update", "delete", "merge", "truncate", "copy"})
 _CHECKPOINTS = frozenset({"checkpoint", "force_checkpoint"})
 
 
-def may_write(statement: Statement) -> bool:
+def may_write(session: Session, statement: Statement) -> bool:
     """From the text alone. A view or a macro can still advance a sequence: see `advances_sequence`."""
-    if statement.verb == "execute" or statement.mentions.targets or statement.mentions.calls & _SEQUENCE_WRITERS:
+    statement = _executed(session, statement)
+    if statement.verb in _DML or statement.mentions.targets or statement.mentions.calls & _SEQUENCE_WRITERS:
         return True
     return statement.definition is not None or statement.verb in ("vacuum", "analyze", "analyse")
+
+
+def _executed(session: Session, statement: Statement) -> Statement:
+    return session.prepared.get(statement.prepared_name, statement) if statement.verb == "execute" else statement
 
 
 def advances_sequence(reach: Reach) -> bool:
@@ -43,9 +52,7 @@ def checkpoints(statement: Statement) -> bool:
 def claimed_names(session: Session, statements: Iterable[Statement]) -> frozenset[str] | None:
     """The names that these statements may write, themselves or through triggers; None if that could be any."""
     names: set[str] = set()
-    for statement in statements:
-        if statement.verb == "execute" and statement.prepared_name in session.prepared:
-            statement = session.prepared[statement.prepared_name]
+    for statement in (_executed(session, each) for each in statements):
         names.update(target[-1] for target in statement.mentions.targets)
         if (definition := statement.definition) is not None and not definition.temporary:
             if definition.cascade:
@@ -66,13 +73,12 @@ def claimed_names(session: Session, statements: Iterable[Statement]) -> frozense
 @contextlib.contextmanager
 def recording(session: Session, statement: Statement, reach: Reach) -> Iterator[None]:
     """Wraps the running of a statement, to note in its transaction what it changed."""
-    if statement.verb == "execute" and statement.wrapper != "explain":
-        statement = session.prepared.get(statement.prepared_name, statement)
-    elif statement.wrapper in ("explain", "prepare"):
+    if statement.wrapper in ("explain", "prepare"):
         yield
         if statement.wrapper == "prepare":
             session.prepared[statement.prepared_name] = statement
         return
+    statement = _executed(session, statement)
     definition = statement.definition
     if definition is not None and definition.kind == "table" and statement.verb != "comment":
         with defining_table(session, statement.verb, definition):
@@ -84,8 +90,20 @@ def recording(session: Session, statement: Statement, reach: Reach) -> Iterator[
         yield
     session.has_variables |= statement.verb in ("set", "reset")
     if definition is None or definition.kind == "table":
-        for target in reach.targets:
-            wrote_rows(session, target)
+        _note_rows(session, statement, reach)
+
+
+def _note_rows(session: Session, statement: Statement, reach: Reach) -> None:
+    keep: Keep = TableMeta.after_write
+    if len(statement.mentions.targets) == 1 and not session.part("triggers"):
+        if statement.assigned is not None:
+            keep = functools.partial(TableMeta.after_update, assigned=statement.assigned)
+        elif statement.verb in ("delete", "truncate"):
+            keep = TableMeta.after_delete
+    found = [wrote_rows(session, target, keep) for target in reach.targets]
+    if statement.verb in _DML and not any(found):  # DuckDB found a table to write where we found none
+        session.changes.everything = True
+        _wrote_namesakes(session, set(session.part("tables")))
 
 
 @contextlib.contextmanager
@@ -96,6 +114,7 @@ def defining_table(session: Session, verb: str, definition: Definition, keep_met
     had_triggers = bool(session.part("triggers"))
     yield
     parts: list[PartName] = ["tables", "keys", "triggers"] if had_triggers else ["tables", "keys"]
+    parts += ["views"] if old is not None and old.is_view else []
     if temporary or (old is not None and old.name.temporary):
         session.changed_parts(parts, temporary=True)
         return
@@ -108,7 +127,7 @@ def defining_table(session: Session, verb: str, definition: Definition, keep_met
         return
     if old is None and verb != "create" and not _is_in_doubt(session, definition.name):
         return  # IF EXISTS
-    session.changed_parts([*parts, "views"] if old is not None and old.is_view else parts)
+    session.changed_parts(parts)
     session.changes.rebinds = True
     name = definition.name if definition.new_name is None else (*definition.name[:-1], definition.new_name)
     new = None if verb == "drop" else _existing(session, name, True)
@@ -171,15 +190,15 @@ def _all_tables(session: Session) -> set[Entry]:
     return {entry for entries in session.part("tables").values() for entry in entries}
 
 
-def wrote_rows(session: Session, target: tuple[str, ...]) -> None:
+def wrote_rows(session: Session, target: tuple[str, ...], keep: Keep = TableMeta.after_write) -> bool:
+    """Returns whether there is a table of that name."""
     entry = session.entry(target)
-    if entry is None:
+    if entry is None or session.part("triggers"):  # a trigger's names are looked up from its own schema
         _wrote_namesakes(session, {target[-1]})
     elif not entry.name.temporary:
         session.changes.wrote(entry.name)
-        session.set_meta(entry.name, session.stored_meta(entry.name).after_write())
-    if session.part("triggers"):  # a trigger's names are looked up from its own schema, not from ours
-        _wrote_namesakes(session, {target[-1]})
+        session.set_meta(entry.name, keep(session.stored_meta(entry.name)))
+    return target[-1] in session.part("tables")
 
 
 def _wrote_namesakes(session: Session, names: set[str]) -> None:

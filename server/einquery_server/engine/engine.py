@@ -17,6 +17,7 @@ from ..database import Database, Session
 from ..database.backup import write_backup
 from ..database.failures import DUCKDB_ERRORS, read_only, request_error
 from ..database.ingest import store
+from ..database.names import fold
 from ..database.parameters import Params
 from ..database.versions import Changes, State
 from ..requests import EinsumRequest, Mode, Options, QueryRequest
@@ -46,12 +47,11 @@ class Engine:
         session = self._open(context, request.options)
         try:
             with self._failures(context):
-                script = Script(session, self._router, request.options, stats)
-                result = script.run(request.sql, request.params)
+                result = Script(session, self._router, request.options, stats).run(request.sql, request.params)
         except BaseException:
             session.close()
             raise
-        if script.streaming:
+        if session.streaming:
             result.on_close(session.close)
         else:
             session.close()
@@ -60,7 +60,7 @@ class Engine:
     def execute_many(self, sql: str, rows: Iterable[Params], context: Context) -> int:
         """Run one statement for each row of parameters, all in one transaction. Returns the rows changed."""
         with self._session(context) as session:
-            return Script(session, self._router, Options(), Stats()).run_many(sql, rows)
+            return Script(session, self._router, Options(timeout_s=None), Stats()).run_many(sql, rows)
 
     def einsum(self, request: EinsumRequest, context: Context) -> Result:
         stats = Stats()
@@ -98,6 +98,25 @@ class Engine:
             session.commit()
             return count
 
+    def upload_all(
+        self,
+        schema: str,
+        members: list[str],
+        uploads: Iterable[tuple[Dense | pa.RecordBatchReader, list[str] | None]],
+        mode: Mode,
+        context: Context,
+    ) -> int:
+        """Store several tables in one schema, which is made if need be: all of them, or none."""
+        with self._session(context) as session:
+            session.begin(writable=True, claims=frozenset(map(fold, [schema, *members])))
+            tables.ensure_schema(session, schema)
+            count = sum(
+                store(session, tables.target(session, (schema, member)), data, mode, dims)
+                for member, (data, dims) in zip(members, uploads, strict=True)
+            )
+            session.commit()
+            return count
+
     def tables(self) -> list[dict[str, Any]]:
         with self._session(Context()) as session:
             session.begin()
@@ -113,7 +132,7 @@ class Engine:
             session.begin()
             sql = tables.drop_statement(session, name)
             session.rollback()
-            Script(session, self._router, Options(), Stats()).run(sql, None)
+            Script(session, self._router, Options(timeout_s=None), Stats()).run(sql, None)
 
     def backup(self, context: Context) -> BinaryIO:
         """A DuckDB file that holds one snapshot of the whole database. It is deleted when it is closed."""
@@ -163,8 +182,8 @@ class Engine:
     def _committed(self, changes: Changes, state: State) -> None:
         """Versions alone keep the cache right. This frees its memory early, and saves a scan of a new table."""
         try:
-            if changes.tables:
-                self._router.invalidate(list(changes.tables.values()))
+            if changes.tables or changes.everything:
+                self._router.invalidate(None if changes.everything else list(changes.tables.values()))
             for key, dense in changes.stored.items():
                 if (version := state.version(key)) is not None:
                     self._router.stored(changes.tables[key], version, dense)

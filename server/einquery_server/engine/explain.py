@@ -23,7 +23,7 @@ def explain_sql(session: Session, router: Router, request: QueryRequest, stats: 
     """Fills in `stats`, and returns the result's columns."""
     statement = only_statement(session, request.sql, "explain")
     (params,) = deal([statement], request.params)
-    session.begin(writable=writes.may_write(statement) and not session.context.read_only)
+    session.begin(writable=writes.may_write(session, statement) and not session.context.read_only)
     policy.check(session, statement, params)
     if statement.is_select:
         routed = router.select(session, statement.text, params, request.options, stats, explain=True)

@@ -30,7 +30,6 @@ _AGGREGATES = frozenset({"sum", "avg", "mean", "count", "min", "max"})
 class Script:
     def __init__(self, session: Session, router: Router, options: Options, stats: Stats) -> None:
         self._session, self._router, self._options, self._stats = session, router, options, stats
-        self.streaming = False  # the latest result still needs the session
 
     def run(self, sql: str, params: Params) -> Result:
         """Outside BEGIN and COMMIT each statement commits by itself. Returns the last one's result."""
@@ -38,9 +37,7 @@ class Script:
         statements = parse(session, sql)
         result = Result.empty(self._stats)
         for index, (statement, values) in enumerate(zip(statements, deal(statements, params), strict=True)):
-            for _ in result.batches() if self.streaming else ():  # a query's errors count even if its rows do not
-                pass
-            self.streaming = False
+            self._drain(result)
             if session.in_transaction and not session.in_user_transaction:
                 session.commit()
             if statement.verb in (*_BEGIN, *_COMMIT, *_ROLLBACK):
@@ -68,11 +65,19 @@ class Script:
         for row in rows:
             session.context.check()
             (values,) = deal([statement], row)
-            table = self._execute(statement, values, policy.check(session, statement, values)).to_table()
-            counted = table.column_names == ["Count"] and table.num_rows == 1 and not statement.is_select
-            total += table[0][0].as_py() if counted else table.num_rows
+            result = self._execute(statement, values, policy.check(session, statement, values))
+            if result.schema.names == ["Count"] and statement.mentions.targets:
+                total += sum(result.to_table()[0].to_pylist())
+            else:
+                total += self._drain(result)
         session.commit()
         return total
+
+    def _drain(self, result: Result) -> int:
+        """A query's errors count even when its rows are not wanted."""
+        rows = sum(batch.num_rows for batch in result.batches())
+        self._session.streaming = False
+        return rows
 
     def _control(self, statement: Statement, later: Iterable[Statement]) -> Result:
         session = self._session
@@ -101,41 +106,44 @@ class Script:
 
     def _autocommit(self, statement: Statement, params: Params) -> Result:
         session = self._session
-        for attempt in itertools.count():
-            writable = writes.may_write(statement)
-            self._begin([statement], writable)
+        writable = writes.may_write(session, statement)
+        if not writable:
+            session.begin()
             reach = policy.check(session, statement, params)
-            if not writable and writes.advances_sequence(reach):
-                session.rollback()
-                self._begin([statement], writable := True)
-                reach = policy.check(session, statement, params)
-            if writes.checkpoints(statement) and not writable:
-                session.rollback()  # it would wait for its own transaction
-                return self._run(statement.parsed, params, statement)
-            if statement.is_select and not writable:
-                return self._select(statement, params, reach)
+            if writes.checkpoints(statement):
+                with session.alone():
+                    return self._run(statement.parsed, params, statement)
+            if not writes.advances_sequence(reach):
+                return self._execute(statement, params, reach)
+            session.rollback()
+        for attempt in range(_CONFLICT_RETRIES):
             try:
-                result = self._execute(statement, params, reach)
-                session.commit()
-                return result
+                return self._write(statement, params)
             except duckdb.Error as error:  # with a writer that the claims did not foresee, such as a foreign key's
-                if request_error(error, session.context).code != "write_conflict" or attempt == _CONFLICT_RETRIES:
+                if request_error(error, session.context).code != "write_conflict":
                     raise
                 session.rollback()
                 time.sleep(0.005 * 2**attempt)
-        raise AssertionError
+        return self._write(statement, params)
+
+    def _write(self, statement: Statement, params: Params) -> Result:
+        self._begin([statement], writable=True)
+        result = self._execute(statement, params, policy.check(self._session, statement, params))
+        self._session.commit()
+        return result
 
     def _execute(self, statement: Statement, params: Params, reach: policy.Reach) -> Result:
-        """Run a statement to its end, inside the open transaction."""
+        """Run a statement inside the open transaction: to its end, if it writes."""
         session = self._session
         session.context.check()
-        if statement.is_select and not writes.advances_sequence(reach):
+        reads = not (writes.advances_sequence(reach) or writes.may_write(session, statement))
+        if reads and statement.is_select:
             return self._select(statement, params, reach)
         if statement.embedded is None:
             if statement.mentions.calls & _AGGREGATES and self._options.route != "never" and statement.verb != "create":
                 self._stats.decline("only SELECT, CREATE TABLE AS and INSERT ... SELECT can run on kernels")
             with writes.recording(session, statement, reach):
-                return self._run(statement.parsed, params, statement)
+                return self._run(statement.parsed, params, statement, stream=reads)
         inner, outer = split(statement, params)
         routed = self._router.select(session, statement.embedded.query, inner, self._options, self._stats)
         if routed is not None:
@@ -192,27 +200,34 @@ class Script:
         return self._router.select(self._session, sql, params, never, self._stats)
 
     def _stream(self, sql: str, params: Params) -> Result:
-        """Run a query as far as its second batch, so that early errors come before any rows do."""
         started, step = time.perf_counter(), self._stats.step("sql", "duckdb")
-        relation = self._session.cursor.sql(sql, params=params)
-        types = [str(kind) for kind in relation.types]
-        reader = relation.to_arrow_reader(_BATCH_ROWS)
-        head = list(itertools.islice(reader, 2))
+        relation = self._session.cursor.sql(sql, params=params)  # which, unlike execute, does not copy the rows
+        result = self._read(relation.types, relation.to_arrow_reader(_BATCH_ROWS))
         step["elapsed_ms"] = milliseconds_since(started)
-        self.streaming = len(head) == 2
-        batches = _rest(head, reader, self._session.context) if self.streaming else head
-        return Result(reader.schema, batches, self._stats, types=types)
+        return result
 
-    def _run(self, sql: duckdb.Statement | str, params: Params, statement: Statement) -> Result:
+    def _read(self, types: Iterable[object], reader: pa.RecordBatchReader, stream: bool = True) -> Result:
+        """Read as far as the second batch, so that early errors come before any rows do."""
+        head = list(itertools.islice(reader, 2 if stream else None))
+        self._session.streaming = stream and len(head) == 2
+        batches = _rest(head, reader, self._session.context) if self._session.streaming else head
+        return Result(reader.schema, batches, self._stats, types=[str(kind) for kind in types])
+
+    def _run(self, sql: duckdb.Statement | str, params: Params, statement: Statement, stream: bool = False) -> Result:
         started, step = time.perf_counter(), self._stats.step("sql", "duckdb")
         cursor = self._session.cursor.execute(sql, params)
-        types = [str(column[1]) for column in cursor.description or ()]
-        table = cursor.to_arrow_reader(_BATCH_ROWS).read_all()
+        types = [column[1] for column in cursor.description or ()]
+        result = self._read(types, cursor.to_arrow_reader(_BATCH_ROWS), stream)
         step["elapsed_ms"] = milliseconds_since(started)
-        no_result = table.num_rows == 0 and table.column_names in (["Count"], ["Success"])
-        if no_result and not statement.is_select and "returning" not in statement.mentions.names:
-            return Result.empty(self._stats)
-        return Result.of_table(table, self._stats, types)
+        if result.schema.names in (["Count"], ["Success"]) and not _returns_rows(statement):
+            table = result.to_table()
+            return Result.of_table(table, self._stats, result.types) if table.num_rows else Result.empty(self._stats)
+        return result
+
+
+def _returns_rows(statement: Statement) -> bool:
+    """If not, DuckDB gives a Count or Success column, with no row unless it has something to count."""
+    return statement.is_select or statement.verb == "execute" or "returning" in statement.mentions.names
 
 
 def parse(session: Session, sql: str) -> tuple[Statement, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
-from ..database import Session, TableName, literal, policy
+from ..database import Session, TableName, literal, policy, quote
 from ..database.catalog import Entry
 from ..database.failures import forbidden, read_only
 from ..database.ingest import check_name
@@ -42,6 +42,14 @@ def target(session: Session, name: Name) -> TableName:
     return TableName(catalog, schemas[schema], parts[-1])
 
 
+def ensure_schema(session: Session, schema: str) -> None:
+    check_name(schema, "schema")
+    if fold(schema) not in session.part("schemas"):
+        session.cursor.execute(f"CREATE SCHEMA {quote(session.database.catalog)}.{quote(schema)}")
+        session.changed_parts(["schemas"])
+        session.changes.rebinds = True
+
+
 def find(session: Session, name: Name) -> Entry:
     table = target(session, name)
     if (entry := session.entry((table.catalog, table.schema, table.name))) is None:
@@ -74,6 +82,7 @@ def describe(session: Session, router: Router, name: Name) -> dict[str, Any]:
     meta = session.meta(table)
     return {
         **_summary(session, entry, columns, _count(session, table)),
+        "sql": table.sql,
         "primary_key": list(meta.primary_key),
         "element_types": meta.element_types,
         "attrs": meta.attrs,

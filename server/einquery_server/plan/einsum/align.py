@@ -1,0 +1,99 @@
+"""Bring the axes that share an index onto one list of labels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+
+from einquery_server.errors import RequestError
+from einquery_server.plan.einsum.operands import Dimension
+from einquery_server.plan.planner import Planner
+from einquery_server.plan.rules.group_rows import members
+from einquery_server.plan.sql import expressions as e
+from einquery_server.plan.sql.types import SqlType
+from einquery_server.plan.terms import Axis
+
+Align = Literal["exact", "inner", "outer"]
+
+
+@dataclass(frozen=True)
+class Aligned:
+    axis: Axis
+    type: SqlType
+    labels: pa.Array
+    positional: bool
+    # For each dimension, a line of its positions for each label, and which of them are real. Lines are longer than
+    # one only where labels that differ are equal in SQL, as 0.0 and -0.0 are.
+    lookups: tuple[tuple[np.ndarray, np.ndarray], ...]
+
+
+def align(planner: Planner, index: str, dimensions: Sequence[Dimension], owners: Sequence[str], how: Align) -> Aligned:
+    stretched = [d.positional and len(d.labels) == 1 for d in dimensions]
+    if all(stretched) or (how != "exact" and all(len(d.labels) == 1 for d in dimensions)):
+        stretched = [False] * len(dimensions)
+    real = [d for d, stretch in zip(dimensions, stretched, strict=True) if not stretch]
+    first = real[0]
+    if all(d.positional and len(d.labels) == len(first.labels) for d in real):
+        sql_type, labels, lines = first.type, first.labels, [_single(d.positions) for d in real]
+    else:
+        sql_type = planner.scratch.common_type([d.type for d in real])
+        names = [owner for owner, stretch in zip(owners, stretched, strict=True) if not stretch]
+        labels, lines = _match(planner, index, real, names, sql_type, how)
+    found = iter(lines)
+    lookups = tuple(_single(np.zeros(len(labels), np.int64)) if stretch else next(found) for stretch in stretched)
+    positional = how == "exact" and all(d.positional for d in real)
+    return Aligned(Axis(index, len(labels)), sql_type, labels, positional, lookups)
+
+
+def _single(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return positions[:, None], np.ones((len(positions), 1), bool)
+
+
+def _match(
+    planner: Planner, index: str, dimensions: list[Dimension], owners: list[str], sql_type: SqlType, how: Align
+) -> tuple[pa.Array, list[tuple[np.ndarray, np.ndarray]]]:
+    arrays = [_cast(planner, d, sql_type) for d in dimensions]
+    labels = pa.concat_arrays([array.cast(arrays[0].type) for array in arrays])
+    classes = planner.scratch.classes(labels, sql_type)
+    codes = np.split(classes, np.cumsum([len(array) for array in arrays])[:-1])
+    count = int(classes.max(initial=-1)) + 1
+    held = np.array([np.bincount(own, minlength=count) > 0 for own in codes])
+    if how == "exact" and not held.all():
+        lacking, code = (int(n[0]) for n in np.nonzero(~held))
+        having = int(held[:, code].argmax())
+        sizes = f"{len(arrays[having])} in {owners[having]} and {len(arrays[lacking])} in {owners[lacking]}"
+        if dimensions[having].positional and dimensions[lacking].positional:
+            raise RequestError("shape_mismatch", f"the extents of index {index!r} disagree: {sizes}")
+        label = labels[int((classes == code).argmax())]
+        raise RequestError(
+            "shape_mismatch",
+            f"the labels of index {index!r} disagree: its extent is {sizes}, which lacks the label {label}; "
+            "set align to 'inner' or 'outer' to allow that",
+        )
+    chosen = np.sort(np.unique(classes, return_index=True)[1])
+    if how == "inner":
+        chosen = chosen[held.all(0)[classes[chosen]]]
+    ranks = planner.scratch.ranks(labels.take(chosen), sql_type) if how == "outer" and not held.all() else None
+    if ranks is not None and all(_ascends(planner, array, sql_type) for array in arrays):
+        chosen = chosen[np.argsort(ranks)]
+    lines = []
+    for own, dimension in zip(codes, dimensions, strict=True):
+        empty = np.zeros((count, 1), np.int64), np.zeros((count, 1), bool)
+        table, filled = members(own, dimension.positions, count) if len(own) else empty
+        lines.append((table[classes[chosen]], filled[classes[chosen]]))
+    return labels.take(chosen), lines
+
+
+def _ascends(planner: Planner, labels: pa.Array, sql_type: SqlType) -> bool:
+    return bool((np.diff(planner.scratch.ranks(labels, sql_type)) >= 0).all())
+
+
+def _cast(planner: Planner, dimension: Dimension, sql_type: SqlType) -> pa.Array:
+    if dimension.type == sql_type:
+        return dimension.labels
+    cast = e.Cast(sql_type, (e.Ref(dimension.type, (), 0),))
+    return planner.scratch.evaluate(cast, [dimension.labels], [dimension.type], planner.timezone)

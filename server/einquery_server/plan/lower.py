@@ -1,0 +1,164 @@
+"""Apply the rules to one block's operators, from the bottom up, for as far as they go."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from einquery_server.plan import cost
+from einquery_server.plan.declined import Declined
+from einquery_server.plan.frame import Frame
+from einquery_server.plan.planner import Planner
+from einquery_server.plan.rules.aggregate_rows import aggregate_rows, broadcast_windows, check_call
+from einquery_server.plan.rules.evaluate_expression import Evaluator
+from einquery_server.plan.rules.join_rows import join_rows, mark_rows
+from einquery_server.plan.rules.order_rows import LeftToDuckDB, order_rows
+from einquery_server.plan.rules.scan_grid import scan_range
+from einquery_server.plan.sql import expressions as e
+from einquery_server.plan.sql import relations as r
+
+
+class Inputs(Protocol):
+    """Where a block's leaves come from."""
+
+    def scan(self, scan: r.Scan) -> Frame: ...
+
+    def block(self, block: r.Block) -> Frame: ...
+
+    def rows(self, relation: r.Relation) -> Frame:
+        """Have DuckDB compute part of a block, and load that."""
+
+
+@dataclass(frozen=True, eq=False)
+class Lowered(r.Leaf):
+    """Part of a block, as a frame."""
+
+    frame: Frame
+    original: r.Relation
+
+
+def has_work(relation: r.Relation) -> bool:
+    """Whether there is anything in these operators for a kernel to do."""
+    return any(
+        isinstance(part, r.Aggregate | r.Window) or (isinstance(part, r.Project) and any(map(_computes, part.outputs)))
+        for part in relation.walk()
+    )
+
+
+def _computes(expr: e.Expr) -> bool:
+    return expr.type.is_numeric and bool(expr.args) and bool(e.refs(expr))
+
+
+class Lowering:
+    def __init__(self, planner: Planner, inputs: Inputs, decline: Callable[[str], None]) -> None:
+        self._planner = planner
+        self._inputs = inputs
+        self._decline = decline
+        self.duckdb_seconds = 0.0  # what DuckDB would have spent on the operators lowered
+
+    def lower(self, relation: r.Relation, wanted: bool = True) -> r.Relation:
+        """A `Lowered`, or the operators that are left for DuckDB over any that are."""
+        if not (wanted or has_work(relation)):
+            return relation
+        children, conditions = _inner_join(relation)
+        try:
+            _check(relation)
+        except Declined as reason:
+            self._report(reason)
+            return replace(relation, inputs=tuple(self.lower(child, wanted=False) for child in relation.inputs))
+        lowered: list[r.Relation] = []
+        for child in children:
+            lowered.append(self.lower(child, all(isinstance(done, Lowered) for done in lowered)))
+            if len(children) > 1 and isinstance(child, r.Join | r.Filter) and not isinstance(lowered[-1], Lowered):
+                lowered[-1] = self._attempt(child, lambda child=child: self._inputs.rows(child)) or lowered[-1]  # type: ignore[misc]
+        frames = [child.frame for child in lowered if isinstance(child, Lowered)]
+        if len(frames) == len(children) and (
+            done := self._attempt(relation, lambda: self._apply(relation, frames, conditions))
+        ):
+            self.duckdb_seconds += cost.in_duckdb(relation, [frame.rows for frame in frames], done.frame.rows)
+            return done
+        return _rebuilt(relation, dict(zip(children, lowered, strict=True)))
+
+    def _attempt(self, relation: r.Relation, rule: Callable[[], Frame]) -> Lowered | None:
+        try:
+            return Lowered((), relation.types, rule(), relation)
+        except Declined as reason:
+            self._report(reason)
+            return None
+
+    def _report(self, reason: Declined) -> None:
+        if not isinstance(reason, LeftToDuckDB):
+            self._decline(str(reason))
+
+    def _apply(self, relation: r.Relation, frames: list[Frame], conditions: list[e.Expr]) -> Frame:
+        planner = self._planner
+        match relation:
+            case r.Scan():
+                return self._inputs.scan(relation)
+            case r.Input():
+                return self._inputs.block(relation.block)
+            case r.Range():
+                return scan_range(planner, relation.values)
+            case r.Join(kind="MARK"):
+                return mark_rows(planner, frames[0], frames[1], relation.conditions)
+            case r.Join(kind="SEMI"):
+                marked = mark_rows(planner, frames[0], frames[1], relation.conditions)
+                found = join_rows(planner, [marked], [e.Ref(marked.columns[-1].type, (), len(relation.types))])
+                return replace(found, columns=found.columns[:-1])
+            case r.Join() | r.Filter():
+                return join_rows(planner, frames, conditions)
+            case r.Project():
+                evaluator = Evaluator(planner, frames[0])
+                columns = tuple(evaluator.column(output) for output in relation.outputs)
+                return replace(evaluator.frame, columns=columns)
+            case r.Aggregate():
+                return aggregate_rows(planner, frames[0], relation.keys, relation.calls)
+            case r.Window():
+                return broadcast_windows(planner, frames[0], relation.calls)
+            case r.Order():
+                return order_rows(planner, frames[0], relation.order)
+        raise TypeError(relation)
+
+
+def _check(relation: r.Relation) -> None:
+    """Decline what no data would make routable, before any is loaded."""
+    if isinstance(relation, r.Aggregate | r.Window):
+        for call in relation.calls:
+            check_call(call)
+    elif isinstance(relation, r.Join) and relation.kind not in ("INNER", "MARK", "SEMI"):
+        raise Declined(f"a {relation.kind} JOIN runs in DuckDB; if every row has a match, write an inner join")
+    elif isinstance(relation, r.With | r.Named):
+        raise Declined("a correlated subquery runs in DuckDB; write it as a join")
+    elif isinstance(relation, r.Limit | r.Distinct) or type(relation) is r.Extend:
+        raise LeftToDuckDB
+    if isinstance(relation, r.Leaf) and not all(t.portable and not t.collation for t in relation.types):
+        raise Declined("a column has a collation, or a type that does not pass through Arrow unchanged; cast it")
+
+
+def _inner_join(relation: r.Relation) -> tuple[list[r.Relation], list[e.Expr]]:
+    """The inputs of a tree of inner joins and filters, and all its conditions over their columns side by side."""
+    if not _is_inner(relation):
+        return list(relation.inputs), []
+    leaves: list[r.Relation] = []
+    conditions: list[e.Expr] = []
+    stack = [(relation, 0)]
+    while stack:
+        part, start = stack.pop()
+        if not _is_inner(part):
+            leaves.append(part)
+            continue
+        conditions[:0] = [e.renumber(condition, start.__add__) for condition in part.expressions]
+        starts = [start, start + len(part.inputs[0].types)]
+        stack += reversed(list(zip(part.inputs, starts, strict=False)))
+    return leaves, conditions
+
+
+def _is_inner(relation: r.Relation) -> bool:
+    return isinstance(relation, r.Filter) or (isinstance(relation, r.Join) and relation.kind == "INNER")
+
+
+def _rebuilt(relation: r.Relation, lowered: dict[r.Relation, r.Relation]) -> r.Relation:
+    if relation in lowered:
+        return lowered[relation]
+    return replace(relation, inputs=tuple(_rebuilt(child, lowered) for child in relation.inputs))

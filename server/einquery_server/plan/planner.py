@@ -1,0 +1,123 @@
+"""What every rule may use while one statement is planned."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from einquery_kernels.backend import Precision
+from einquery_server.plan import terms
+from einquery_server.plan.declined import Declined
+from einquery_server.plan.frame import Column, Labelled, Numeric
+from einquery_server.plan.scratch import Scratch
+from einquery_server.plan.sql import expressions as e
+from einquery_server.plan.terms import TRUE, Axis, Const, Position
+from einquery_server.plan.views import host_cells, is_on_host
+from einquery_server.tensor.grid import Labels
+from einquery_server.tensor.host import from_numbers
+
+MAX_HOST_CELLS = 1 << 26  # the largest table of positions or labels that planning will make
+
+
+@dataclass
+class Planner:
+    scratch: Scratch
+    timezone: str
+    precision: Precision
+    volatile_functions: frozenset[str]
+    max_cells: int  # of any one array
+    evaluated: list[str] = field(default_factory=list)  # the expressions over cell values that DuckDB computed
+
+    def require_room(self, cells: int, what: str, on_host: bool = False) -> None:
+        if cells > (min(self.max_cells, MAX_HOST_CELLS) if on_host else self.max_cells):
+            raise Declined(f"{what} would take a dense array of {cells:,} cells, which is more than memory allows")
+
+    def numeric(self, column: Column) -> Numeric:
+        """A column as kernels read it."""
+        if isinstance(column, Numeric):
+            return column
+        if not column.type.is_numeric:
+            raise Declined(f"kernels compute on numbers, and {column.name or 'an operand'} is {column.type.sql}")
+        try:
+            numbers, valid = column.labels.numbers
+        except OverflowError:
+            raise Declined(f"{column.name or 'an operand'} has values past 64 bits; cast it to DOUBLE") from None
+        bounds = numbers.bounds if column.type.is_exact else (0, 0)
+        origin = e.Ref(column.type, (), 0), {0: column}
+        if not column.axes and (not column.type.is_exact or max(map(abs, bounds)) <= 2**53):
+            at = int(column.at.table)
+            is_valid = terms.const(valid is None or valid.data[at])
+            return Numeric(column.type, terms.const(numbers.data[at]), is_valid, bounds, origin, column.name)
+        is_valid = TRUE if valid is None else terms.read_tensor(valid, [column.at])
+        return Numeric(column.type, terms.read_tensor(numbers, [column.at]), is_valid, bounds, origin, column.name)
+
+    def labelled(self, column: Column) -> Labelled:
+        """A column as planning knows it. It cannot know what kernels have yet to compute."""
+        if isinstance(column, Labelled):
+            return column
+        if column.origin:
+            return self.evaluate(*column.origin)
+        if not is_known(column):
+            raise Declined(
+                "a computed value is used as a key, or in a function that kernels lack; store it in a table first"
+            )
+        axes = column.axes
+        self.require_room(terms.cells(axes), f"using {column.name or 'a value'} as a key", on_host=True)
+        values, valid = (
+            np.broadcast_to(t.value if isinstance(t, Const) else host_cells(t, axes), terms.extents(axes)).ravel()
+            for t in (column.value, column.valid)
+        )
+        arrow_type = self.scratch.arrow_type(column.type, self.timezone)
+        labels = from_numbers(values, None if column.valid is TRUE else valid.astype(bool), arrow_type)
+        return Labelled(column.type, Labels(labels), every_cell(axes), column.name, is_key=not axes)
+
+    def evaluate(self, expr: e.Expr, columns: Mapping[int, Column] | Sequence[Column]) -> Labelled:
+        """Have DuckDB compute an expression once for each combination of the labels that it reads."""
+        if isinstance(expr, e.Ref):
+            return self.labelled(columns[expr.index])
+        if volatile := {part.name for part in e.walk(expr) if isinstance(part, e.Call)} & self.volatile_functions:
+            raise Declined(f"{min(volatile)}() is volatile; store the rows that use it in a table first")
+        numbers = e.refs(expr)
+        if not numbers:
+            return Labelled(expr.type, Labels(self.scratch.constant(expr, self.timezone)), terms.FIRST)
+        inputs = [self.labelled(columns[number]) for number in numbers]
+        first, axes = inputs[0], terms.union(column.axes for column in inputs)
+        if len(inputs) == 1 and _only_widens(expr):
+            labels = first.labels.values.cast(self.scratch.arrow_type(expr.type, self.timezone))
+            return Labelled(expr.type, Labels(labels), first.at, first.name, first.is_key)
+        if len(inputs) == 1 and len(first.labels) <= terms.cells(axes):
+            at, arrays = first.at, [first.labels.values]
+        else:
+            self.require_room(terms.cells(axes), "an expression that kernels lack", on_host=True)
+            at = every_cell(axes)
+            arrays = [column.labels.values.take(terms.table_over(column.at, axes).ravel()) for column in inputs]
+        types = [column.type for column in inputs]
+        labels = self.scratch.evaluate(e.renumber(expr, numbers.index), arrays, types, self.timezone)
+        is_key = all(column.is_key for column in inputs)
+        if not is_key:
+            self.evaluated.append(f"an expression of {', '.join(c.name or 'a value' for c in inputs)}")
+        return Labelled(expr.type, Labels(labels), at, first.name, is_key)
+
+
+def is_known(column: Column) -> bool:
+    """Whether planning can learn the column's values without running a kernel."""
+    if isinstance(column, Labelled) or column.origin:
+        return True
+    return all(isinstance(term, Const) or is_on_host(term) for term in (column.value, column.valid))
+
+
+def every_cell(axes: Sequence[Axis]) -> Position:
+    """The position that numbers a grid's cells in row-major order."""
+    if len(axes) == 1:
+        return axes[0]
+    return terms.Index(tuple(axes), np.arange(terms.cells(axes)).reshape(terms.extents(axes)))
+
+
+def _only_widens(expr: e.Expr) -> bool:
+    if not (isinstance(expr, e.Cast) and isinstance(source := expr.args[0], e.Ref)):
+        return False
+    if not (source.type.is_integer and expr.type.is_integer) or "HUGEINT" in (source.type.id, expr.type.id):
+        return False
+    return expr.type.range[0] <= source.type.range[0] and source.type.range[1] <= expr.type.range[1]

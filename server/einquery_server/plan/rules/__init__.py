@@ -1,0 +1,1 @@
+"""One rule a file. Each takes frames to a frame, or declines."""

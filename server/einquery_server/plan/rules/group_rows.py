@@ -1,0 +1,104 @@
+"""Arrange a frame so that each group is one cell of some of its axes.
+
+A key with distinct labels keeps its axis. One that repeats, such as `hour(time)` or `y - p`, splits the axes that it
+reads in two: one over its values, and one over the positions that share a value.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from einquery_server.plan import terms
+from einquery_server.plan.declined import Declined
+from einquery_server.plan.frame import Column, Frame, Labelled
+from einquery_server.plan.planner import Planner, is_known
+from einquery_server.plan.rules.filter_rows import tidy
+from einquery_server.plan.terms import Axis
+from einquery_server.plan.views import host_cells, is_on_host
+from einquery_server.tensor.grid import Labels
+from einquery_server.tensor.host import HostTensor
+from einquery_server.tensor.scatter import occurrences
+
+
+def group_rows(planner: Planner, frame: Frame, keys: Sequence[Column]) -> tuple[Frame, list[Column], tuple[Axis, ...]]:
+    """The same rows, the keys over them, and the axes that tell the groups apart."""
+    width = len(frame.columns)
+    frame = replace(frame, columns=(*frame.columns, *keys))
+    settled: set[int] = set()
+
+    def kept() -> tuple[Axis, ...]:
+        return terms.union(frame.columns[n].axes for n in range(width, len(frame.columns)) if n in settled)
+
+    while pending := [n for n in range(width, len(frame.columns)) if n not in settled]:
+        axes = set(kept())
+        number = min(pending, key=lambda n: _difficulty(frame.columns[n], axes))
+        if not set(frame.columns[number].axes) <= axes:
+            frame = _separate(planner, frame, number, axes)
+        settled.add(number)
+    frame = tidy(frame)
+    return replace(frame, columns=frame.columns[:width]), list(frame.columns[width:]), kept()
+
+
+def _difficulty(key: Column, kept: set[Axis]) -> tuple[bool, bool, bool, int]:
+    is_key = isinstance(key, Labelled) and key.is_key
+    return not set(key.axes) <= kept, not is_known(key), not is_key, len(key.axes)
+
+
+def _separate(planner: Planner, frame: Frame, number: int, kept: set[Axis]) -> Frame:
+    """Make a key's axes such that no two cells of them are in the same group."""
+    key = planner.labelled(frame.columns[number])
+    codes = planner.scratch.classes(key.labels.values, key.type)[key.at.table]
+    for axis in (axis for axis in key.axes if axis in kept):
+        codes = codes * axis.extent + terms.table_over(axis, key.axes)
+    _, flat = positions_of(planner, frame, key.axes)
+    _, first, groups = np.unique(codes.ravel()[flat], return_index=True, return_inverse=True)
+    columns = list(frame.columns)
+    if len(first) == codes.size:
+        columns[number] = key
+        return replace(frame, columns=tuple(columns))
+    order = np.argsort(first)
+    depth = int(np.bincount(groups).max())
+    planner.require_room(len(first) * depth, f"grouping by {key.name or 'a computed key'}", on_host=True)
+    table, filled = members(np.argsort(order)[groups], flat, len(first))
+    made = Axis(key.name or "group", len(first)), Axis(f"{key.name}#", depth)
+    parts = np.unravel_index(table, terms.extents(key.axes))
+    mapping = {axis: terms.index(made, part) for axis, part in zip(key.axes, parts, strict=True)}
+    labels = Labels(key.labels.values.take(key.at.table.ravel()[table[:, 0]]))
+    columns[number] = replace(key, labels=labels, at=made[0], is_key=True)
+    axes = [new for axis in frame.axes for new in (made if axis is key.axes[0] else (axis,)) if new not in mapping]
+    frame = replace(frame, columns=tuple(columns)).substitute(mapping, axes)
+    if not filled.all():
+        frame = frame.masked(terms.read_tensor(HostTensor.of(filled), made), float(filled.mean()))
+    return frame.take({axis: axis.table for axis in made})
+
+
+def positions_of(
+    planner: Planner, frame: Frame, axes: Sequence[Axis], every_mask: bool = False
+) -> tuple[Sequence[Axis], np.ndarray]:
+    """The cells of some axes, numbered row-major, that the masks on those axes which planning knows let through."""
+    planner.require_room(terms.cells(axes), "a computed key", on_host=True)
+    passes = np.ones(terms.extents(axes), bool)
+    for mask in frame.masks:
+        if is_on_host(mask) and set(mask.axes) <= set(axes):
+            passes &= host_cells(mask, axes)
+        elif every_mask:
+            raise Declined("its IN list is filtered on cell values; store it in a table first")
+    if not passes.any():
+        raise Declined("no row passes its joins and filters")
+    return axes, np.flatnonzero(passes)
+
+
+def members(groups: np.ndarray, positions: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """One line of positions for each group, and which entries are real. Short lines repeat their first entry.
+
+    >>> members(np.array([0, 1, 0]), np.array([7, 8, 9]), 2)[0].tolist()
+    [[7, 9], [8, 8]]
+    """
+    ranks = occurrences(groups)
+    table = np.zeros((count, int(ranks.max()) + 1), np.int64)
+    filled = np.zeros(table.shape, bool)
+    table[groups, ranks], filled[groups, ranks] = positions, True
+    return np.where(filled, table, table[:, :1]), filled

@@ -1,0 +1,149 @@
+"""Work on labels that only DuckDB can be trusted with: expressions over them, their equality and their order."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Sequence
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+
+from einquery_server.database import literal
+from einquery_server.plan.declined import Declined
+from einquery_server.plan.sql import expressions as e
+from einquery_server.plan.sql import unparse
+from einquery_server.plan.sql.trees.bound_plan import Unbound, bind
+from einquery_server.plan.sql.types import SqlType
+from einquery_server.tensor.host import one_array, to_numbers
+from einquery_server.tensor.source import encode
+
+_COMPARED_AS_HELD = {"VARCHAR", "BLOB", "UUID", "ENUM", "DATE", "TIME", "JSON"}
+
+
+class Scratch:
+    """An empty database of its own, so that an error here costs no request its transaction."""
+
+    def __init__(self) -> None:
+        self._connection = duckdb.connect(config={"enable_external_access": False, "python_enable_replacements": False})
+        self._threads = threading.local()
+        self.constant = functools.lru_cache(4096)(self._constant)
+        self.arrow_type = functools.lru_cache(1024)(self._arrow_type)
+        self.type_names = functools.lru_cache(1024)(self._duckdb_types)
+        self._check = functools.lru_cache(4096)(self._check_round_trip)
+
+    @functools.cached_property
+    def aggregate_functions(self) -> frozenset[str]:
+        query = "SELECT DISTINCT function_name FROM duckdb_functions() WHERE function_type = 'aggregate'"
+        return frozenset(name for (name,) in self._cursor("UTC").execute(query).fetchall())
+
+    def _duckdb_types(self, types: tuple[SqlType, ...]) -> list[str]:
+        return list(map(str, self._cursor("UTC").sql(unparse.null_row(map(str, range(len(types))), types)).types))
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def evaluate(self, expr: e.Expr, inputs: Sequence[pa.Array], types: Sequence[SqlType], timezone: str) -> pa.Array:
+        self._check(expr, tuple(types))
+        return self._select(unparse.expression(expr), inputs, types, timezone)
+
+    def classes(self, labels: pa.Array, sql_type: SqlType) -> np.ndarray:
+        """Small numbers that are equal where SQL's grouping holds the labels to be."""
+        if sql_type.is_float:
+            numbers, valid = to_numbers(labels)
+            labels = pa.array(
+                np.where(np.isnan(numbers), np.nan, numbers + 0.0), mask=None if valid is None else ~valid
+            )
+        elif not (sql_type.is_exact or sql_type.id in _COMPARED_AS_HELD or sql_type.id.startswith("TIMESTAMP")):
+            return self.ranks(labels, sql_type)
+        return encode(labels)[0].astype(np.int64)
+
+    def ranks(
+        self, labels: pa.Array, sql_type: SqlType, descending: bool = False, nulls_first: bool = False
+    ) -> np.ndarray:
+        """Each label's place, from 0, among the distinct labels in SQL's order."""
+        if sql_type.is_integer and pa.types.is_integer(labels.type) and not labels.null_count:
+            ranks = np.unique(labels.to_numpy(), return_inverse=True)[1]
+            return ranks.max(initial=0) - ranks if descending else ranks
+        order = f"{'DESC' if descending else 'ASC'} NULLS {'FIRST' if nulls_first else 'LAST'}"
+        numbered = [labels, pa.array(np.arange(len(labels)))]
+        types = [sql_type, SqlType.named("BIGINT")]
+        ranked = self._select(f"dense_rank() OVER (ORDER BY c0 {order}) - 1", numbered, types, "UTC", "ORDER BY c1")
+        return np.asarray(ranked.to_numpy())
+
+    def as_result(self, labels: pa.Array, sql_type: SqlType, timezone: str) -> pa.Array:
+        """Labels in just the Arrow form that DuckDB would return them in."""
+        if labels.type == self.arrow_type(sql_type, timezone):
+            return labels
+        return self._query("c0", [labels], [sql_type], timezone).combine_chunks()
+
+    def import_labels(self, labels: pa.Array, timezone: str) -> tuple[SqlType, pa.Array]:
+        """Labels from outside, with the type and in the form that a table would give them."""
+        try:
+            relation = self._cursor(timezone).from_arrow(pa.table({"c0": labels}))
+            sql_type = bind(self._cursor(timezone), f"SELECT CAST(NULL AS {relation.types[0]})", {}).types[0]
+            return sql_type, one_array(relation.to_arrow_table().column(0))
+        except (duckdb.Error, Unbound) as error:
+            raise Declined(f"labels of type {labels.type} are not supported") from error
+
+    def common_type(self, types: Sequence[SqlType]) -> SqlType:
+        """The type that DuckDB compares values of these types as."""
+        if len(set(types)) == 1:
+            return types[0]
+        values = ", ".join(unparse.typed("NULL", sql_type) for sql_type in types)
+        try:
+            return bind(self._cursor("UTC"), f"SELECT COALESCE({values})", {}).types[0]
+        except Unbound:
+            raise Declined(f"labels of types {' and '.join({t.sql: 0 for t in types})} cannot be compared") from None
+
+    def _constant(self, expr: e.Expr, timezone: str) -> pa.Array:
+        return self.evaluate(expr, [pa.array([True])], [SqlType.named("BOOLEAN")], timezone)
+
+    def _arrow_type(self, sql_type: SqlType, timezone: str) -> pa.DataType:
+        return self._cursor(timezone).sql(unparse.null_row(["c0"], [sql_type])).to_arrow_table().schema.types[0]
+
+    def _check_round_trip(self, expr: e.Expr, types: tuple[SqlType, ...]) -> None:
+        if not all(sql_type.portable for sql_type in (*types, expr.type)):
+            raise Declined("a key is of a type that does not pass through Arrow unchanged; cast it")
+        if calls := unparse.fragile_calls([expr]):
+            try:
+                bound = bind(self._cursor("UTC"), f"SELECT {unparse.expression(expr)} FROM t", {}, {"t": types})
+            except Unbound:
+                bound = None
+            if not (bound and bound.types == (expr.type,) and calls <= unparse.fragile_calls_in(bound.relation)):
+                raise Declined(
+                    f"{', '.join(sorted({call[0] for call in calls}))} cannot be evaluated apart from the query"
+                )
+
+    def _select(
+        self, text: str, inputs: Sequence[pa.Array], types: Sequence[SqlType], timezone: str, tail: str = ""
+    ) -> pa.Array:
+        return one_array(self._query(text, inputs, types, timezone, tail))
+
+    def _query(
+        self, text: str, inputs: Sequence[pa.Array], types: Sequence[SqlType], timezone: str, tail: str = ""
+    ) -> pa.ChunkedArray:
+        cursor = self._cursor(timezone)
+        table = pa.table(list(inputs), names=[unparse.column(n) for n in range(len(inputs))])
+        try:
+            query = f"SELECT {text} FROM ({unparse.typed_select('labels', types)}) {tail}"
+            cursor.register("labels", table)
+            return cursor.sql(query).to_arrow_table().column(0)
+        except duckdb.Error as error:
+            reason = str(error).partition("\n")[0]
+            raise Declined(
+                f"an expression fails on some rows, which the query may or may not reach ({reason})"
+            ) from None
+        finally:
+            cursor.unregister("labels")
+
+    def _cursor(self, timezone: str) -> duckdb.DuckDBPyConnection:
+        local = self._threads
+        if not hasattr(local, "cursor"):
+            local.cursor, local.timezone = self._connection.cursor(), None
+        if local.timezone != timezone:
+            local.cursor.execute(f"SET SESSION TimeZone = {literal(timezone)}")
+            local.timezone = timezone
+        cursor: duckdb.DuckDBPyConnection = local.cursor
+        return cursor

@@ -1,0 +1,1 @@
+"""SQL as DuckDB binds it, as typed trees, and back to text."""

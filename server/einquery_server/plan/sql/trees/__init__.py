@@ -1,0 +1,1 @@
+"""The one place that reads and edits DuckDB's JSON trees."""

@@ -1,0 +1,352 @@
+"""Read the plan that DuckDB's binder gives for one block."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import duckdb
+import orjson
+
+from einquery_server.database import TableName, literal, quote
+from einquery_server.plan.declined import Declined
+from einquery_server.plan.sql import expressions as e
+from einquery_server.plan.sql import relations as r
+from einquery_server.plan.sql import unparse
+from einquery_server.plan.sql.types import SqlType
+
+Json = dict[str, Any]
+
+_SELF = "__einquery_self"
+_NEWLINE = "\n"  # ends a comment that the SQL may end with
+_PLAIN_TYPES = {
+    *("BOOLEAN", "TINYINT", "SMALLINT", "INTEGER", "BIGINT", "HUGEINT", "UTINYINT", "USMALLINT", "UINTEGER", "UBIGINT"),
+    *("FLOAT", "DOUBLE", "VARCHAR", "BLOB", "UUID", "DATE", "TIME", "INTERVAL", "TIMESTAMP WITH TIME ZONE"),
+    *("TIMESTAMP", "TIMESTAMP_S", "TIMESTAMP_MS", "TIMESTAMP_NS"),
+}
+_UNPORTABLE_TYPES = {"UHUGEINT", "BIT", "BIGNUM", "TIME WITH TIME ZONE", "TIME_NS", "VARIANT"}
+_PURE_TABLE_FUNCTIONS = {"seq_scan", "range", "generate_series", "unnest", "repeat"}
+_FORMS = {
+    "COMPARE_EQUAL": "=",
+    "COMPARE_NOTEQUAL": "<>",
+    "COMPARE_LESSTHAN": "<",
+    "COMPARE_LESSTHANOREQUALTO": "<=",
+    "COMPARE_GREATERTHAN": ">",
+    "COMPARE_GREATERTHANOREQUALTO": ">=",
+    "COMPARE_DISTINCT_FROM": "IS DISTINCT FROM",
+    "COMPARE_NOT_DISTINCT_FROM": "IS NOT DISTINCT FROM",
+    "COMPARE_IN": "IN",
+    "COMPARE_NOT_IN": "NOT IN",
+    "CONJUNCTION_AND": "AND",
+    "CONJUNCTION_OR": "OR",
+    "OPERATOR_NOT": "NOT",
+    "OPERATOR_IS_NULL": "IS NULL",
+    "OPERATOR_IS_NOT_NULL": "IS NOT NULL",
+    "OPERATOR_COALESCE": "COALESCE",
+    "OPERATOR_TRY": "TRY",
+}
+_EXCLUSIONS = {"NO_OTHER": "", "CURRENT_ROW": "EXCLUDE CURRENT ROW", "GROUP": "EXCLUDE GROUP", "TIES": "EXCLUDE TIES"}
+
+
+class Unbound(Exception):
+    """DuckDB cannot bind this text on its own."""
+
+
+@dataclass(frozen=True)
+class Bound:
+    names: tuple[str, ...]
+    types: tuple[SqlType, ...]
+    relation: r.Relation | None
+    unreadable: str
+    tables: frozenset[TableName]
+    functions: frozenset[str]
+    aggregates: bool
+    joins: bool
+    sampled: bool
+    external: bool
+
+
+def bind(
+    cursor: duckdb.DuckDBPyConnection,
+    sql: str,
+    inputs: Mapping[str, r.Block],
+    named: Mapping[str, tuple[SqlType, ...]] | None = None,
+    aliases: tuple[str, ...] = (),
+) -> Bound:
+    """Bind a SELECT against one-row stand-ins for the blocks and named tables that it reads.
+
+    The work does not depend on what lies behind those blocks, so a chain of them binds in linear time.
+    """
+    stubs = [f"{name} AS ({unparse.null_row(block.names, block.types)})" for name, block in inputs.items()]
+    for name, types in (named or {}).items():
+        stubs.append(f"{quote(name)} AS ({unparse.null_row(map(unparse.column, range(len(types))), types)})")
+    columns = f"({', '.join(map(quote, aliases))})" if aliases else ""
+    text = f"WITH {', '.join([*stubs, f'{_SELF}{columns} AS ({sql}{_NEWLINE})'])} SELECT * FROM {_SELF}"
+    reply = cursor.execute("SELECT system.main.json_serialize_plan($1, optimize := false)", [text]).fetchall()[0][0]
+    try:
+        tree = orjson.loads(reply)
+    except orjson.JSONDecodeError as error:
+        raise Unbound("its plan cannot be read") from error
+    if tree["error"]:
+        raise Unbound(tree["error_message"])
+    node, body, leaves = tree["plans"][0], None, {}
+    while node["type"] == "LOGICAL_MATERIALIZED_CTE":
+        leaves[node["table_index"]] = inputs.get(node["ctename"], node["ctename"])
+        body, node = node["children"]
+    if body is None or node["children"][0]["type"] != "LOGICAL_CTE_REF":
+        raise Unbound("its plan cannot be read")
+    output = node["children"][0]
+    try:
+        types = tuple(map(_type, output["chunk_types"]))
+    except Declined as error:
+        raise Unbound(str(error)) from None
+    relation, unreadable = None, ""
+    try:
+        relation = _Reader(leaves).relation(body)
+    except Declined as error:
+        unreadable = str(error)
+    operators, functions, tables, sources = set(), set(), set(), set()
+    for part in _parts(body):
+        if "qname" in part and part.get("type") != "LOGICAL_GET":
+            functions.add(part["qname"]["path"][-1])
+        elif "qname" in part:
+            sources.add(part["qname"]["path"][-1])
+            tables.update(filter(None, [_table(part)]))
+        operators.add(str(part.get("type")))
+    return Bound(
+        tuple(output["bound_columns"]),
+        types,
+        relation,
+        unreadable,
+        frozenset(tables),
+        frozenset(functions),
+        aggregates=bool(operators & {"BOUND_AGGREGATE", "WINDOW_AGGREGATE"}),
+        joins=bool(operators & {"LOGICAL_COMPARISON_JOIN", "LOGICAL_ANY_JOIN", "LOGICAL_CROSS_PRODUCT"}),
+        sampled="LOGICAL_SAMPLE" in operators,
+        external=not sources <= _PURE_TABLE_FUNCTIONS,
+    )
+
+
+def largest_join(cursor: duckdb.DuckDBPyConnection, sql: str, params: Any) -> int:
+    """The optimiser's estimate of the most rows that any join in a query gives."""
+    tree = orjson.loads(cursor.execute(f"EXPLAIN (FORMAT JSON) {sql}", params).fetchall()[0][1])
+    estimates = [
+        str(part.get("extra_info", {}).get("Estimated Cardinality", ""))
+        for part in _parts(tree)
+        if any(word in str(part.get("name", "")).upper() for word in ("JOIN", "CROSS"))
+    ]
+    return max((int(estimate) for estimate in estimates if estimate.isdigit()), default=0)
+
+
+def _parts(tree: Any) -> Iterator[Json]:
+    stack = [tree]
+    while stack:
+        node = stack.pop()
+        if isinstance(node, dict):
+            yield node
+            stack += [value for value in node.values() if isinstance(value, dict | list)]
+        elif isinstance(node, list):
+            stack += node
+
+
+def _table(node: Json) -> TableName | None:
+    if node["qname"]["path"][-1] != "seq_scan":
+        return None
+    data = node["function_data"]
+    return TableName(data["catalog"], data["schema"], data["table"])
+
+
+def _type(node: Json) -> SqlType:
+    name, info = node["id"], node.get("type_info") or {}
+    if name == "VARCHAR" and info.get("alias") == "JSON":
+        return SqlType("JSON", "JSON")
+    if name == "ENUM":
+        return SqlType(name, f"ENUM({', '.join(map(literal, info['values']))})")
+    if name == "DECIMAL":
+        width, scale = info["width"], info.get("scale", 0)
+        return SqlType(name, f"DECIMAL({width},{scale})", width, scale)
+    if name in _PLAIN_TYPES or name in _UNPORTABLE_TYPES:
+        return SqlType(name, name, collation=info.get("collation", ""), portable=name in _PLAIN_TYPES)
+    if name in ("LIST", "ARRAY") and not (child := _type(info["child_type"])).collation:
+        return SqlType(name, f"{child.sql}[{info.get('size', '')}]", portable=child.portable)
+    if name == "STRUCT" and all(pair.get("first") for pair in info["child_types"]):
+        fields = {quote(pair["first"]): _type(pair["second"]) for pair in info["child_types"]}
+        if not any(field.collation for field in fields.values()):
+            text = ", ".join(f"{field} {field_type.sql}" for field, field_type in fields.items())
+            portable = all(field.portable for field in fields.values())
+            return SqlType(name, f"STRUCT({text})", fields=tuple(fields), portable=portable)
+    raise Declined(f"values of type {name} are not planned for; cast them")
+
+
+def _expression_type(node: Json) -> SqlType:
+    sql_type = SqlType.named("NULL") if node["id"] == "NULL" else _type(node)
+    if sql_type.collation:
+        raise Declined(f"text is compared under the collation {sql_type.collation}; use plain text keys")
+    return sql_type
+
+
+def _constant(node: Json) -> e.Constant:
+    sql_type, value = _expression_type(node["type"]), node.get("value")
+    if node["is_null"]:
+        return e.Constant(sql_type, (), None)
+    if sql_type.is_exact and isinstance(value, dict):
+        value = value["upper"] * 2**64 + value["lower"]
+    if not (sql_type.is_numeric or sql_type.id == "VARCHAR") or not isinstance(value, bool | int | float | str):
+        raise Declined(f"a constant of type {sql_type.sql} is not planned for")
+    return e.Constant(sql_type, (), value)
+
+
+class _Reader:
+    def __init__(self, leaves: dict[int, r.Block | str]) -> None:
+        self._leaves = leaves
+
+    def relation(self, node: Json) -> r.Relation:
+        kind = node["type"].removeprefix("LOGICAL_")
+        if kind == "MATERIALIZED_CTE":
+            self._leaves[node["table_index"]] = f"__einquery_with_{node['table_index']}"
+        inputs = tuple(self.relation(child) for child in node.get("children") or ())
+        scope = tuple(sql_type for child in inputs for sql_type in child.types)
+        exprs = tuple(_expression(expr, scope) for expr in node.get("expressions") or ())
+        match kind:
+            case "GET" if not inputs:
+                return _get(node)
+            case "DUMMY_SCAN":
+                return r.Range((), (SqlType.named("BIGINT"),), range(1))
+            case "CTE_REF" if node["cte_index"] in self._leaves:
+                leaf, types = self._leaves[node["cte_index"]], tuple(map(_type, node["chunk_types"]))
+                return r.Named((), types, leaf) if isinstance(leaf, str) else r.Input((), types, leaf)
+            case "MATERIALIZED_CTE":
+                return r.With(inputs, str(self._leaves[node["table_index"]]))
+            case "PROJECTION":
+                return r.Project(inputs, exprs)
+            case "FILTER":
+                return r.Filter(inputs, exprs)
+            case "UNNEST":
+                return r.Extend(inputs, exprs)
+            case "WINDOW":
+                return r.Window(inputs, tuple(call for call in exprs if isinstance(call, e.WindowCall)))
+            case "AGGREGATE_AND_GROUP_BY":
+                keys = tuple(_expression(key, scope) for key in node.get("groups") or ())
+                sets = node.get("grouping_sets") or [range(len(keys))]
+                if len(sets) > 1 or len(sets[0]) < len(keys) or node.get("grouping_functions"):
+                    raise Declined(
+                        "ROLLUP, CUBE and GROUPING SETS run in DuckDB; apply them to a plain GROUP BY's result"
+                    )
+                return r.Aggregate(inputs, keys, tuple(call for call in exprs if isinstance(call, e.AggregateCall)))
+            case "CROSS_PRODUCT":
+                return r.Join(inputs, "INNER", ())
+            case "ANY_JOIN":
+                return r.Join(inputs, node["join_type"], tuple(e.conjuncts(_expression(node["condition"], scope))))
+            case "COMPARISON_JOIN" if not node.get("predicate"):
+                return r.Join(inputs, node["join_type"], tuple(_condition(c, inputs) for c in node["conditions"]))
+            case "ORDER_BY":
+                return r.Order(inputs, _order(node["orders"], scope))
+            case "DISTINCT":
+                keys = tuple(_expression(key, scope) for key in node["distinct_targets"])
+                return r.Distinct(inputs, keys, _order((node.get("order_by") or {}).get("orders"), scope))
+            case "LIMIT":
+                return _limit(inputs, node["limit_val"], node["offset_val"])
+        raise Declined(f"its {kind.replace('_', ' ').lower()} runs in DuckDB; give the aggregate a CTE of its own")
+
+
+def _get(node: Json) -> r.Relation:
+    function, parameters = node["qname"]["path"][-1], node.get("parameters") or []
+    indices = [column["index"] for column in node["column_indexes"]]
+    if not indices or any(index >= len(node["names"]) for index in indices):
+        raise Declined("rowid and other virtual columns are not planned for")
+    types = tuple(_type(node["returned_types"][index]) for index in indices)
+    if table := _table(node):
+        return r.Scan((), types, table, tuple(node["names"][index] for index in indices))
+    integers = all(p["type"]["id"] == "BIGINT" and not p["is_null"] for p in parameters)
+    if function in ("range", "generate_series") and parameters and integers and len(node["names"]) == len(types) == 1:
+        values = [p["value"] for p in parameters]
+        start, stop, step = [0, *values, 1] if len(values) == 1 else [*values, 1][:3]
+        if step and max(abs(start), abs(stop)) < 2**62:
+            return r.Range((), types, range(start, stop + (function != "range") * (1 if step > 0 else -1), step))
+    raise Declined(f"it reads the table function {function} directly; read that in a CTE of its own")
+
+
+def _limit(inputs: tuple[r.Relation, ...], limit: Json, offset: Json) -> r.Limit:
+    if not {limit["type"], offset["type"]} <= {"UNSET", "CONSTANT_VALUE", "CONSTANT_PERCENTAGE"}:
+        raise Declined("its LIMIT or OFFSET is not a constant")
+    count = limit["constant_integer"] if limit["type"] == "CONSTANT_VALUE" else None
+    percent = limit["constant_percentage"] if limit["type"] == "CONSTANT_PERCENTAGE" else None
+    return r.Limit(inputs, count, offset["constant_integer"], percent)
+
+
+def _condition(node: Json, inputs: tuple[r.Relation, ...]) -> e.Expr:
+    left, right = (side.types for side in inputs)
+    if node["comparison"] == "INVALID":
+        return _expression(node["left"], left + right)
+    shifted = e.renumber(_expression(node["right"], right), lambda index: index + len(left))
+    return e.Form(SqlType.named("BOOLEAN"), (_expression(node["left"], left), shifted), _FORMS[node["comparison"]])
+
+
+def _order(nodes: list[Json] | None, scope: tuple[SqlType, ...]) -> tuple[e.Ordering, ...]:
+    return tuple(
+        e.Ordering(_expression(n["expression"], scope), n["type"] == "DESCENDING", "FIRST" in n["null_order"])
+        for n in nodes or ()
+    )
+
+
+def _expression(node: Json, scope: tuple[SqlType, ...]) -> e.Expr:
+    family, kind = node["expression_class"], node["type"]
+    if family == "BOUND_CONSTANT":
+        return _constant(node["value"])
+    sql_type = _expression_type(node["return_type"])
+    args = tuple(_expression(child, scope) for child in node.get("children") or ())
+    if family == "BOUND_REF" and node["index"] < len(scope) and scope[node["index"]] == sql_type:
+        return e.Ref(sql_type, (), node["index"], node.get("alias", ""))
+    if family == "BOUND_CASE":
+        arms = [check[part] for check in node["case_checks"] for part in ("when_expr", "then_expr")]
+        return e.Form(sql_type, tuple(_expression(arm, scope) for arm in [*arms, node["else_expr"]]), "CASE")
+    if family == "BOUND_UNNEST":
+        return e.Form(sql_type, (_expression(node["child"], scope),), "UNNEST")
+    if kind in _FORMS:
+        return e.Form(sql_type, args, _FORMS[kind])
+    if kind == "OPERATOR_CAST":
+        return e.Cast(sql_type, args, node["function_data"]["try_cast"])
+    if family not in ("BOUND_FUNCTION", "BOUND_AGGREGATE", "BOUND_WINDOW"):
+        raise Declined("it has an expression that is not planned for; give the aggregate a CTE of its own")
+    ranking = kind.removeprefix("WINDOW_").lower().replace("rank_dense", "dense_rank")
+    name = node["qname"]["path"][-1] if "qname" in node else ranking
+    data = node.get("function_data") or {}
+    if data.get("lambda_expr"):
+        raise Declined(f"the lambda in {name} is not planned for; give the aggregate a CTE of its own")
+    bound = orjson.dumps(data).decode() if data and name not in unparse.ARITHMETIC else ""
+    if family == "BOUND_FUNCTION":
+        return e.Call(sql_type, args, name, bound)
+    condition = node.get("filter") or node.get("filter_expr")
+    where = _expression(condition, scope) if condition else None
+    if family == "BOUND_AGGREGATE":
+        if node.get("state_export", "NONE") != "NONE":
+            raise Declined("EXPORT_STATE runs in DuckDB")
+        order = _order((node.get("order_bys") or {}).get("orders"), scope)
+        return e.AggregateCall(sql_type, args, name, bound, node["aggregate_type"] == "DISTINCT", where, order)
+    return e.WindowCall(
+        *(sql_type, args, name, bound, node["distinct"], where, _order(node.get("arg_orders"), scope)),
+        partition=tuple(_expression(key, scope) for key in node.get("partitions") or ()),
+        window_order=_order(node.get("orders"), scope),
+        frame=_frame(node, scope),
+        ignore_nulls=node["ignore_nulls"],
+    )
+
+
+def _frame(node: Json, scope: tuple[SqlType, ...]) -> e.WindowFrame:
+    units = {node[side].rpartition("_")[2] for side in ("start", "end")}
+    edges = []
+    for side in ("start", "end"):
+        words = node[side].split("_")
+        if words[0] != "EXPR":
+            edges.append((None, " ".join(words[:2])))
+            continue
+        offset = _expression(node[f"{side}_expr"], scope)
+        if words[2] == "RANGE":  # the binder has made the offset into the key plus or minus it
+            offset = offset.args[0] if isinstance(offset, e.Cast) else offset
+            if not (isinstance(offset, e.Call) and offset.name in "+-" and len(offset.args) == 2):
+                raise Declined("its RANGE frame is not planned for; give the aggregate a CTE of its own")
+            offset = offset.args[1]
+        edges.append((offset, words[1]))
+    exclude = _EXCLUSIONS[node["exclude_clause"]]
+    return e.WindowFrame("GROUPS" if "GROUPS" in units else "RANGE" if "RANGE" in units else "ROWS", *edges, exclude)

@@ -1,0 +1,107 @@
+"""Turn a read over named axes into a view of a buffer: the point at which labels become layouts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from einquery_kernels.layout import Mode, Strided, Tabled
+from einquery_server.execute.program import Copy, Load, Operand
+from einquery_server.plan.terms import Axis, Position, Read, Term, extents, read, spread, union
+
+_DEEPEST_NESTING = 4
+
+
+def view(source: Read, axes: Sequence[Axis]) -> Operand:
+    """An operand with one mode for each axis. Axes that the read does not depend on are broadcast."""
+    modes: dict[Axis, Mode] = {}
+    tangled: list[tuple[tuple[Axis, ...], np.ndarray]] = []
+    offset = 0
+    for group, dims in _groups(source):
+        if len(dims) == 1 and isinstance(dims[0][1], Axis):
+            modes[group[0]] = dims[0][0]
+            continue
+        table = _offsets(dims, group)
+        offset += (first := int(table.flat[0]) if table.size else 0)
+        table = table - first
+        if (lines := _separate(table)) is None:
+            tangled.append((group, table))
+        else:
+            modes.update(zip(group, map(as_mode, lines), strict=True))
+    if tangled:  # an offset that is not a sum over the axes: gather once, through one table for the group
+        order = (*(axis for group, _ in tangled for axis in group), *modes)
+        names = (*("*".join(axis.name for axis in group) for group, _ in tangled), *(axis.name for axis in modes))
+        gather = Operand(source.step, (*(Tabled(t.ravel()) for _, t in tangled), *modes.values()), offset, names)
+        return view(read(Copy(extents(order), source.step.dtype, (gather,)), order), axes)
+    full = tuple(modes.get(axis) or Strided((axis.extent,), (0,)) for axis in axes)
+    return Operand(source.step, full, offset, tuple(axis.name for axis in axes))
+
+
+def is_on_host(term: Term) -> bool:
+    return isinstance(term, Read) and isinstance(term.step, Load)
+
+
+def host_cells(source: Term, axes: Sequence[Axis]) -> np.ndarray:
+    """The cells of a read of a loaded tensor, arranged to broadcast over `axes`."""
+    assert isinstance(source, Read) and isinstance(source.step, Load)
+    data, dims = source.step.tensor.data, list(zip(source.step.modes, source.at, strict=True))
+    flat = [mode.stride[0] for mode, at in dims if isinstance(mode, Strided) and len(mode.shape) == 1 and at in axes]
+    if len(flat) == len(dims) == len(source.axes):
+        strides = [stride * data.itemsize for stride in flat]
+        return spread(np.lib.stride_tricks.as_strided(data, extents(source.axes), strides), source.axes, axes)
+    return spread(np.asarray(data[_offsets(dims, source.axes)]), source.axes, axes)
+
+
+def as_mode(offsets: np.ndarray) -> Mode:
+    """The nested strides that give these offsets, which start at 0, or else the table itself.
+
+    >>> as_mode(np.array([0, -1, 10, 9, 20, 19]))
+    Strided(shape=(2, 3), stride=(-1, 10))
+    """
+    shape: list[int] = []
+    stride: list[int] = []
+    rest = offsets
+    while len(rest) > 1:
+        step = int(rest[1])
+        breaks = np.flatnonzero(rest != np.arange(len(rest)) * step)
+        run = int(breaks[0]) if len(breaks) else len(rest)
+        lines = rest.reshape(-1, run) if len(rest) % run == 0 and len(shape) < _DEEPEST_NESTING else None
+        if lines is None or not (lines - lines[:, :1] == lines[0]).all():
+            return Tabled(np.ascontiguousarray(offsets, np.int64))
+        shape.append(run)
+        stride.append(step)
+        rest = lines[:, 0]
+    return Strided(tuple(shape) or (len(offsets),), tuple(stride) or (0,))
+
+
+def _groups(source: Read) -> list[tuple[tuple[Axis, ...], list[tuple[Mode, Position]]]]:
+    """The read's dimensions, grouped so that no two groups depend on the same axis."""
+    groups: list[tuple[tuple[Axis, ...], list[tuple[Mode, Position]]]] = []
+    for mode, at in zip(source.step.modes, source.at, strict=True):
+        touching = [group for group in groups if set(group[0]) & set(at.axes)]
+        groups = [group for group in groups if not set(group[0]) & set(at.axes)]
+        dims = [dim for _, dims in touching for dim in dims]
+        groups.append((union([*(axes for axes, _ in touching), at.axes]), [*dims, (mode, at)]))
+    return groups
+
+
+def _offsets(dims: list[tuple[Mode, Position]], axes: Sequence[Axis]) -> np.ndarray:
+    total = np.zeros(extents(axes), np.int64)
+    for mode, at in dims:
+        rest = spread(at.table, at.axes, axes).astype(np.int64)
+        if isinstance(mode, Tabled):
+            total += mode.table[rest]
+            continue
+        for extent, stride in zip(mode.shape, mode.stride, strict=True):
+            total += rest % max(extent, 1) * stride
+            rest = rest // max(extent, 1)
+    return total
+
+
+def _separate(table: np.ndarray) -> list[np.ndarray] | None:
+    """One line for each dimension, such that the table is their sum, if there are such lines."""
+    if not table.size:
+        return [np.zeros(extent, np.int64) for extent in table.shape]
+    lines = [table[(0,) * n + (slice(None),) + (0,) * (table.ndim - n - 1)] for n in range(table.ndim)]
+    return lines if table.ndim < 2 or (sum(np.ix_(*lines)) == table).all() else None

@@ -1,0 +1,124 @@
+"""What the requests of one server share, and what one request holds while it is routed."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from einquery_server.database import Session, TableName
+from einquery_server.execute.devices import Devices
+from einquery_server.execute.explain import layout_text
+from einquery_server.execute.program import Step
+from einquery_server.execute.run import Program
+from einquery_server.plan import cost
+from einquery_server.plan.declined import Declined
+from einquery_server.plan.planner import Planner
+from einquery_server.plan.scratch import Scratch
+from einquery_server.requests import Options
+from einquery_server.settings import Settings
+from einquery_server.stats import Stats, milliseconds_since
+from einquery_server.tensor.cache import Cache
+from einquery_server.tensor.grid import Grid, TooLarge
+from einquery_server.tensor.load import Role, Tensors
+from einquery_server.tensor.source import Source, TableSource
+
+_SPARSEST = 200  # under `auto`, no grid has more cells than this for each row
+_names = itertools.count()
+
+
+class Resources:
+    def __init__(self, settings: Settings) -> None:
+        host_memory = settings.host_memory or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 3
+        self.settings = settings
+        self.devices = Devices.open(
+            settings.device, settings.kernel_dir, settings.device_memory, host_memory, settings.tuning
+        )
+        self.cache = Cache(host_memory)
+        self.scratch = Scratch()
+        self.max_bytes = min(settings.max_dense_bytes, host_memory)
+
+    @property
+    def rates(self) -> cost.Rates:
+        return cost.GPU if self.devices.working[0].is_gpu else cost.CPU
+
+    def close(self) -> None:
+        self.cache.invalidate(None)
+        self.scratch.close()
+        self.devices.close()
+
+
+@dataclass
+class Request:
+    resources: Resources
+    session: Session
+    options: Options
+    stats: Stats
+    explain: bool = False
+    loaded_tables: set[TableName] = field(default_factory=set)
+    _private: dict[TableName, Tensors] = field(default_factory=dict)  # of tables that must not enter the cache
+
+    def planner(self) -> Planner:
+        resources, session = self.resources, self.session
+        cells = resources.max_bytes // 8
+        return Planner(resources.scratch, session.timezone, self.options.precision, session.volatile_functions, cells)
+
+    def tensors(self, table: TableName) -> Tensors:
+        if table not in self._private:
+            version = self.session.version(table)
+            self._private[table] = Tensors() if version is None else self.resources.cache.tensors(table, version)
+        return self._private[table]
+
+    def rows(self, table: TableName) -> int:
+        tensors = self.tensors(table)
+        if tensors.rows is None:
+            tensors.rows = TableSource(self.session, table).rows
+        return tensors.rows
+
+    def load_table(self, table: TableName, columns: Mapping[str, Role], every_key: bool = False) -> Grid:
+        tensors, source = self.tensors(table), TableSource(self.session, table)
+        source.rows = self.rows(table)
+        self.loaded_tables.add(table)
+        if tensors.holds(columns, every_key):
+            return tensors.load(source, columns, 0, every_key)
+        grid = self.load(tensors, source, columns, every_key)
+        if (version := self.session.version(table)) is not None:
+            self.resources.cache.put((table, version), tensors, [table], tensors.nbytes)
+        return grid
+
+    def load(self, tensors: Tensors, source: Source, columns: Mapping[str, Role], every_key: bool = False) -> Grid:
+        started, cells = time.perf_counter(), self.resources.max_bytes // 8
+        if source.rows > cells:
+            raise Declined(f"{source.name} has {source.rows:,} rows, which is more than memory allows for one tensor")
+        if self.options.route == "auto" and not every_key:
+            cells = min(cells, _SPARSEST * source.rows)
+        try:
+            grid = tensors.load(source, columns, cells, every_key)
+        except TooLarge as error:
+            raise Declined(f"{error}: too sparse for kernels") from None
+        axes = [f"{grid.axis_name(n)}={extent}" for n, extent in enumerate(grid.shape)]
+        details = {"tensor": source.name, "axes": axes, "layouts": [layout_text(grid.modes)], "rows": grid.rows}
+        self.stats.step("load", "duckdb", **details, cached=False, elapsed_ms=milliseconds_since(started))
+        return grid
+
+    def run(self, program: Program) -> dict[Step, np.ndarray]:
+        arrays = program.run(self.resources.devices, self.stats, self.session.context.check)
+        return dict(zip(program.results, arrays, strict=True))
+
+    def register(self, table: pa.Table) -> str:
+        """Show DuckDB some rows, with the columns c0, c1, ..."""
+        name = f"_einquery_rows_{next(_names)}"
+        self.session.cursor.register(name, table.rename_columns([f"c{n}" for n in range(table.num_columns)]))
+        return name
+
+
+def planned_bytes(steps: Sequence[Step]) -> int:
+    """The host memory that a plan holds beyond the tensors of its tables."""
+    tables = sum(getattr(mode, "table", np.empty(0)).nbytes for s in steps for o in s.operands for mode in o.modes)
+    own = sum(s.nbytes for s in steps if not s.operands and not getattr(s, "tensor").name)  # noqa: B009
+    return 4096 + 1024 * len(steps) + tables + own

@@ -1,0 +1,165 @@
+"""Route one SELECT: find or make its plan, and run that."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import duckdb
+
+from einquery_kernels.backend import OutOfMemory
+from einquery_server.database import TableName
+from einquery_server.errors import RequestError
+from einquery_server.plan.declined import Declined
+from einquery_server.plan.sql import relations as r
+from einquery_server.plan.sql import unparse
+from einquery_server.plan.sql.trees.parse_tree import Outline, Statement
+from einquery_server.route import admit
+from einquery_server.route.einsum import einsum_columns
+from einquery_server.route.plan_statement import Abandoned, StatementPlanner
+from einquery_server.route.resources import Request, planned_bytes
+from einquery_server.route.statement_plan import Routed, StatementPlan
+
+Params = list[Any] | dict[str, Any] | None
+_STATEMENTS_KEPT = 1024
+
+
+@dataclass(eq=False)
+class _Parsed:
+    """What is known of a statement from its text and the catalogue. It outlives writes to the tables."""
+
+    outline: Outline | None = None
+    root: r.Block | None = None
+    names: tuple[str, ...] | None = None
+    blocks: list[r.Block] = field(default_factory=list)
+    tables: tuple[TableName, ...] = ()
+    refusal: str = ""
+
+
+class Selects:
+    def __init__(self) -> None:
+        self._parsed: OrderedDict[Hashable, _Parsed] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def route(self, request: Request, sql: str, params: Params) -> Routed | None:
+        calls_einsum = "einsum" in sql.lower()
+        if request.options.route == "never" and not calls_einsum:
+            return None
+        parsed, mark = self._find(request, sql, params), len(request.stats.steps)
+        try:
+            return self._route(request, parsed, sql, params)
+        except (Declined, OutOfMemory) as reason:
+            request.stats.decline(str(reason))
+        except duckdb.Error as error:
+            request.session.context.check()
+            if request.session.in_user_transaction:
+                raise
+            request.session.recover()
+            request.stats.decline(f"an input could not be computed on its own ({str(error).splitlines()[0]})")
+            if request.options.route == "never":
+                raise
+        except RecursionError:
+            request.stats.decline("it is nested too deeply to plan")
+        del request.stats.steps[mark:]
+        if not (parsed.outline and "einsum" in parsed.outline.functions):
+            return None
+        if request.options.route == "never":
+            raise RequestError("invalid_einsum", f"einsum() cannot run here: {request.stats.declined[-1]}")
+        never = request.options.model_copy(update={"route": "never"})
+        return self.route(
+            Request(request.resources, request.session, never, request.stats, request.explain), sql, params
+        )
+
+    def _find(self, request: Request, sql: str, params: Params) -> _Parsed:
+        if (version := request.session.catalog_version) is None:
+            return _Parsed()
+        key = sql, repr(params), version, request.session.timezone
+        with self._lock:
+            parsed = self._parsed.setdefault(key, _Parsed())
+            self._parsed.move_to_end(key)
+            if len(self._parsed) > _STATEMENTS_KEPT:
+                self._parsed.popitem(last=False)
+        return parsed
+
+    def _route(self, request: Request, parsed: _Parsed, sql: str, params: Params) -> Routed | None:
+        session, stats, cache = request.session, request.stats, request.resources.cache
+        if parsed.root is None and not _split(request, parsed, sql, params):
+            return None
+        versions = tuple((table, session.version(table)) for table in parsed.tables)
+        key = parsed, request.options.route, request.options.precision, versions
+        plan: StatementPlan | None = cache.get(key)
+        if plan is None:
+            plan, cacheable = _plan(request, parsed, sql, params)
+            if cacheable and session.catalog_version is not None and all(v is not None for _, v in versions):
+                tables = sum(getattr(part.rows, "nbytes", 0) for part in plan.parts)
+                cache.put(key, plan, parsed.tables, tables + planned_bytes(plan.program.steps))
+        else:
+            for computed in plan.evaluated:
+                stats.step("sql", "duckdb", computes=computed, cached=True)
+        for reason in plan.declined:
+            stats.decline(reason)
+        if plan.select:
+            return plan.run(request)
+        if any(block.einsum for block in parsed.blocks):
+            raise Declined(plan.declined[-1] if plan.declined else "its result cannot be handed to DuckDB")
+        return None
+
+
+def _split(request: Request, parsed: _Parsed, sql: str, params: Params) -> bool:
+    """Split a statement into blocks, unless a glance shows that kernels have nothing to do."""
+    if parsed.refusal:
+        raise Declined(parsed.refusal)
+    session, statement = request.session, None
+    columns = functools.partial(einsum_columns, session, request.planner())
+    if parsed.outline is None:
+        try:
+            statement = Statement(session, sql, columns)
+            parsed.outline = statement.outline()
+        except Declined:
+            parsed.outline = Outline((), frozenset())
+    if not admit.worth_binding(request, parsed.outline):
+        return False
+    try:
+        root = (statement or Statement(session, sql, columns)).split(params)
+    except Declined as reason:
+        parsed.refusal = str(reason)
+        raise
+    parsed.blocks = r.ancestry([root])
+    parsed.tables = tuple(dict.fromkeys(table for block in parsed.blocks for table in block.tables))
+    parsed.root = root
+    return True
+
+
+def _plan(request: Request, parsed: _Parsed, sql: str, params: Params) -> tuple[StatementPlan, bool]:
+    """A plan, and whether it holds for as long as the tables do not change."""
+    assert parsed.root is not None
+    has_einsum = any(block.einsum for block in parsed.blocks)
+    if request.options.route == "auto" and not has_einsum:
+        reason, lasting = admit.why_not_load(request, parsed.blocks, parsed.tables, sql, params)
+        if reason is not None:
+            return StatementPlan(declined=[reason] if reason else []), lasting
+    if parsed.names is None:
+        parsed.names = _column_names(request, parsed.root, None if has_einsum else sql, params)
+    planner = StatementPlanner(request, parsed.root)
+    try:
+        plan = planner.plan(parsed.names)
+    except Abandoned:
+        return StatementPlan(declined=planner.declined), not request.explain
+    loaded = [(table, request.session.version(table)) for table in request.loaded_tables]
+    return plan, planner.cacheable and all(map(request.resources.cache.holds, loaded))
+
+
+def _column_names(request: Request, root: r.Block, sql: str | None, params: Params) -> tuple[str, ...]:
+    """The result's names, from the statement as it was written, having checked that splitting it changed no type."""
+    stubs = ", ".join(f"{b.name} AS ({unparse.null_row(b.names, b.types)})" for b in dict.fromkeys(root.inputs))
+    cursor = request.session.cursor
+    if sql is None:
+        return tuple(cursor.sql(f"WITH {stubs} ({root.sql}\n)").columns)
+    original = cursor.sql(sql, params=params or None)
+    if list(map(str, original.types)) != request.resources.scratch.type_names(root.types):
+        raise Declined("a parameter or a literal takes its type from where it stands; cast it")
+    return tuple(original.columns)

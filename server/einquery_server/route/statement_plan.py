@@ -1,0 +1,68 @@
+"""A planned statement: programs for kernels, and the SQL that DuckDB finishes with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from einquery.dense import Dense
+from einquery_server.database import quote
+from einquery_server.execute.run import Program
+from einquery_server.plan.output import Output
+from einquery_server.plan.sql import unparse
+from einquery_server.plan.sql.types import SqlType
+from einquery_server.route.resources import Request
+
+
+@dataclass(frozen=True)
+class Routed:
+    """What is left of a statement once its kernels have run."""
+
+    dense: Dense | None  # the whole answer, where kernels made it all
+    sql: Callable[[], str]  # shows DuckDB the kernels' results, and gives the SELECT that finishes the statement
+
+
+@dataclass(frozen=True)
+class Part:
+    """Rows that the finishing SQL reads by name."""
+
+    name: str
+    types: tuple[SqlType, ...]
+    rows: Output | pa.Table
+
+
+@dataclass
+class StatementPlan:
+    parts: Sequence[Part] = ()
+    ctes: Sequence[str] = ()
+    select: str = ""  # empty if the statement is left to DuckDB
+    whole: Output | None = None
+    declined: Sequence[str] = ()
+    evaluated: Sequence[str] = ()  # what DuckDB computed while planning, and the plan has kept
+    program: Program = field(init=False)
+
+    def __post_init__(self) -> None:
+        outputs = [part.rows for part in self.parts if isinstance(part.rows, Output)]
+        self.program = Program(list(dict.fromkeys(step for output in outputs for step in output.steps)))
+
+    def run(self, request: Request) -> Routed:
+        if request.explain:
+            self.program.explain(request.resources.devices, request.stats)
+            tables = [part.rows.schema.empty_table() for part in self.parts]
+            dense = Dense(self.whole.schema, (0,), ()) if self.whole and self.whole.is_dense else None
+            return Routed(dense, lambda: self._text(request, tables))
+        arrays = request.run(self.program)
+        if self.whole and self.whole.is_dense:
+            dense = self.whole.dense(arrays)
+            return Routed(dense, lambda: self._text(request, [dense.to_table()]))
+        tables = [part.rows.table(arrays) if isinstance(part.rows, Output) else part.rows for part in self.parts]
+        return Routed(None, lambda: self._text(request, tables))
+
+    def _text(self, request: Request, tables: Sequence[pa.Table]) -> str:
+        parts = [
+            f"{quote(part.name)} AS NOT MATERIALIZED ({unparse.typed_select(request.register(table), part.types)})"
+            for part, table in zip(self.parts, tables, strict=True)
+        ]
+        return f"WITH {', '.join([*parts, *self.ctes])} {self.select}"

@@ -1,0 +1,83 @@
+"""A table seen as a tensor: axes, labels, a layout, and one buffer for each value column."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from einquery_kernels.layout import Strided
+from einquery_server.tensor.host import HostTensor, to_numbers
+
+
+class TooLarge(Exception):
+    """A table's dense form would take more cells than allowed."""
+
+    def __init__(self, name: str, keys: list[str], rows: int, cells: int) -> None:
+        super().__init__(f"{name} has {rows:,} rows, but {cells:,} cells as a grid over ({', '.join(keys)})")
+
+
+@dataclass(eq=False)
+class Labels:
+    """Values of any SQL type, in the Arrow form that DuckDB gives them. They need not be distinct."""
+
+    values: pa.Array
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @cached_property
+    def numbers(self) -> tuple[HostTensor, HostTensor | None]:
+        """The values and their validity, for a kernel to read. Raises OverflowError past 64 bits."""
+        data, valid = to_numbers(self.values)
+        return HostTensor.of(data), None if valid is None else HostTensor.of(valid)
+
+
+@dataclass(frozen=True)
+class Key:
+    axis: int | None  # None where the column holds one value throughout
+    labels: Labels
+
+
+@dataclass(frozen=True)
+class Values:
+    cells: HostTensor
+    valid: HostTensor | None = None
+    dictionary: Labels | None = None  # if set, the cells are positions in it
+
+    @property
+    def nbytes(self) -> int:
+        masks = 0 if self.valid is None else self.valid.data.nbytes
+        return self.cells.data.nbytes + masks + (0 if self.dictionary is None else self.dictionary.values.nbytes)
+
+
+@dataclass(eq=False)
+class Grid:
+    """Each row is one cell. An axis with no key tells apart the rows that agree on all the keys."""
+
+    rows: int
+    modes: tuple[Strided, ...]
+    keys: dict[str, Key]
+    offsets: np.ndarray | None = None  # of each row's cell; None where the column, as stored, is the buffer
+    present: HostTensor | None = None
+    in_row_order: bool = False  # walking the grid in row-major order meets the rows in the table's order
+    tried: frozenset[str] = frozenset()  # the columns that were considered as keys
+    values: dict[str, Values] = field(default_factory=dict)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(mode.extent for mode in self.modes)
+
+    @property
+    def cells(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def fully_keyed(self) -> bool:
+        return {key.axis for key in self.keys.values()} >= set(range(len(self.modes)))
+
+    def axis_name(self, axis: int) -> str:
+        return next((name for name, key in self.keys.items() if key.axis == axis), "#")

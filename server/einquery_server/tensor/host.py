@@ -1,0 +1,108 @@
+"""Arrays in host memory, and what planning needs to know of their values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from einquery_kernels.layout import Strided, row_major
+
+BLOCK = 1 << 18  # cells worked on at a time, so that temporaries stay small
+
+
+def blocks(size: int, step: int = BLOCK) -> Iterator[slice]:
+    return (slice(start, min(start + step, size)) for start in range(0, size, step))
+
+
+@dataclass(eq=False)
+class HostTensor:
+    """A flat buffer that never changes, and its layout. Devices cache their copies by its identity."""
+
+    data: np.ndarray
+    modes: tuple[Strided, ...]
+    name: str = ""  # empty for labels and masks that planning made
+    zero_outside: tuple[HostTensor, ...] = ()  # masks of the same layout; where one is false, the cell holds 0
+
+    @classmethod
+    def of(cls, array: np.ndarray, name: str = "") -> HostTensor:
+        return cls(np.ascontiguousarray(array).reshape(-1), row_major(array.shape), name)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(mode.extent for mode in self.modes)
+
+    @cached_property
+    def finite(self) -> bool:
+        return self.data.dtype.kind in "biu" or all(np.isfinite(self.data[b]).all() for b in blocks(self.data.size))
+
+    @cached_property
+    def bounds(self) -> tuple[int, int]:
+        """The least and the greatest of integer cells."""
+        return (int(self.data.min()), int(self.data.max())) if self.data.size else (0, 0)
+
+    @cached_property
+    def magnitudes(self) -> tuple[float, float]:
+        """The least and the greatest absolute value among the finite cells other than zero, widened to hold 1."""
+        least, greatest = 1.0, 1.0
+        for block in blocks(self.data.size):
+            sizes = np.abs(self.data[block].astype(np.float64))
+            sizes[(sizes == 0) | ~np.isfinite(sizes)] = 1
+            least, greatest = min(least, float(sizes.min())), max(greatest, float(sizes.max()))
+        return least, greatest
+
+
+@dataclass(eq=False)
+class Raw:
+    """A column of any type as NumPy arrays: its numbers, or codes into a dictionary. NULL cells hold 0."""
+
+    type: pa.DataType
+    data: np.ndarray
+    valid: np.ndarray | None = None
+    dictionary: pa.Array | None = None  # holds the NULL too, so that `valid` is None
+
+    def to_arrow(self, rows: np.ndarray) -> pa.Array:
+        if self.dictionary is not None:
+            return self.dictionary.take(self.data[rows])
+        return from_numbers(self.data[rows], None if self.valid is None else self.valid[rows], self.type)
+
+
+def storage_type(arrow_type: pa.DataType) -> np.dtype | None:
+    """The NumPy type that holds an Arrow type's values, if any does. Decimals are held unscaled, where they fit."""
+    if pa.types.is_integer(arrow_type) or pa.types.is_floating(arrow_type) or pa.types.is_boolean(arrow_type):
+        return np.dtype(arrow_type.to_pandas_dtype())
+    if pa.types.is_timestamp(arrow_type) or pa.types.is_decimal128(arrow_type):
+        return np.dtype(np.int64)
+    return np.dtype(np.int32) if pa.types.is_date32(arrow_type) else None
+
+
+def to_numbers(array: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
+    """An array's numbers, with 0 for NULL, and its validity. Raises OverflowError for a decimal past 64 bits."""
+    dtype = storage_type(array.type)
+    valid = array.is_valid().to_numpy(zero_copy_only=False) if array.null_count else None
+    if pa.types.is_decimal128(array.type):
+        try:
+            array = array.view(pa.decimal128(38, 0)).cast(pa.int64())
+        except pa.ArrowInvalid as error:
+            raise OverflowError from error
+    array = array.view(pa.from_numpy_dtype(dtype))
+    if valid is not None:
+        array = array.fill_null(np.zeros((), dtype).item())
+    return array.to_numpy(zero_copy_only=False), valid
+
+
+def from_numbers(data: np.ndarray, valid: np.ndarray | None, arrow_type: pa.DataType) -> pa.Array:
+    array = pa.array(data.astype(storage_type(arrow_type), copy=False), mask=None if valid is None else ~valid)
+    return (array.cast(pa.decimal128(38, 0)) if pa.types.is_decimal128(arrow_type) else array).view(arrow_type)
+
+
+def one_array(column: pa.ChunkedArray | pa.Array) -> pa.Array:
+    """A column in one piece, with an ENUM as its text."""
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+    if isinstance(column, pa.ChunkedArray):
+        return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    return column

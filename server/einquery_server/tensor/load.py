@@ -1,0 +1,134 @@
+"""Load a relation's columns as tensors, inferring a grid unless one already serves."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from enum import IntEnum
+
+import ml_dtypes
+import numpy as np
+import pyarrow as pa
+
+from einquery_server.tensor.grid import Grid, Labels, Values
+from einquery_server.tensor.host import HostTensor, Raw
+from einquery_server.tensor.regular import Pattern, find_pattern, regular_grid
+from einquery_server.tensor.scatter import Coded, code, place, scattered_grid
+from einquery_server.tensor.source import Source, read
+
+_NARROW_FLOATS = {"float16": np.dtype(np.float16), "bfloat16": np.dtype(ml_dtypes.bfloat16)}
+
+
+class Role(IntEnum):
+    """How a query uses a column. The greatest of its uses counts."""
+
+    OTHER = 0  # filtered on, or passed through
+    VALUE = 1  # aggregated
+    KEY = 2  # joined or grouped on
+
+
+class Tensors:
+    """The grids found so far for one version of one relation."""
+
+    def __init__(self) -> None:
+        self.grids: list[Grid] = []
+        self.rows: int | None = None
+        self.requests = 0  # how many queries would have used it
+        self._patterns: dict[str, Pattern | None] = {}
+        self._stored: dict[str, Raw] = {}  # value columns in row order, shared by the grids that read them in place
+        self._lock = threading.Lock()
+
+    @property
+    def nbytes(self) -> int:
+        arrays: dict[int, int] = {}
+        for grid in list(self.grids):
+            arrays.update((id(v.cells.data), v.nbytes) for v in list(grid.values.values()))
+            arrays.update((id(key.labels), key.labels.values.nbytes) for key in grid.keys.values())
+            arrays[id(grid)] = (0 if grid.offsets is None else grid.offsets.nbytes) + bool(grid.present) * grid.cells
+        return sum(arrays.values())
+
+    def find(self, columns: Mapping[str, Role], every_key: bool = False) -> Grid | None:
+        """A grid that can serve these columns, perhaps once more of them are loaded into it."""
+        keys = [name for name, role in columns.items() if role == Role.KEY]
+        candidates = {name for name, role in columns.items() if role != Role.VALUE}
+        for grid in self.grids:
+            if _has_own_axes(grid, keys) if every_key else grid.fully_keyed or candidates <= grid.tried:
+                return grid
+        return None
+
+    def holds(self, columns: Mapping[str, Role], every_key: bool = False) -> bool:
+        grid = self.find(columns, every_key)
+        return grid is not None and all(name in grid.keys or name in grid.values for name in columns)
+
+    def load(self, source: Source, columns: Mapping[str, Role], max_cells: int, every_key: bool = False) -> Grid:
+        """A grid with every one of the columns. With `every_key`, no two keys share an axis."""
+        with self._lock:
+            fresh: dict[str, Raw] = {}
+            grid = self.find(columns, every_key)
+            if grid is None:
+                grid = self._infer(source, columns, max_cells, every_key, fresh)
+                self.grids.append(grid)
+            missing = [name for name in columns if name not in grid.keys and name not in grid.values]
+            source.expect([name for name in missing if name not in self._stored])
+            for name in missing:
+                raw = self._stored.get(name) or fresh.pop(name, None) or read(source, name)
+                grid.values[name] = self._values(source, grid, name, raw)
+            return grid
+
+    def _infer(
+        self, source: Source, columns: Mapping[str, Role], max_cells: int, every_key: bool, fresh: dict[str, Raw]
+    ) -> Grid:
+        roles = dict(columns) if every_key else {**columns, **dict.fromkeys(source.dims, Role.KEY)}
+        candidates = sorted((name for name in roles if roles[name] != Role.VALUE), key=lambda name: -roles[name])
+        keys = [name for name in candidates if roles[name] == Role.KEY]
+        source.expect(list(roles))
+        coded: dict[str, Coded] = {}
+        floats = set()
+        for name in candidates:
+            if name in self._patterns:
+                continue
+            raw = self._stored.get(name) or read(source, name)
+            self._patterns[name] = find_pattern(raw) if source.rows else None
+            if pa.types.is_floating(raw.type):
+                floats.add(name)
+            if self._patterns[name] is None:
+                if name in floats:
+                    fresh[name] = raw
+                else:
+                    coded[name] = code(raw)
+            del raw
+        grid = regular_grid(source.rows, {name: p for name in candidates if (p := self._patterns[name])})
+        enough = _has_own_axes(grid, keys) if every_key else grid.fully_keyed or grid.keys.keys() >= set(keys)
+        if not enough:
+            optional = [name for name in candidates if name not in keys and name not in floats and not every_key]
+            for name in keys + optional:
+                coded[name] = coded.get(name) or code(fresh.pop(name, None) or read(source, name))
+            if not every_key:  # a float that is grouped on is as often a bias as a key
+                doubtful = [n for n in keys if n in floats and 2 * len(coded[n].labels) > source.rows and len(keys) > 1]
+                keys, optional = [name for name in keys if name not in doubtful], doubtful + optional
+            wanted, others = ({name: coded[name] for name in names} for names in (keys, optional))
+            grid = scattered_grid(source.name, source.rows, wanted, others, max_cells, every_key)
+        grid.tried = frozenset(candidates)
+        return grid
+
+    def _values(self, source: Source, grid: Grid, name: str, raw: Raw) -> Values:
+        if (narrow := _NARROW_FLOATS.get(source.element_type(name) or "")) is not None:
+            raw.data = raw.data.astype(narrow, copy=False)
+        data, valid = raw.data, raw.valid
+        if grid.offsets is None:
+            self._stored[name] = raw
+        else:
+            data = place(data, grid.offsets, grid.cells)
+            valid = None if valid is None else place(valid, grid.offsets, grid.cells)
+        label = f"{source.name}.{name}"
+        validity = None if valid is None else HostTensor(valid, grid.modes, f"{label} IS NOT NULL")
+        masks = tuple(mask for mask in (grid.present, validity) if mask is not None)
+        dictionary = None if raw.dictionary is None else Labels(raw.dictionary)
+        return Values(HostTensor(data, grid.modes, label, masks), validity, dictionary)
+
+
+def _has_own_axes(grid: Grid, keys: list[str]) -> bool:
+    if not grid.keys.keys() >= set(keys):
+        return False
+    axes = [grid.keys[name].axis for name in keys if grid.keys[name].axis is not None]
+    return len(set(axes)) == len(axes)

@@ -1,0 +1,145 @@
+"""Place rows that follow no pattern into a row-major grid, with a mask for the cells that no row reaches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from einquery_kernels.layout import row_major
+from einquery_server.tensor.grid import Grid, Key, Labels, TooLarge
+from einquery_server.tensor.host import HostTensor, Raw, blocks, from_numbers
+from einquery_server.tensor.source import encode
+
+_OPTIONAL_GROWTH = 2  # a key that nothing asks for may make the grid this much larger
+
+
+@dataclass(frozen=True)
+class Coded:
+    """A column as positions among its distinct labels."""
+
+    codes: np.ndarray
+    labels: Labels
+
+
+def code(raw: Raw) -> Coded:
+    if raw.dictionary is not None:
+        return Coded(raw.data, Labels(raw.dictionary))
+    rows = len(raw.data)
+    if raw.valid is None and raw.data.dtype.kind in "iu" and rows:
+        least, span = raw.data.min(), int(raw.data.max()) - int(raw.data.min()) + 1
+        if span <= max(rows, 1024) and span <= np.iinfo(raw.data.dtype).max:
+            seen = np.zeros(span, bool)
+            for block in blocks(rows):
+                seen[raw.data[block] - least] = True
+            labels = np.flatnonzero(seen).astype(raw.data.dtype) + least
+            rank = (np.cumsum(seen) - 1).astype(np.min_scalar_type(len(labels)))
+            codes = np.empty(rows, rank.dtype)
+            for block in blocks(rows):
+                codes[block] = rank[raw.data[block] - least]
+            return Coded(codes, Labels(from_numbers(labels, None, raw.type)))
+    codes, dictionary = encode(from_numbers(raw.data, raw.valid, raw.type))
+    return Coded(codes.astype(np.min_scalar_type(len(dictionary))), Labels(dictionary))
+
+
+def scattered_grid(
+    name: str, rows: int, wanted: Mapping[str, Coded], optional: Mapping[str, Coded], max_cells: int, every_key: bool
+) -> Grid:
+    """A grid over the wanted keys, and the optional ones that cost little.
+
+    A key that an axis already determines becomes a second set of labels for it, and one that is not needed to tell
+    rows apart stays a value, unless `every_key` asks for an axis for each.
+    """
+    axes: list[Coded] = []
+    follows: dict[str, tuple[Coded | None, Labels]] = {}
+    depth = rows  # the most rows that share a cell
+    for column, coded in [*sorted(wanted.items(), key=lambda item: -len(item[1].labels)), *optional.items()]:
+        if len(coded.labels) == 1:
+            follows[column] = None, coded.labels
+        elif not every_key and (leader := _determined_by(axes, coded)):
+            follows[column] = leader
+        elif every_key or depth > 1:
+            cells = _size([*axes, coded])
+            if cells > max_cells:
+                if column in wanted:
+                    raise TooLarge(name, [*follows, column], rows, cells)
+                continue
+            new_depth = _depth(_offsets([*axes, coded], rows), cells)
+            if column in wanted or len(coded.labels) * new_depth <= _OPTIONAL_GROWTH * depth:
+                axes.append(coded)
+                follows[column], depth = (coded, coded.labels), new_depth
+    if _size(axes) * depth > max_cells:
+        raise TooLarge(name, list(follows), rows, _size(axes) * depth)
+    axes.sort(key=lambda axis: np.count_nonzero(np.diff(axis.codes[:65536])))  # the slowest to change comes first
+    keys = {
+        column: Key(next((n for n, axis in enumerate(axes) if axis is leader), None), labels)
+        for column, (leader, labels) in follows.items()
+    }
+    shape = [len(axis.labels) for axis in axes]
+    offsets = _offsets(axes, rows)
+    if depth > 1:
+        offsets = offsets.astype(np.int64) * depth + occurrences(offsets)
+        shape.append(depth)
+    modes, cells = row_major(shape), math.prod(shape)
+    ascending = bool((offsets[1:] > offsets[:-1]).all())
+    present = None if cells == rows else HostTensor(place(np.broadcast_to(True, rows), offsets, cells), modes, name)
+    return Grid(rows, modes, keys, None if ascending and cells == rows else offsets, present, ascending)
+
+
+def place(column: np.ndarray, offsets: np.ndarray, cells: int) -> np.ndarray:
+    buffer = np.zeros(cells, column.dtype)
+    for block in blocks(len(offsets)):
+        buffer[offsets[block]] = column[block]
+    return buffer
+
+
+def occurrences(codes: np.ndarray) -> np.ndarray:
+    """For each entry, how many earlier ones equal it.
+
+    >>> occurrences(np.array([5, 3, 5, 5])).tolist()
+    [0, 0, 1, 2]
+    """
+    order = np.argsort(codes, kind="stable")
+    ordered, steps = codes[order], np.arange(len(codes))
+    starts = np.ones(len(codes), bool)
+    starts[1:] = ordered[1:] != ordered[:-1]
+    counts = np.empty(len(codes), np.int64)
+    counts[order] = steps - np.maximum.accumulate(steps * starts)
+    return counts
+
+
+def _size(axes: list[Coded]) -> int:
+    return math.prod(len(axis.labels) for axis in axes)
+
+
+def _offsets(axes: list[Coded], rows: int) -> np.ndarray:
+    offsets = np.zeros(rows, np.int32 if _size(axes) < 2**31 else np.int64)
+    for axis in axes:
+        offsets *= len(axis.labels)
+        np.add(offsets, axis.codes, out=offsets, casting="unsafe")
+    return offsets
+
+
+def _depth(offsets: np.ndarray, cells: int) -> int:
+    rows = len(offsets)
+    if cells >= rows and np.count_nonzero(place(np.broadcast_to(True, rows), offsets, cells)) == rows:
+        return 1
+    if cells > 4 * rows:
+        return int(occurrences(offsets).max()) + 1
+    return int(np.max(sum(np.bincount(offsets[b], minlength=cells) for b in blocks(rows, max(cells, 1 << 20)))))
+
+
+def _determined_by(axes: list[Coded], coded: Coded) -> tuple[Coded, Labels] | None:
+    for axis in axes:
+        if len(axis.labels) < len(coded.labels):
+            continue
+        table = np.zeros(len(axis.labels), coded.codes.dtype)
+        for part in (slice(0, 65536), slice(None)):  # most columns fail on the first few rows
+            table[axis.codes[part]] = coded.codes[part]
+            if not (table[axis.codes[part]] == coded.codes[part]).all():
+                break
+        else:
+            return axis, Labels(coded.labels.values.take(table))
+    return None

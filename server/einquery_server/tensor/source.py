@@ -1,0 +1,148 @@
+"""Relations that tensors are loaded from, read one column at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from einquery_server.database import Session, TableName, quote
+from einquery_server.tensor.host import Raw, one_array, storage_type, to_numbers
+
+_READ_WHOLE = 1 << 19  # up to this many rows, one query reads all the columns wanted
+_BATCH = 1 << 19
+
+
+class Source(Protocol):
+    name: str
+
+    @property
+    def rows(self) -> int: ...
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        """Columns declared to be keys. A hint, to be verified."""
+
+    def element_type(self, column: str) -> str | None:
+        """The narrower float type that a FLOAT column was uploaded as."""
+
+    def expect(self, columns: Sequence[str]) -> None:
+        """Say that these columns are about to be read."""
+
+    def pieces(self, column: str) -> Iterable[pa.Array]: ...
+
+
+class ArrowSource:
+    """Rows that DuckDB has already computed."""
+
+    dims: tuple[str, ...] = ()
+
+    def __init__(self, name: str, table: pa.Table) -> None:
+        self.name = name
+        self.rows = table.num_rows
+        self._table = table
+
+    def element_type(self, column: str) -> str | None:
+        return None
+
+    def expect(self, columns: Sequence[str]) -> None:
+        pass
+
+    def pieces(self, column: str) -> Iterable[pa.Array]:
+        return self._table[column].chunks or [pa.array([], self._table[column].type)]
+
+
+class TableSource:
+    """A stored table, at the session's snapshot. Every scan of it gives its rows in the same order."""
+
+    def __init__(self, session: Session, table: TableName) -> None:
+        self.name = table.name
+        self._session = session
+        self._table = table
+        self._read: dict[str, pa.ChunkedArray] = {}
+
+    @cached_property
+    def rows(self) -> int:
+        return int(self._session.cursor.execute(f"SELECT count(*) FROM {self._table.sql}").fetchall()[0][0])
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        meta = self._session.meta(self._table)
+        return meta.dims or meta.primary_key
+
+    def element_type(self, column: str) -> str | None:
+        return self._session.meta(self._table).element_types.get(column)
+
+    def expect(self, columns: Sequence[str]) -> None:
+        missing = [column for column in columns if column not in self._read]
+        if missing and self.rows <= _READ_WHOLE:
+            table = self._session.cursor.sql(self._select(missing)).to_arrow_table()
+            self._read.update(zip(missing, table.columns, strict=True))
+
+    def pieces(self, column: str) -> Iterator[pa.Array]:
+        self.expect([column])
+        if column in self._read:
+            yield one_array(self._read[column])
+            return
+        with self._session.cursor.sql(self._select([column])).to_arrow_reader(_BATCH) as reader:
+            for batch in reader:
+                self._session.context.check()
+                yield batch.column(0)
+
+    def _select(self, columns: Sequence[str]) -> str:
+        return f"SELECT {', '.join(map(quote, columns))} FROM {self._table.sql}"
+
+
+def read(source: Source, column: str) -> Raw:
+    """Read a column, holding no more than one piece of it twice."""
+    try:
+        return _read_numbers(source, column) or _read_codes(source, column)
+    except OverflowError:
+        return _read_codes(source, column)
+
+
+def _read_numbers(source: Source, column: str) -> Raw | None:
+    raw, start = None, 0
+    for piece in source.pieces(column):
+        if raw is None:
+            if (dtype := storage_type(piece.type)) is None:
+                return None
+            if len(piece) == source.rows:
+                return Raw(piece.type, *to_numbers(piece))
+            raw = Raw(piece.type, np.empty(source.rows, dtype))
+        span = slice(start, start + len(piece))
+        raw.data[span], valid = to_numbers(piece)
+        if valid is not None:
+            if raw.valid is None:
+                raw.valid = np.ones(source.rows, bool)
+            raw.valid[span] = valid
+        start = span.stop
+    return raw
+
+
+def _read_codes(source: Source, column: str) -> Raw:
+    codes = np.empty(source.rows, np.int32)
+    dictionaries, start, entries = [], 0, 0
+    for piece in source.pieces(column):
+        piece_codes, dictionary = encode(one_array(piece))
+        codes[start : start + len(piece)] = piece_codes + entries
+        dictionaries.append(dictionary)
+        start, entries = start + len(piece), entries + len(dictionary)
+    merged, dictionary = encode(pa.concat_arrays(dictionaries))
+    return Raw(dictionary.type, merged[codes], dictionary=dictionary)
+
+
+def encode(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
+    """Codes and their dictionary, in order of first appearance. Nested values, which Arrow cannot hash, repeat."""
+    if pa.types.is_nested(array.type):
+        return np.arange(len(array), dtype=np.int32), array
+    hashed = array.view(pa.int64() if array.type.bit_width == 64 else pa.int32()) if _is_float(array) else array
+    encoded = hashed.dictionary_encode(null_encoding="encode")
+    return encoded.indices.to_numpy(), encoded.dictionary.view(array.type)
+
+
+def _is_float(array: pa.Array) -> bool:
+    return bool(pa.types.is_float32(array.type) or pa.types.is_float64(array.type))

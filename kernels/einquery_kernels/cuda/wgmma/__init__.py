@@ -1,0 +1,1 @@
+"""Launch code for the kernels that use Hopper's warpgroup matrix instructions."""

@@ -1,0 +1,61 @@
+"""Attention in bfloat16 on Hopper's tensor cores."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from einquery_kernels.backend import Computed
+from einquery_kernels.cuda.device import Device, address
+from einquery_kernels.cuda.fold import Axis, Fold, offsets
+from einquery_kernels.cuda.memory import DeviceBuffer
+from einquery_kernels.cuda.wgmma.packing import MAX_TABLE, Packer, Packing
+from einquery_kernels.cuda.wgmma.variants import ARCH, ATTENTIONS, FLOAT_NAMES
+from einquery_kernels.layout import Mode, Strided, View, row_major
+
+_SCALES = (2.0**-100, 2.0**100)  # the kernel takes a row's maximum before it scales, and holds the scale as float32
+
+
+def attend(device: Device, q: View, k: View, v: View, scale: float, limits: np.ndarray | None) -> Computed | None:
+    """None if the kernel does not suit these shapes, or meets an infinity or NaN, which needs an exact kernel."""
+    (batches, queries, depth), (_, keys, columns) = q.shape, v.shape
+    width = min((width for width in ATTENTIONS if width >= max(depth, columns)), default=None)
+    if (
+        device.arch != ARCH
+        or width is None
+        or 0 in (batches, queries, depth, keys, columns)
+        or batches * max(queries, keys) > MAX_TABLE
+        or not _SCALES[0] < scale < _SCALES[1]
+        or any(view.dtype not in FLOAT_NAMES for view in (q, k, v))
+    ):
+        return None
+    seen = None if limits is None else device.upload(np.clip(limits, 0, keys).astype(np.int32))
+    packed = [_packed(device, view, width) for view in (q, k, v)]
+    shape = (batches, queries, columns)
+    out, flag = device.empty(math.prod(shape), np.float64), device.zeros(1, np.int32)
+    device.launch(
+        ATTENTIONS[width],
+        *(buffer.pointer if buffer else address(view) for buffer, view in zip(packed, (q, k, v), strict=True)),
+        *(seen.pointer if seen else 0, out.pointer, flag.pointer),
+        *(batches, queries, keys, columns, scale * math.log2(math.e)),
+    )
+    return None if device.download(flag)[0] else Computed(View(out, row_major(shape)), ATTENTIONS[width].name)
+
+
+def _packed(device: Device, view: View, width: int) -> DeviceBuffer | None:
+    """The view as compact bfloat16 rows of `width`, or None if it is that already."""
+    batch, row, column = axes = [Axis(mode.extent, _step(mode), 0, 0) for mode in view.modes]
+    wanted = (row.extent * width, width, 1)
+    is_compact = all(axis.extent == 1 or axis.a == step for axis, step in zip(axes, wanted, strict=True))
+    is_strided = all(isinstance(axis.a, int) for axis in axes)
+    is_bfloat16 = FLOAT_NAMES[view.dtype] == "bf16"
+    if is_bfloat16 and is_strided and is_compact and column.extent == width and address(view) % 16 == 0:
+        return None
+    packing = Packing(Fold((row,), (), (column,), (batch,)), "a", view.dtype, "bf16", width)
+    tables = device.table(packing, lambda: packing.tables(offsets((column,), "a")))
+    return Packer(device, packing, tables)(address(view))
+
+
+def _step(mode: Mode) -> int | Mode:
+    return int(mode.stride[0]) if isinstance(mode, Strided) and len(mode.stride) == 1 else mode

@@ -284,7 +284,7 @@ class StatementPlanner:
             worse = ours > max(10, 100 * saved)
         if worse:
             self.declined.append(
-                f"its inputs are so small or sparse that DuckDB should be faster (about {self._saved_seconds * 1e3:,.1f} ms "
-                f"against {self._kernel_seconds * 1e3:,.1f} ms)"
+                "its inputs are so small or sparse that DuckDB should be faster "
+                f"(about {self._saved_seconds * 1e3:,.1f} ms against {self._kernel_seconds * 1e3:,.1f} ms)"
             )
             raise Abandoned

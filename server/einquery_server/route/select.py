@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -24,7 +25,9 @@ from einquery_server.route.plan_statement import Abandoned, StatementPlanner
 from einquery_server.route.resources import Request, planned_bytes
 from einquery_server.route.statement_plan import Routed, StatementPlan
 
+logger = logging.getLogger(__name__)
 Params = list[Any] | dict[str, Any] | None
+PLANNER_FAULT = "einquery failed while routing it (see the server's log)"
 _STATEMENTS_KEPT = 1024
 
 
@@ -64,6 +67,11 @@ class Selects:
                 raise
         except RecursionError:
             request.stats.decline("it is nested too deeply to plan")
+        except (RequestError, MemoryError):
+            raise
+        except Exception as error:  # a fault of ours must not cost the user an answer that DuckDB can give
+            logger.exception("planning failed; DuckDB runs the statement")
+            request.stats.decline(f"{PLANNER_FAULT}: {type(error).__name__}")
         del request.stats.steps[mark:]
         if not (parsed.outline and "einsum" in parsed.outline.functions):
             return None

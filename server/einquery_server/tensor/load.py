@@ -23,8 +23,9 @@ class Role(IntEnum):
     """How a query uses a column. The greatest of its uses counts."""
 
     OTHER = 0  # filtered on, or passed through
-    VALUE = 1  # aggregated
-    KEY = 2  # joined or grouped on
+    SORT = 1  # ordered by
+    VALUE = 2  # aggregated, or computed with
+    KEY = 3  # joined or grouped on
 
 
 class Tensors:
@@ -81,6 +82,7 @@ class Tensors:
         roles = dict(columns) if every_key else {**columns, **dict.fromkeys(source.dims, Role.KEY)}
         candidates = sorted((name for name in roles if roles[name] != Role.VALUE), key=lambda name: -roles[name])
         keys = [name for name in candidates if roles[name] == Role.KEY]
+        asked = [name for name in candidates if roles[name] != Role.OTHER]
         source.expect(list(roles))
         coded: dict[str, Coded] = {}
         floats = set()
@@ -98,7 +100,7 @@ class Tensors:
                     coded[name] = code(raw)
             del raw
         grid = regular_grid(source.rows, {name: p for name in candidates if (p := self._patterns[name])})
-        enough = _has_own_axes(grid, keys) if every_key else grid.fully_keyed or grid.keys.keys() >= set(keys)
+        enough = _has_own_axes(grid, keys) if every_key else grid.fully_keyed or grid.keys.keys() >= set(asked)
         if not enough:
             optional = [name for name in candidates if name not in keys and name not in floats and not every_key]
             for name in keys + optional:

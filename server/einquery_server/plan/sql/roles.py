@@ -39,13 +39,15 @@ def _input_roles(relation: r.Relation, outputs: Roles) -> Roles:
 
     if isinstance(relation, r.Project):
         for output, role in zip(relation.outputs, outputs, strict=True):
-            use([output], Role.VALUE if role == Role.OTHER and output.args else role)
+            use([output], Role.VALUE if role < Role.KEY and output.args else role)
     elif isinstance(relation, r.Aggregate):
         use(relation.keys, Role.KEY)
     elif relation.inputs and not isinstance(relation, r.With):
         marked = isinstance(relation, r.Join) and relation.kind == "MARK"
         passed = len(relation.inputs[0].types) if marked else min(len(uses), len(outputs))
         uses[:passed] = outputs[:passed]
+    if isinstance(relation, r.Order):
+        use([key for key in relation.expressions if not key.type.is_float], Role.SORT)
     for expr in relation.expressions:
         if isinstance(expr, e.AggregateCall):
             use(expr.args, Role.VALUE)

@@ -14,7 +14,7 @@ from einquery_server.plan.declined import Declined
 from einquery_server.plan.sql import expressions as e
 from einquery_server.plan.sql import relations as r
 from einquery_server.plan.sql import unparse
-from einquery_server.plan.sql.types import SqlType
+from einquery_server.plan.sql.types import BIGINT, BOOLEAN, SqlType
 
 Json = dict[str, Any]
 
@@ -212,7 +212,7 @@ class _Reader:
             case "GET" if not inputs:
                 return _get(node)
             case "DUMMY_SCAN":
-                return r.Range((), (SqlType.named("BIGINT"),), range(1))
+                return r.Range((), (BIGINT,), range(1))
             case "CTE_REF" if node["cte_index"] in self._leaves:
                 leaf, types = self._leaves[node["cte_index"]], tuple(map(_type, node["chunk_types"]))
                 return r.Named((), types, leaf) if isinstance(leaf, str) else r.Input((), types, leaf)
@@ -247,6 +247,8 @@ class _Reader:
                 return r.Distinct(inputs, keys, _order((node.get("order_by") or {}).get("orders"), scope))
             case "LIMIT":
                 return _limit(inputs, node["limit_val"], node["offset_val"])
+        if kind in ("CTE_REF", "RECURSIVE_CTE"):
+            raise Declined("a recursive CTE runs in DuckDB; write each round as a statement of its own")
         raise Declined(f"its {kind.replace('_', ' ').lower()} runs in DuckDB; give the aggregate a CTE of its own")
 
 
@@ -280,7 +282,7 @@ def _condition(node: Json, inputs: tuple[r.Relation, ...]) -> e.Expr:
     if node["comparison"] == "INVALID":
         return _expression(node["left"], left + right)
     shifted = e.renumber(_expression(node["right"], right), lambda index: index + len(left))
-    return e.Form(SqlType.named("BOOLEAN"), (_expression(node["left"], left), shifted), _FORMS[node["comparison"]])
+    return e.Form(BOOLEAN, (_expression(node["left"], left), shifted), _FORMS[node["comparison"]])
 
 
 def _order(nodes: list[Json] | None, scope: tuple[SqlType, ...]) -> tuple[e.Ordering, ...]:
@@ -294,7 +296,7 @@ def _expression(node: Json, scope: tuple[SqlType, ...]) -> e.Expr:
     family, kind = node["expression_class"], node["type"]
     if family == "BOUND_CONSTANT":
         return _constant(node["value"])
-    sql_type = _expression_type(node["return_type"])
+    sql_type = BOOLEAN if family == "BOUND_CONJUNCTION" else _expression_type(node["return_type"])
     args = tuple(_expression(child, scope) for child in node.get("children") or ())
     if family == "BOUND_REF" and node["index"] < len(scope) and scope[node["index"]] == sql_type:
         return e.Ref(sql_type, (), node["index"], node.get("alias", ""))
@@ -305,6 +307,9 @@ def _expression(node: Json, scope: tuple[SqlType, ...]) -> e.Expr:
         return e.Form(sql_type, (_expression(node["child"], scope),), "UNNEST")
     if kind in _FORMS:
         return e.Form(sql_type, args, _FORMS[kind])
+    if kind == "COMPARE_BETWEEN" and all(node["function_data"].values()):
+        sides = (e.Form(BOOLEAN, (args[0], args[1]), ">="), e.Form(BOOLEAN, (args[0], args[2]), "<="))
+        return e.Form(BOOLEAN, sides, "AND")
     if kind == "OPERATOR_CAST":
         return e.Cast(sql_type, args, node["function_data"]["try_cast"])
     if family not in ("BOUND_FUNCTION", "BOUND_AGGREGATE", "BOUND_WINDOW"):

@@ -292,6 +292,8 @@ def _same(first: Any, second: Any) -> bool:
     while stack:
         a, b = stack.pop()
         if isinstance(a, dict) and isinstance(b, dict):
+            if a.get("type") == "EXPRESSION_LIST" and b.get("type") == "SUBQUERY":  # VALUES is printed in brackets
+                b = b["subquery"]["node"]["from_table"]
             stack += [(a.get(key), b.get(key)) for key in a.keys() | b.keys() if key not in _LOCATIONS]
         elif isinstance(a, list) and isinstance(b, list) and len(a) == len(b):
             stack += zip(a, b, strict=True)

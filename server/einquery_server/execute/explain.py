@@ -9,7 +9,7 @@ import tensor_layouts
 
 from einquery_kernels.formula import Formula, Op
 from einquery_kernels.layout import Mode, Strided
-from einquery_server.execute.program import Contract, Copy, Load, Map, Operand, Reduce, Step
+from einquery_server.execute.program import Contract, Copy, Gather, Load, Map, Operand, Reduce, Step, TopK
 
 
 def layout_text(modes: Sequence[Mode]) -> str:
@@ -51,7 +51,8 @@ def describe(step: Step, names: dict[Step, str]) -> dict[str, Any]:
         return {"op": "reduce", **details, "formula": f"{step.reduction} {_formula_text(step.formula)}", "over": over}
     if isinstance(step, Map):
         return {"op": "map", **details, "formula": _formula_text(step.formula)}
-    return {"op": "view" if isinstance(step, Copy) else type(step).__name__.lower(), **details}
+    ops = {Copy: "view", Gather: "view", TopK: "top_k"}
+    return {"op": ops.get(type(step), type(step).__name__.lower()), **details}
 
 
 def _operand_text(operand: Operand, names: dict[Step, str]) -> str:

@@ -97,6 +97,27 @@ class Contract(Step):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Attention(Step):
+    """Over (batch, i, d), (batch, j, d) and (batch, j, e). Row `i` sees the `j` under `limits[i]`."""
+
+    scale: float
+    limits: np.ndarray | None
+    precision: Precision
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TopK(Step):
+    """The positions of the best cells along its operand's last mode: as many as its own last extent."""
+
+    largest: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Gather(Step):
+    """The cells of its first operand at the positions, along the last mode, that its second operand holds."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Either(Step):
     """Its first operand, a whole step, unless the second, a scalar, is true: then the step that `plan_careful` gives.
 

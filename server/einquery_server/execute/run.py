@@ -12,10 +12,22 @@ from typing import Any
 import numpy as np
 
 from einquery_kernels.backend import Backend, Computed, Contraction, DeviceFailed, OutOfMemory
-from einquery_kernels.layout import Buffer, View
+from einquery_kernels.layout import Buffer, Tabled, View
 from einquery_server.execute.devices import Device, Devices
 from einquery_server.execute.explain import describe
-from einquery_server.execute.program import Contract, Copy, Either, Load, Map, Reduce, Step, in_order
+from einquery_server.execute.program import (
+    Attention,
+    Contract,
+    Copy,
+    Either,
+    Gather,
+    Load,
+    Map,
+    Reduce,
+    Step,
+    TopK,
+    in_order,
+)
 from einquery_server.stats import Stats, milliseconds_since
 
 logger = logging.getLogger(__name__)
@@ -118,6 +130,16 @@ def _launch(step: Step, views: list[View], backend: Backend) -> Computed:
             return backend.map(step.formula, views, step.dtype, step.row_modes)
         case Reduce():
             return backend.reduce(step.reduction, step.formula, views, len(step.shape))
+        case Attention():
+            return backend.attention(views[0], views[1], views[2], step.scale, step.limits, step.precision)
+        case TopK():
+            return backend.top_k(views[0], step.shape[-1], step.largest)
+        case Gather():
+            source, positions = views
+            offsets = source.modes[-1].offsets()[backend.download(positions)]
+            for number, mode in enumerate(source.modes[:-1]):
+                offsets += mode.offsets().reshape(-1, *[1] * (len(source.modes) - number - 1))
+            return backend.copy(View(source.buffer, (Tabled(offsets.ravel()),), source.offset), step.dtype)
         case Contract():
             a, b, *addend = views
             return backend.contract(

@@ -205,6 +205,8 @@ class _Reader:
         kind = node["type"].removeprefix("LOGICAL_")
         if kind == "MATERIALIZED_CTE":
             self._leaves[node["table_index"]] = f"__einquery_with_{node['table_index']}"
+        if kind == "EXPRESSION_GET":
+            raise Declined("it reads VALUES directly; put them in a CTE of their own")
         inputs = tuple(self.relation(child) for child in node.get("children") or ())
         scope = tuple(sql_type for child in inputs for sql_type in child.types)
         exprs = tuple(_expression(expr, scope) for expr in node.get("expressions") or ())

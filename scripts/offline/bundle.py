@@ -110,10 +110,13 @@ def pack_runtime(target: Path) -> None:
 
 
 def pack_kernels(arch: str, target: Path) -> None:
-    from einquery_kernels.cuda.build import build_all
+    from einquery_kernels.cuda.build import BuildError, build_all
 
     with tempfile.TemporaryDirectory() as scratch:
-        built = build_all(arch, Path(scratch))
+        try:
+            built = build_all(arch, Path(scratch))
+        except BuildError as error:
+            sys.exit(str(error))
         with tarfile.open(target, "w:gz", dereference=True) as archive:
             for path in sorted(built.iterdir()):
                 if path.name != RUNTIME:

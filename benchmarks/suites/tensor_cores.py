@@ -1,4 +1,4 @@
-"""16-bit, float32 and int8 products on tensor cores, with packing and splitting in the time."""
+"""16-bit, float32 and int8 products and attention on tensor cores, with packing and splitting in the time."""
 
 from __future__ import annotations
 
@@ -43,6 +43,9 @@ def run(bench: Bench) -> Iterator[Row]:
     for precision in ("float32", "bfloat16"):
         if bench.wants(work := f"float64 4096^3 at precision {precision}"):
             yield _lowered(card, work, precision)
+    for shape in ((1, 65536, 64), (16, 8192, 128)):
+        if bench.wants(work := "bfloat16 causal attention, {} heads of {} tokens of {}".format(*shape)):
+            yield _attention(card, work, shape)
 
 
 def _half(
@@ -101,3 +104,20 @@ def _race(card: Card, work: str, contraction: Contraction, peer: Callable[[], ob
     ours, theirs = card.race(lambda: card.backend.contract(contraction), peer, rounds=7, repeats=5)
     kernel = card.backend.contract(contraction).kernel
     return Row(work, operations / ours, "TFLOP/s", "cuBLAS", operations / theirs, note=kernel)
+
+
+def _attention(card: Card, work: str, shape: tuple[int, int, int]) -> Row:
+    (heads, tokens, width), torch = shape, card.torch
+    q, k, v = card.random((3, *shape), "bfloat16")
+    arguments = (card.view(q), card.view(k), card.view(v), width**-0.5, np.arange(tokens) + 1)
+    view, kernel = card.backend.attention(*arguments, "bfloat16")
+    rows, positions = torch.arange(0, tokens, 61, device="cuda"), torch.arange(tokens, device="cuda")
+    scores = (q[:, rows].double() @ k.double().mT * width**-0.5).masked_fill(positions > rows[:, None], -math.inf)
+    if not (error := card.error(card.tensor(view)[:, rows], scores.softmax(-1) @ v.double())) < 3e-3:
+        raise AssertionError(f"{work}: the error is {error:.2g}")
+    ours, theirs = card.race(
+        lambda: card.backend.attention(*arguments, "bfloat16"),
+        lambda: torch.nn.functional.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=True),
+    )
+    operations = 2e-12 * heads * tokens**2 * width
+    return Row(work, operations / ours, "TFLOP/s", "scaled_dot_product_attention", operations / theirs, note=kernel)

@@ -27,7 +27,7 @@ from einquery_kernels.cuda.wgmma.geometry import (
     Geometry,
 )
 from einquery_kernels.cute import hopper_ptx as hw
-from einquery_kernels.cute.wgmma_store import STAGING_BYTES, read_line, store_by_table, store_by_tma
+from einquery_kernels.cute.wgmma_store import STAGING_BYTES, read_line, round_to_pairs, store_by_table, store_by_tma
 
 _ELEMENTS = {"f16": cutlass.Float16, "bf16": cutlass.BFloat16, "s8": cutlass.Int8, "u8": cutlass.Uint8}
 _BOX = BOX_ROWS * BOX_BYTES
@@ -103,6 +103,7 @@ def make(**options: Any) -> Any:
             cluster=(g.cluster, 1, 1),
             smem=_SHARED_BYTES,
             min_blocks_per_mp=1,
+            use_pdl=True,
             stream=stream,
         )
 
@@ -134,14 +135,24 @@ def _product(
         hw.barrier_init(shared + _FULL + 8 * thread, 1)
         hw.barrier_init(shared + _EMPTY + 8 * thread, _MATH_WARPS * g.cluster)
         cute.arch.mbarrier_init_fence()
+    if thread == 32:
+        hw.ptx("prefetch.tensormap [$0]; prefetch.tensormap [$1];", a_address, b_address)
     _meet_cluster()
+    # The launch may overlap the end of the kernel before it, so nothing above this touches global memory.
+    cute.arch.griddepcontrol_wait()
+    cute.arch.griddepcontrol_launch_dependents()
     if warp >= _MATH_WARPS:
         cute.arch.setmaxregister_decrease(40)
         if warp == _MATH_WARPS:
             _load_tiles(config, shared, a_address, b_address, g)
     else:
         cute.arch.setmaxregister_increase(232)
-        _compute_tiles(config, shared, warp, out_address, g, result)
+        if cutlass.const_expr(config.arithmetic in ("split", "int8")):
+            _compute_for_tables(config, shared, warp, g, result)
+        elif g.store == STORE_TMA:
+            _compute_for_tma(config, shared, warp, g, out_address)
+        else:
+            _compute_for_tables(config, shared, warp, g, result)
     _meet_cluster()  # a block must outlive its peer's arrivals on its barriers
 
 
@@ -254,24 +265,30 @@ def _issue_step(config: Config, sums: Any, operands: Any, stage: Any, continues:
     warpgroup.commit_group()
 
 
+def _release(shared: Any, g: Geometry, stages: int, stage: Any, when: Any) -> None:
+    """Tell each loader in the cluster that this warp is done with the stage before `stage`."""
+    lane, previous = cute.arch.lane_idx(), hw.choose(stage == 0, Int32(stages - 1), stage - 1)
+    hw.barrier_arrive_at(shared + _EMPTY + 8 * previous, lane, (lane < g.cluster) & when)
+
+
 @cute.jit
-def _sum_steps(
-    config: cutlass.Constexpr, shared: Any, g: Geometry, sums: Any, operands: Any, count: Any, resumed: Any, ring: Any
+def _start_steps(
+    config: cutlass.Constexpr, shared: Any, g: Geometry, sums: Any, operands: Any, span: Any, resumed: Any, ring: Any
 ) -> Any:
-    """Multiply the next `count` stages into `sums[0]` from zero, and into `sums[1]` from zero unless `resumed`."""
-    lane = cute.arch.lane_idx()
+    """Multiply a span of steps, leaving the last in flight. Step 0 clears the sums, but for `sums[1]` if `resumed`."""
     stage, parity = ring
-    previous = stage
-    for step in cutlass.range(count, unroll=1):
+    for step in cutlass.range(span[0], span[1], unroll=1):
         hw.barrier_wait(shared + _FULL + 8 * stage, parity)
         _issue_step(config, sums, operands, stage, (step > 0, (step > 0) | resumed))
         warpgroup.wait_group(1)
-        hw.barrier_arrive_at(shared + _EMPTY + 8 * previous, lane, (lane < g.cluster) & (step > 0))
-        previous = stage
+        _release(shared, g, config.stages, stage, step > 0)
         stage, parity = _advance(config, stage, parity)
-    warpgroup.wait_group(0)
-    hw.barrier_arrive_at(shared + _EMPTY + 8 * previous, lane, lane < g.cluster)
     return stage, parity
+
+
+def _finish_steps(config: Config, shared: Any, g: Geometry, ring: Any) -> None:
+    warpgroup.wait_group(0)
+    _release(shared, g, config.stages, ring[0], True)
 
 
 def _lines(config: Config, g: Geometry, result: Result, tile: Tile, warp: Any) -> tuple[Any, Any, Any]:
@@ -290,9 +307,7 @@ def _lines(config: Config, g: Geometry, result: Result, tile: Tile, warp: Any) -
 
 
 @cute.jit
-def _compute_tiles(
-    config: cutlass.Constexpr, shared: Any, warp: Any, out_map: Any, g: Geometry, result: Result
-) -> None:
+def _compute_for_tables(config: cutlass.Constexpr, shared: Any, warp: Any, g: Geometry, result: Result) -> None:
     operands = _fragments(config, shared, warp // 4)
     staging = shared + _RING_BYTES + warp * STAGING_BYTES
     ring = (Int32(0), Int32(0))
@@ -305,26 +320,48 @@ def _compute_tiles(
             high, low = _accumulator(config), _accumulator(config)
             total.fill(0.0)
             for start in cutlass.range(tile.first, tile.last, g.steps_per_flush, unroll=1):
-                count = cutlass.min(g.steps_per_flush, tile.last - start)
-                ring = _sum_steps(config, shared, g, (high, low), operands, count, start > tile.first, ring)
+                span = (0, cutlass.min(g.steps_per_flush, tile.last - start))
+                ring = _start_steps(config, shared, g, (high, low), operands, span, start > tile.first, ring)
+                _finish_steps(config, shared, g, ring)
                 total.store(total.load() + high.load())
             total.store(total.load() + low.load() * 2.0**-LOW_SHIFT)
         else:
-            ring = _sum_steps(config, shared, g, (total,), operands, tile.last - tile.first, False, ring)
-        if cutlass.const_expr(config.arithmetic in ("split", "int8")):
-            _store_through_tables(config, total, staging, g, result, tile, warp)
-        elif g.store == STORE_TMA:
-            row = tile.row + warp * STORE_ROWS
-            store_by_tma(total, config.arithmetic, staging, out_map, g, row, tile.column, tile.batch)
-        else:
-            _store_through_tables(config, total, staging, g, result, tile, warp)
+            ring = _start_steps(config, shared, g, (total,), operands, (0, tile.last - tile.first), False, ring)
+            _finish_steps(config, shared, g, ring)
+        lines = _lines(config, g, result, tile, warp)
+        trusted = store_by_table(total, config.arithmetic, staging, result.out, *lines, g.store)
+        if cutlass.const_expr(config.arithmetic == "split"):
+            hw.store("global", result.ranges, Int32(1), when=~trusted)
+
+
+@cute.jit
+def _compute_for_tma(config: cutlass.Constexpr, shared: Any, warp: Any, g: Geometry, out_map: Any) -> None:
+    """A finished tile waits in registers as 16-bit pairs, and is written a box a step while the next one starts."""
+    operands = _fragments(config, shared, warp // 4)
+    staging = shared + _RING_BYTES + warp * STAGING_BYTES
+    boxes = config.tile_n // BOX_ROWS
+    pairs = cute.make_rmem_tensor(config.tile_n // 4, Int32)
+    ring = (Int32(0), Int32(0))
+    first_unit, stride = _units(g)
+    waiting = _locate(config, g, first_unit)
+    for unit in cutlass.range(first_unit, g.units, stride, unroll=1):
+        total = _accumulator(config)
+        ring = _start_steps(config, shared, g, (total,), operands, (0, 1), False, ring)
+        tile = _locate(config, g, unit)
+        for box in cutlass.range_constexpr(boxes):
+            span = (box + 1, g.steps if box == boxes - 1 else cutlass.min(box + 2, g.steps))
+            if unit != first_unit:
+                store_by_tma(pairs, box, staging, out_map, _box_position(g, waiting, warp, box))
+            ring = _start_steps(config, shared, g, (total,), operands, span, False, ring)
+        _finish_steps(config, shared, g, ring)
+        round_to_pairs(total, config.arithmetic, pairs)
+        waiting = tile
+    for box in cutlass.range_constexpr(boxes):
+        store_by_tma(pairs, box, staging, out_map, _box_position(g, waiting, warp, box))
     cute.arch.cp_async_bulk_wait_group(0, read=True)
 
 
-def _store_through_tables(
-    config: Config, total: Any, staging: Any, g: Geometry, result: Result, tile: Tile, warp: Any
-) -> None:
-    lines = _lines(config, g, result, tile, warp)
-    trusted = store_by_table(total, config.arithmetic, staging, result.out, *lines, g.store)
-    if config.arithmetic == "split":
-        hw.store("global", result.ranges, Int32(1), when=~trusted)
+def _box_position(g: Geometry, tile: Tile, warp: Any, box: int) -> tuple[Any, ...]:
+    ((m_inner, m_outer),) = _box_rows(tile.row + warp * STORE_ROWS, 1, g.m_boxes)
+    ((n_inner, n_outer),) = _box_rows(tile.column + box * BOX_ROWS, 1, g.n_boxes)
+    return n_inner, m_inner + warp * STORE_ROWS % BOX_ROWS, n_outer, m_outer, tile.batch

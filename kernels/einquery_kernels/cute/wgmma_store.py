@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Boolean, Float32, Float64, Int16, Int32, Int64, cute
 
-from einquery_kernels.cuda.wgmma.geometry import BOX_BYTES, BOX_ROWS, STORE_16, STORE_32, STORE_ROWS
+from einquery_kernels.cuda.wgmma.geometry import BOX_BYTES, STORE_16, STORE_32, STORE_ROWS
 from einquery_kernels.cute import hopper_ptx as hw
 from einquery_kernels.cute.wgmma_pack import scale_exponent
 
@@ -40,28 +40,26 @@ def read_line(offsets: Any, position: Any, ranges: Any = None, row: Any = None) 
     return Line(offset, hw.power_of_two(-scale_exponent(peak)), Float32(tiny) * _SAFE_SUM)
 
 
+def round_to_pairs(total: Any, element: str, pairs: Any) -> None:
+    for i in range(cute.size(pairs)):
+        pairs[i] = hw.pair(element, total[2 * i], total[2 * i + 1])
+
+
 @cute.jit
-def store_by_tma(
-    total: Any, element: cutlass.Constexpr, staging: Any, out_map: Any, g: Any, row: Any, column: Any, batch: Any
-) -> None:
-    """Round to 16 bits and hand boxes to TMA, which clips them and finishes while the next tile is computed."""
+def store_by_tma(pairs: Any, box: cutlass.Constexpr, staging: Any, out_map: Any, position: Any) -> None:
+    """Hand one box of rounded values to TMA, which clips it to the result."""
     lane = cute.arch.lane_idx()
-    m_inner = g.m_boxes * BOX_ROWS
-    for box in cutlass.range_constexpr(cute.size(total) // 32):
-        buffer = staging + box % 2 * (STAGING_BYTES // 2)
-        cute.arch.cp_async_bulk_wait_group(1, read=True)
-        cute.arch.sync_warp()
-        for quarter in cutlass.range_constexpr(4):
-            first = 32 * box + 8 * quarter
-            pairs = [hw.pair(element, total[first + i], total[first + i + 1]) for i in (0, 2, 4, 6)]
-            swizzled = (2 * quarter + lane // 16) ^ (lane % 8)
-            hw.store_matrices(buffer + lane % 16 * BOX_BYTES + swizzled * 16, pairs)
-        cute.arch.fence_proxy("async.shared", space="cta")
-        cute.arch.sync_warp()
-        n_box = column // BOX_ROWS + box
-        position = (n_box % g.n_boxes * BOX_ROWS, row % m_inner, n_box // g.n_boxes, row // m_inner, batch)
-        if lane == 0:
-            hw.store_box(out_map, position, buffer)
+    buffer = staging + box % 2 * (STAGING_BYTES // 2)
+    cute.arch.cp_async_bulk_wait_group(1, read=True)
+    cute.arch.sync_warp()
+    for quarter in cutlass.range_constexpr(4):
+        swizzled = (2 * quarter + lane // 16) ^ (lane % 8)
+        registers = [pairs[16 * box + 4 * quarter + i] for i in (0, 1, 2, 3)]
+        hw.store_matrices(buffer + lane % 16 * BOX_BYTES + swizzled * 16, registers)
+    cute.arch.fence_proxy("async.shared", space="cta")
+    cute.arch.sync_warp()
+    if lane == 0:
+        hw.store_box(out_map, position, buffer)
 
 
 @cute.jit

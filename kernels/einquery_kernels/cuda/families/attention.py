@@ -14,6 +14,7 @@ from einquery_kernels.cuda.blocks import ATTENTION_KEYS, ATTENTION_ROWS, ATTENTI
 from einquery_kernels.cuda.catalogue import Variant
 from einquery_kernels.cuda.device import Device, address
 from einquery_kernels.cuda.memory import DeviceBuffer
+from einquery_kernels.cuda.wgmma.attention import attend
 from einquery_kernels.cuda.words import PlanCache, Words, on_device
 from einquery_kernels.layout import Mode, View, row_major
 
@@ -34,6 +35,8 @@ class _Offsets:
 def attention(
     device: Device, q: View, k: View, v: View, scale: float, limits: np.ndarray | None, precision: Precision
 ) -> Computed:
+    if precision == "bfloat16" and (rounded := attend(device, q, k, v, scale, limits)):
+        return rounded
     (batches, rows, depth), (_, keys, width) = q.shape, v.shape
     shape = batches, rows, width
     out = device.empty(math.prod(shape), np.float64)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from einquery_kernels.formula import Op
-from einquery_server.execute.program import Contract, Either, Load, Map, Reduce, Step
+from einquery_server.execute.program import Attention, Contract, Either, Gather, Load, Map, Reduce, Step
 from einquery_server.plan.sql import expressions as e
 from einquery_server.plan.sql import relations as r
 
@@ -47,6 +47,11 @@ def in_duckdb(relation: r.Relation, inputs: Sequence[float], rows: float) -> flo
     return sum(inputs) * calls * 1.5e-9
 
 
+def ranking(rows: float, windowed: bool) -> float:
+    """DuckDB's time to pick the best rows."""
+    return rows * (5e-8 if windowed else 5e-9)
+
+
 def duckdb_threads(largest_table: int) -> float:
     return max(1, min(CORES, largest_table / _ROW_GROUP))
 
@@ -63,7 +68,10 @@ def handing_over(cells: int, columns: int) -> float:
 def _step(step: Step, rates: Rates) -> float:
     if isinstance(step, Load | Either):
         return 0
-    cells = math.prod(step.operands[0].shape)
+    cells = math.prod(step.shape if isinstance(step, Gather) else step.operands[0].shape)
+    if isinstance(step, Attention):
+        (batch, rows, features), (_, keys, outputs) = step.operands[0].shape, step.operands[2].shape
+        return rates.step + batch * rows * keys * ((features + outputs) * rates.multiply_add + 8 * rates.operation)
     if isinstance(step, Contract):
         a, b = step.operands[:2]
         extents = dict(zip((*step.a_indices, *step.b_indices), (*a.shape, *b.shape), strict=True))

@@ -12,6 +12,7 @@ from einquery_server.execute.program import Step
 from einquery_server.plan import terms
 from einquery_server.plan.declined import Declined
 from einquery_server.plan.sql.expressions import Expr
+from einquery_server.plan.sql.relations import Leaf, Relation
 from einquery_server.plan.sql.types import SqlType
 from einquery_server.plan.terms import TRUE, Axis, Position, Substitution, Term
 from einquery_server.tensor.grid import Labels
@@ -47,6 +48,7 @@ class Numeric:
     bounds: tuple[int, int] = (0, 0)  # of an exact type's values, unscaled
     origin: tuple[Expr, Mapping[int, Column]] | None = None  # how DuckDB could compute it, should it become a key
     name: str = ""
+    dictionary: Labels | None = None  # if set, the values are positions in it, and the column can only be output
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -118,3 +120,12 @@ class Frame:
     def masked(self, condition: Term, share: float) -> Frame:
         masks = tuple(dict.fromkeys([*self.masks, *terms.conjuncts(condition)]))
         return replace(self, masks=masks, density=self.density * share)
+
+
+@dataclass(frozen=True, eq=False)
+class Lowered(Leaf):
+    """Part of a block, as a frame."""
+
+    frame: Frame
+    original: Relation
+    pruned: bool = False  # it lacks rows that the operators above it would drop

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Protocol
 
 from einquery_server.plan import cost
 from einquery_server.plan.declined import Declined
-from einquery_server.plan.frame import Frame
+from einquery_server.plan.frame import Frame, Lowered
 from einquery_server.plan.planner import Planner
 from einquery_server.plan.rules.aggregate_rows import aggregate_rows, broadcast_windows, check_call
 from einquery_server.plan.rules.evaluate_expression import Evaluator
@@ -28,14 +28,6 @@ class Inputs(Protocol):
 
     def rows(self, relation: r.Relation) -> Frame:
         """Have DuckDB compute part of a block, and load that."""
-
-
-@dataclass(frozen=True, eq=False)
-class Lowered(r.Leaf):
-    """Part of a block, as a frame."""
-
-    frame: Frame
-    original: r.Relation
 
 
 def has_work(relation: r.Relation) -> bool:
@@ -79,6 +71,9 @@ class Lowering:
             self.duckdb_seconds += cost.in_duckdb(relation, [frame.rows for frame in frames], done.frame.rows)
             return done
         return _rebuilt(relation, dict(zip(children, lowered, strict=True)))
+
+    def save(self, seconds: float) -> None:
+        self.duckdb_seconds += seconds
 
     def _attempt(self, relation: r.Relation, rule: Callable[[], Frame]) -> Lowered | None:
         try:

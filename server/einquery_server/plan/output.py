@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from einquery import dense as wire
-from einquery_server.execute.program import BOOL, Step
+from einquery_server.execute.program import BOOL, INT64, Step
 from einquery_server.plan import steps, terms
 from einquery_server.plan.declined import Declined
 from einquery_server.plan.frame import Column, Frame, Labelled, RowOrder
@@ -51,7 +51,9 @@ class Output:
     def dense(self, arrays: Arrays) -> wire.Dense:
         """Raises Declined if a guard has tripped."""
         if any(arrays[guard] > 0 for guard in self._guards):
-            raise Declined("a cast or a variance is out of range on some rows, so DuckDB must say if that is an error")
+            raise Declined(
+                "some rows need DuckDB's judgement: a cast or a variance is out of range, or a top-k meets NULLs"
+            )
         shape = tuple(self._shape)
 
         def filled(source: Step | np.ndarray) -> np.ndarray:
@@ -91,6 +93,9 @@ class Output:
                 dictionary = planner.scratch.as_result(column.labels.values, column.type, planner.timezone)
                 return _Cells(terms.table_over(column.at, self._axes), None, dictionary)
         number = planner.numeric(column)
+        if number.dictionary is not None:
+            dictionary = planner.scratch.as_result(number.dictionary.values, number.type, planner.timezone)
+            return _Cells(self._values(number.value, INT64), None, dictionary)
         if number.is_wide and not isinstance(number.value, Read):
             raise Declined("integers past 2^53 can be multiplied and summed, but no more; cast them to DOUBLE")
         return _Cells(self._values(number.value, dtype or number.type.dtype), self._mask(number.valid))

@@ -7,18 +7,30 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from einquery_kernels.backend import Precision
+from einquery_kernels.backend import Precision, Reduction
+from einquery_server.execute.program import Step
 from einquery_server.plan import terms
 from einquery_server.plan.declined import Declined
 from einquery_server.plan.frame import Column, Labelled, Numeric
 from einquery_server.plan.scratch import Scratch
 from einquery_server.plan.sql import expressions as e
-from einquery_server.plan.terms import TRUE, Axis, Const, Position
+from einquery_server.plan.terms import TRUE, Axis, Const, Position, Read, Term
 from einquery_server.plan.views import host_cells, is_on_host
 from einquery_server.tensor.grid import Labels
 from einquery_server.tensor.host import from_numbers
 
 MAX_HOST_CELLS = 1 << 26  # the largest table of positions or labels that planning will make
+
+
+@dataclass(frozen=True)
+class Reduced:
+    """What a step is the sum or the maximum of, over the cells that pass the masks."""
+
+    reduction: Reduction
+    term: Term
+    masks: tuple[Term, ...]
+    kept: tuple[Axis, ...]  # the step's axes
+    over: tuple[Axis, ...]
 
 
 @dataclass
@@ -30,9 +42,15 @@ class Planner:
     max_cells: int  # of any one array
     evaluated: list[str] = field(default_factory=list)  # the expressions over cell values that DuckDB computed
 
+    reductions: dict[Step, Reduced] = field(default_factory=dict)  # for rules that look through several
+
     def require_room(self, cells: int, what: str, on_host: bool = False) -> None:
         if cells > (min(self.max_cells, MAX_HOST_CELLS) if on_host else self.max_cells):
             raise Declined(f"{what} would take a dense array of {cells:,} cells, which is more than memory allows")
+
+    def note(self, result: Term, reduction: Reduction, term: Term, masks: Sequence[Term], over: Sequence[Axis]) -> None:
+        if isinstance(result, Read) and result is not term and result.at == result.axes:
+            self.reductions[result.step] = Reduced(reduction, term, tuple(masks), result.axes, tuple(over))
 
     def numeric(self, column: Column) -> Numeric:
         """A column as kernels read it."""

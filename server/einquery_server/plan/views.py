@@ -38,6 +38,21 @@ def view(source: Read, axes: Sequence[Axis]) -> Operand:
     return Operand(source.step, full, offset, tuple(axis.name for axis in axes))
 
 
+def folded_view(source: Read, groups: Sequence[Sequence[Axis]]) -> Operand:
+    """An operand with one mode for each group of axes, whose positions count the group's cells in row-major order."""
+    flat = view(source, [axis for group in groups for axis in group])
+    modes, rest = [], list(flat.modes)
+    for group in groups:
+        own, rest = rest[: len(group)], rest[len(group) :]
+        strided = [mode for mode in reversed(own) if isinstance(mode, Strided)]
+        if len(strided) == len(own):
+            shape, stride = (sum((getattr(mode, part) for mode in strided), ()) for part in ("shape", "stride"))
+            modes.append(Strided(shape or (1,), stride or (0,)))
+        else:
+            modes.append(as_mode(np.ravel(sum(np.ix_(*(mode.offsets() for mode in own))))))
+    return Operand(flat.step, tuple(modes), flat.offset, tuple("*".join(a.name for a in group) for group in groups))
+
+
 def is_on_host(term: Term) -> bool:
     return isinstance(term, Read) and isinstance(term.step, Load)
 

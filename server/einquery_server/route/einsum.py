@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from einquery import dense as wire
-from einquery_server.database import Session, TableName, quote
+from einquery_server.database import Session, TableName, find, quote
 from einquery_server.errors import RequestError
 from einquery_server.execute.run import Program
 from einquery_server.plan.declined import Declined
@@ -46,7 +46,7 @@ def run_einsum(request: Request, einsum: EinsumRequest) -> wire.Dense:
     if einsum.beta and einsum.into is None:
         raise invalid("beta scales the table named by `into`, and there is none")
     names = [spec.table for spec in specs if isinstance(spec, TableOperand)] + [einsum.into or ""] * bool(einsum.beta)
-    tables = {name: _find(session, name) for name in names}
+    tables = {name: find(session, name).name for name in names}
     versions = tuple((table, None if session.view_sql(table) else session.version(table)) for table in tables.values())
     cacheable = all(isinstance(spec, TableOperand) for spec in specs) and all(v is not None for _, v in versions)
     key = (einsum.model_dump_json(), versions) if cacheable else None
@@ -193,13 +193,6 @@ def _types(session: Session, table: TableName) -> dict[str, SqlType]:
     except Unbound as error:
         raise invalid(f"einsum cannot read {table.name}: {error}") from None
     return dict(zip(bound.names, bound.types, strict=True))
-
-
-def _find(session: Session, name: str) -> TableName:
-    table = session.resolve((name,)) or session.resolve(tuple(name.split(".", 1)))
-    if table is None or table.schema.lower() == "_einquery" or table.catalog == "system":
-        raise RequestError("not_found", f"there is no table {name!r}", 404)
-    return table
 
 
 def _refusal(reason: Declined) -> RequestError:

@@ -12,9 +12,10 @@ import pyarrow as pa
 from einquery_server.database import quote
 from einquery_server.plan import cost
 from einquery_server.plan.declined import Declined
-from einquery_server.plan.frame import Frame
-from einquery_server.plan.lower import Lowered, Lowering, has_work
+from einquery_server.plan.frame import Frame, Lowered
+from einquery_server.plan.lower import Lowering, has_work
 from einquery_server.plan.output import Output
+from einquery_server.plan.rules.keep_best import keep_best, rank_limits
 from einquery_server.plan.rules.scan_grid import scan_grid
 from einquery_server.plan.sql import relations as r
 from einquery_server.plan.sql import unparse
@@ -41,6 +42,7 @@ class StatementPlanner:
         self._blocks = r.ancestry([root])
         self._readers = Counter(read for block in self._blocks for read in block.inputs)
         self._roles = find_roles(self._blocks)
+        self._rank_limits = rank_limits(self._blocks, self._readers)
         self._planner = request.planner()
         self._lowered: dict[r.Block, r.Relation | None] = {}  # None where DuckDB runs the block as it was written
         self._rows: dict[r.Block, pa.Table] = {}  # blocks that DuckDB has run
@@ -176,6 +178,8 @@ class StatementPlanner:
         reasons: list[str] = []
         lowering = Lowering(self._planner, self, reasons.append)
         lowered = lowering.lower(block.relation)
+        if not isinstance(lowered, Lowered):
+            lowered = keep_best(self._planner, lowered, self._rank_limits.get(block), lowering.save, reasons)
         self._duckdb_seconds[block] = lowering.duckdb_seconds
         if has_work(block.relation):
             for reason in reasons:
@@ -227,7 +231,9 @@ class StatementPlanner:
         def cut(relation: r.Relation) -> r.Relation:
             if not isinstance(relation, Lowered):
                 return replace(relation, inputs=tuple(map(cut, relation.inputs)))
-            if not (relation.frame.computed and (relation is lowered or has_work(relation.original))):
+            if not (
+                relation.frame.computed and (relation is lowered or relation.pruned or has_work(relation.original))
+            ):
                 return relation.original
             columns = names if relation is lowered else [unparse.column(n) for n in range(len(relation.types))]
             own.append(Part(f"{block.name}_{len(own)}", relation.types, Output(self._planner, relation.frame, columns)))

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from einquery_kernels.backend import Reduction
 from einquery_kernels.formula import Op
 from einquery_server.plan import steps, terms
 from einquery_server.plan.declined import Declined
@@ -28,6 +29,10 @@ AGGREGATES = {*_SUMS, *_SPREADS, *_PICKS, "count", "count_star", "count_if", "co
 
 def check_call(call: e.AggregateCall) -> None:
     """Decline what no data would make routable, before any is loaded."""
+    if call.name == "row_number":
+        raise Declined(
+            "row_number runs in DuckDB, unless it is the only window and is bounded, as by QUALIFY ... <= 10"
+        )
     if call.name not in AGGREGATES:
         raise Declined(f"{call.name} runs in DuckDB; kernels do SUM, AVG, COUNT, MIN, MAX, variance and deviation")
     if call.distinct and call.name not in ("min", "max"):
@@ -111,9 +116,11 @@ class _Groups:
         return narrow(Numeric(call.type, self._summer.count(masks), TRUE, (0, terms.cells(self._summed))))
 
     def _extreme(self, call: e.AggregateCall, number: Numeric, masks: Sequence[Term]) -> Numeric:
-        inner = all_of(mask for mask in masks if not set(mask.axes) <= set(self.kept))
+        inner = [mask for mask in masks if not set(mask.axes) <= set(self.kept)]
         identity = const(-np.inf if call.name == "max" else np.nan)
-        value = steps.reduce("max" if call.name == "max" else "min", select(inner, number.value, identity), self.kept)
+        reduction: Reduction = "max" if call.name == "max" else "min"
+        value = steps.reduce(reduction, select(all_of(inner), number.value, identity), self.kept)
+        self._planner.note(value, reduction, number.value, inner, self._summed)
         return Numeric(call.type, value, self._reached(masks), number.bounds)
 
     def _spread(self, call: e.AggregateCall, number: Numeric, masks: Sequence[Term]) -> Numeric:

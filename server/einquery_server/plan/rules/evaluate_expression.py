@@ -11,6 +11,7 @@ from einquery_server.plan.declined import Declined
 from einquery_server.plan.frame import Column, Frame, Labelled, Numeric
 from einquery_server.plan.planner import Planner, is_known
 from einquery_server.plan.rules import compute_numbers
+from einquery_server.plan.rules.fuse_attention import normalise_last
 from einquery_server.plan.sql import expressions as e
 from einquery_server.plan.sql.types import BOOLEAN
 from einquery_server.plan.terms import FALSE, TRUE, Term, all_of, apply, select
@@ -79,7 +80,8 @@ class Evaluator:
         if isinstance(expr, e.Cast):
             return compute_numbers.cast(args[0], expr, self.guard)
         if isinstance(expr, e.Call):
-            return compute_numbers.call(expr, args)
+            result = compute_numbers.call(expr, args)
+            return replace(result, value=normalise_last(self._planner, result.value) or result.value)
         assert isinstance(expr, e.Form)
         return _logic(expr.name, args)
 

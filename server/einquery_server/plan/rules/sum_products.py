@@ -20,6 +20,7 @@ from einquery_server.plan import steps, terms
 from einquery_server.plan.declined import Declined
 from einquery_server.plan.frame import EXACT_IN_FLOAT64
 from einquery_server.plan.planner import Planner
+from einquery_server.plan.rules.fuse_attention import attend, prefix_lengths
 from einquery_server.plan.rules.order_pairs import contract_all
 from einquery_server.plan.terms import FALSE, TRUE, Apply, Axis, Const, Read, Term, all_of, apply, const, is_op, select
 from einquery_server.plan.views import host_cells, is_on_host
@@ -64,18 +65,27 @@ class Summer:
         axes = terms.union(mask.axes for mask in inner)
         if not inner:
             return all_of(outer)
+        along = [axis for axis in axes if axis in self._summed]
+        if (
+            len(inner) == len(along) == 1
+            and not is_on_host(inner[0])
+            and (prefix := prefix_lengths(inner[0], along[0]))
+        ):
+            return all_of([*outer, _known(prefix[1] > 0, prefix[0])])
         if all(map(is_on_host, inner)) and (len(inner) == 1 or terms.cells(axes) <= _MASKS_ON_HOST):
             passes = reduce(np.logical_and, (host_cells(mask, axes) for mask in inner))
             found = np.asarray(passes.any(tuple(n for n, axis in enumerate(axes) if axis in self._summed)))
             own = [axis for axis in axes if axis in self._kept]
-            return all_of([*outer, TRUE if found.all() else terms.read_tensor(HostTensor.of(found), own)])
+            return all_of([*outer, _known(found, own)])
         return all_of([*outer, apply(Op.LT, FALSE, self.count(inner))])
 
     def sum(self, term: Term, masks: Sequence[Term]) -> Term:
         """The float64 sum over the cells that pass. Where none does, it may be anything."""
         _, inner = self._split(masks)
         if (key := (term, frozenset(inner))) not in self._sums:
-            self._sums[key] = self._float_sum(term, inner)
+            fused = attend(self._planner, term, inner, self._summed)
+            self._sums[key] = fused or self._float_sum(term, inner)
+            self._planner.note(self._sums[key], "sum", term, inner, self._summed)
         return self._sums[key]
 
     def exact_sum(self, term: Term, masks: Sequence[Term], magnitude: int) -> Term:
@@ -183,6 +193,10 @@ class Summer:
         parts = terms.conjuncts(all_of(masks))
         outer = [mask for mask in parts if set(mask.axes) <= set(self._kept)]
         return outer, [mask for mask in parts if mask not in outer]
+
+
+def _known(passes: np.ndarray, axes: Sequence[Axis]) -> Term:
+    return TRUE if passes.all() else terms.read_tensor(HostTensor.of(passes), axes)
 
 
 def _spans_join(term: Term) -> bool:

@@ -4,11 +4,15 @@ server, db, http                    on the CPU
 device, device_server, device_db    each test runs on the CPU, and again on cuda:0 under the `gpu` mark
 """
 
-import httpx
 import pytest
 
 import einquery
-from support.servers import clear, start
+from support.servers import clear, http_client, start
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run the soak and the fuzzing at full length")
+    parser.addoption("--soak-seconds", type=float, help="run the soak for this long")
 
 
 @pytest.fixture(scope="session")
@@ -40,7 +44,7 @@ def db(server):
 
 @pytest.fixture(scope="module")
 def http(server):
-    with httpx.Client(base_url=server.http_url, timeout=120, trust_env=False, verify=False) as client:
+    with http_client(server) as client:
         yield client
 
 

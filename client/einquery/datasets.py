@@ -162,7 +162,8 @@ class _Table:
             dims[str(dim)] = {"unlabelled": True} if unlabelled else _note(dataset.variables[dim]) | _order(labels)
         variables = {}
         for name, variable in self._variables.items():
-            role = {"coordinate": True} if name in dataset.coords else {"unnamed": True} if unnamed else {}
+            role: dict[str, Any] = {"unnamed": True} if unnamed else {}
+            role = {"coordinate": [str(dim) for dim in variable.dims]} if name in dataset.coords else role
             variables[str(name)] = _note(variable) | role
         extras = {}
         for name, coordinate in dataset.coords.items():

@@ -67,6 +67,8 @@ def infer(table: pa.Table, known_keys: Collection[str], known_values: Collection
         return []
     unsure = [n for n in names if n not in known_keys and n not in known_values and is_numeric(kinds[n])]
     values = [n for n in names if n not in known_keys and (n in known_values or (n in unsure and "(" in n))]
+    if not values and not unsure and names[-1] not in known_keys:  # booleans, text or dates, after their keys
+        values = names[-1:]
     unsure = [n for n in unsure if n not in values]
     inexact = [n for n in unsure if not pa.types.is_integer(kinds[n])]
     if not values and unsure:
@@ -82,9 +84,9 @@ def infer(table: pa.Table, known_keys: Collection[str], known_values: Collection
     while doubtful and _is_unique(table, [n for n in keys if n != doubtful[-1]]):
         last = doubtful.pop()
         if last not in inexact:
-            if _is_grid(table, keys):
+            if not known_keys and _is_grid(table, keys):  # an axis of extent 1
                 break
-            values = []
+            values = values if known_keys and set(keys) - {last, *doubtful} else []
         keys.remove(last)
     if not values or not _is_unique(table, keys):
         raise Error(

@@ -3,7 +3,7 @@
 An upload stores this as the table's attrs, under "xarray":
 
     attrs       the Dataset's attributes
-    variables   name -> {attrs, dtype}, for each value column; `coordinate` is set for those that are coordinates
+    variables   name -> {attrs, dtype}, for each value column; a coordinate has its own dims as `coordinate`
     dims        name -> {attrs, dtype}, with `order` unless the labels ascend, and `unlabelled` if there were none
     extras      name -> {attrs, dtype, dims, values}, for small coordinates that are not dimensions
 """
@@ -33,7 +33,7 @@ def unpack_labels(packed: str) -> pa.Array:
 
 
 def pack_attrs(attrs: Mapping[Any, Any]) -> dict[str, Any]:
-    """Attributes as strict JSON. NumPy values, NaN, bytes and tuples are tagged, so that they come back as they were."""
+    """Attributes as strict JSON. NumPy values, NaN, bytes and tuples are tagged, to come back as they were."""
     return {str(name): _pack(value) for name, value in attrs.items()}
 
 
@@ -111,14 +111,23 @@ class Origins:
         for name, values in found.values.items():
             note = self._variables.get(name, {})
             variables[name] = (dims, _restored(values, note), unpack_attrs(note.get("attrs", {})))
-        flagged = [name for name in variables if self._variables.get(name, {}).get("coordinate")]
+        flagged = [name for name in variables if "coordinate" in self._variables.get(name, {})]
         if len(flagged) < len(variables):
-            coords |= {name: variables.pop(name) for name in flagged}
+            for name in flagged:
+                coords[name] = _narrowed(xarray.Variable(*variables.pop(name)), self._variables[name]["coordinate"])
         dataset = xarray.Dataset(variables, coords, unpack_attrs(self._attrs))
         if as_dataset and not (flagged and len(variables) == 1):
             return dataset
         (name,) = variables
         return dataset[name].rename(None) if self._variables.get(name, {}).get("unnamed") else dataset[name]
+
+
+def _narrowed(repeated: xarray.Variable, dims: list[str]) -> xarray.Variable:
+    """A coordinate's column repeats it along the table's other dimensions. Undo that, if it still holds."""
+    others = {dim: 0 for dim in repeated.dims if dim not in dims}
+    if not repeated.size or not (narrow := repeated.isel(others)).broadcast_equals(repeated):
+        return repeated
+    return narrow.transpose(*dims, missing_dims="ignore")
 
 
 def _agreed(notes: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

@@ -88,7 +88,9 @@ def _as_array(data: Any) -> np.ndarray | None:
         return _from_tensors(column) if isinstance(column.type, pa.FixedShapeTensorType) else _from_column(column)
     if isinstance(data, list | tuple | int | float | complex | np.generic):
         return np.asarray(data)
-    tabular = hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__") or hasattr(data, "columns")
+    tabular = (
+        hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__") or hasattr(type(data), "columns")
+    )
     return np.asarray(data) if hasattr(data, "__array__") and not tabular else None
 
 
@@ -215,7 +217,7 @@ def _tensor_table(reader: pa.RecordBatchReader, dims: tuple[str, ...] | None) ->
     fields = list(reader.schema)
     tensors = [field for field in fields if isinstance(field.type, pa.FixedShapeTensorType)]
     others = [field for field in fields if not isinstance(field.type, pa.FixedShapeTensorType)]
-    samples = [_from_tensors(pa.array([], field.type)) for field in tensors]
+    samples = [_from_tensors(pa.nulls(0, field.type)) for field in tensors]
     shape, kind = samples[0].shape[1:], tensors[0].type
     if any(sample.shape[1:] != shape for sample in samples):
         raise Error("the tensor columns differ in shape; upload them as separate tables")

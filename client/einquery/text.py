@@ -28,12 +28,27 @@ def is_numeric(kind: pa.DataType) -> bool:
 def as_text(column: pa.Array) -> pa.Array:
     """Each value as `CAST(value AS VARCHAR)` gives it. NULL stays NULL."""
     kind = column.type
-    if is_text(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind) or pa.types.is_null(kind):
+    whole = pa.types.is_integer(kind) or (pa.types.is_decimal(kind) and not kind.scale)
+    if whole or is_text(kind) or pa.types.is_boolean(kind) or pa.types.is_null(kind):
         return column.cast(_TEXT)
+    import duckdb
+
+    for retry in (True, False):
+        try:
+            return _cast_in_duckdb(column)
+        except duckdb.Error as error:
+            # An internal error, as from the least HUGEINT inside a list, spoils the instance for every thread.
+            _scratch.cache_clear()
+            if not (retry and isinstance(error, duckdb.FatalException)):
+                break
+    return pa.array([None if value is None else str(value) for value in column.to_pylist()], _TEXT)
+
+
+def _cast_in_duckdb(column: pa.Array) -> pa.Array:
     with _scratch().cursor() as cursor:
-        if pa.types.is_nested(kind) or getattr(kind, "tz", None):
-            zone = getattr(kind, "tz", None) or "UTC"
-            cursor.execute("SET TimeZone = '{}'".format(zone.replace("'", "''")))
+        zone = getattr(column.type, "tz", None)
+        if zone or pa.types.is_nested(column.type):
+            cursor.execute("SET TimeZone = '{}'".format((zone or "UTC").replace("'", "''")))
         texts = cursor.from_arrow(pa.table({"c": column})).project("CAST(c AS VARCHAR)").to_arrow_table()
     return texts.column(0).cast(_TEXT).combine_chunks()
 

@@ -30,10 +30,8 @@ REPLY = b"einquery:reply"
 COMMIT = b"einquery:commit"
 SHARE = b"\0einquery:share:"
 
-_DTYPES = {
-    dtype.name: dtype
-    for dtype in (*map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]), BFLOAT16)
-}
+_TYPE_CODES = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
+_DTYPES = {dtype.name: dtype for dtype in (*map(np.dtype, _TYPE_CODES), BFLOAT16)}
 
 Manifest = dict[str, Any]
 

@@ -3,10 +3,15 @@
 import os
 import time
 
+import httpx
+
 import einquery
 from einquery_server.database import quote
 from einquery_server.serve import Server
 from einquery_server.settings import Settings
+
+ARROW = "application/vnd.apache.arrow.stream"
+ENDLESS = "SELECT sum(hash(range)) FROM range(1_000_000_000_000_000)"
 
 _OBJECTS = """
     SELECT 'VIEW', schema_name, view_name FROM duckdb_views() WHERE NOT internal
@@ -52,3 +57,33 @@ def eventually(condition, seconds=10):
     while not condition():
         assert time.monotonic() < deadline, f"still false after {seconds} s"
         time.sleep(0.01)
+
+
+def http_client(server, token=None, **options):
+    headers = {} if token is None else {"Authorization": f"Bearer {token}"}
+    options = {"timeout": 120, "trust_env": False, "verify": False} | options
+    return httpx.Client(base_url=server.http_url, headers=headers, **options)
+
+
+def query(http, sql, params=None, **options):
+    return http.post("/v1/query", json={"sql": sql, "params": params, "options": options})
+
+
+def rows(http, sql, params=None, **options):
+    response = query(http, sql, params, **options)
+    assert response.status_code == 200, response.text
+    return response.json()["rows"]
+
+
+def refusal(response, status):
+    """The message of an error response, which must have this status and the documented shape."""
+    assert response.status_code == status, response.text
+    assert list(response.json()) == ["error"]
+    error = response.json()["error"]
+    assert sorted(error) == ["code", "message"]
+    assert "Traceback" not in error["message"]
+    return error["message"]
+
+
+def is_idle(server):
+    return server.service.gate.running == server.service.gate.queued == 0

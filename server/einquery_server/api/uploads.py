@@ -53,7 +53,23 @@ class Meter:
                     self.add(max(batch.nbytes, batch.num_rows * batch.num_columns))  # NULLs and runs take no bytes
                     yield batch
 
+        with parsing(what):
+            _check_names(schema)
         return pa.RecordBatchReader.from_batches(schema, counted())
+
+
+def _check_names(schema: pa.Schema) -> None:
+    """Arrow's readers take any bytes for a name or a time zone; they fail only when Python first decodes them."""
+    fields = list(schema)
+    while fields:
+        field = fields.pop()
+        kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
+        kind = getattr(kind, "storage_type", kind)
+        try:
+            _ = field.name, getattr(kind, "tz", None)
+        except UnicodeDecodeError as error:
+            raise ValueError(f"the name {error.object[:50]!r} is not UTF-8") from None
+        fields += map(kind.field, range(kind.num_fields))
 
 
 def check_ipc(stream: pa.Buffer, settings: Settings) -> None:
@@ -109,6 +125,7 @@ def receive_dense(parcel: wire.Parcel, arriving: Iterator[pa.RecordBatch]) -> De
         segments = parcel.allocate()
         wire.fill(segments, arriving)
         dense = parcel.unpack(segments)
+        _check_names(dense.schema)
         axes = [column.axis for column in dense.columns if isinstance(column, Labels)]
         if sorted(axes) != list(range(len(dense.shape))) or len(axes) == len(dense.columns):
             raise ValueError("it needs one key column for each axis, and at least one value column")

@@ -7,6 +7,7 @@ with the parameters last bound to it, so a client that vanishes leaks nothing.
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -107,7 +108,7 @@ def _handle(sql: str, parameters: pa.Table) -> bytes:
     return bytes(sink.getvalue())
 
 
-def _statement(name: str, command: Any) -> tuple[str, list[list[Any]]]:
+def _statement(name: str, command: Any) -> tuple[str, list[Any]]:
     """A command's SQL, and the rows of parameters that are bound to it."""
     if hasattr(command, "query"):
         return command.query, []
@@ -116,11 +117,16 @@ def _statement(name: str, command: Any) -> tuple[str, list[list[Any]]]:
     with uploads.parsing("the prepared statement's handle"):
         bound = pa.ipc.open_stream(command.prepared_statement_handle).read_all()
         bound.validate(full=True)
-        return (bound.schema.metadata or {}).get(b"sql", b"").decode(), _parameter_rows(bound)
+        sql = (bound.schema.metadata or {}).get(b"sql", b"").decode()
+        return sql, _parameter_rows(sql, bound)
 
 
-def _parameter_rows(batch: pa.Table | pa.RecordBatch) -> list[list[Any]]:
+def _parameter_rows(sql: str, batch: pa.Table | pa.RecordBatch) -> list[Any]:
+    """Columns bind by position, unless each is named for a `$name` in the statement."""
+    names = {name.lower() for name in re.findall(r"\$([^\W\d]\w*)", sql)}
     try:
+        if names and {name.lower() for name in batch.schema.names} <= names:
+            return list(batch.to_pylist())
         return [list(row) for row in zip(*(column.to_pylist() for column in batch.columns), strict=True)]
     except (ValueError, OverflowError, pa.ArrowException) as error:
         raise RequestError("invalid_request", f"cannot read the parameters: {error}") from None
@@ -154,7 +160,7 @@ def _update_each(call: Call, sql: str, reader: Any) -> int:
         if not incoming.schema.names:
             return _update(call, job, sql)
         batches = uploads.Meter(call.service.settings).rows(incoming.schema, incoming, "the parameters")
-        each = (row for batch in batches for row in _parameter_rows(batch))
+        each = (row for batch in batches for row in _parameter_rows(sql, batch))
         return call.service.engine.execute_many(sql, each, job.context)
 
 
@@ -164,7 +170,8 @@ def _ingest(call: Call, command: Any, reader: Any) -> int:
         raise messages.unsupported("A temporary table, which would last only this call,")
     wanted = command.table_definition_options
     mode, may_create = _IF_EXISTS.get(wanted.if_exists, "create"), wanted.if_not_exist == _CREATE_IF_MISSING
-    name = tuple(filter(None, (command.catalog, command.schema or (command.catalog and "main")))) + (command.table,)
+    place = (command.catalog, command.schema or "main") if command.catalog else (command.schema or "main",)
+    name = (*place, command.table)
     engine, job = call.service.engine, call.start()
     with Incoming(call, job, reader, needs_commit=False) as incoming:
         data = uploads.Meter(call.service.settings).rows(incoming.schema, incoming, "the rows")

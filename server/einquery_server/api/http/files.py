@@ -114,7 +114,9 @@ def read(file: IO[bytes], kind: str, dims: list[str] | None, settings: Settings)
         elif kind == "parquet":
             reader = _parquet(file, settings)
         else:
-            reader = pyarrow.csv.open_csv(file, parse_options=pyarrow.csv.ParseOptions("\t" if kind == "tsv" else ","))
+            parse = pyarrow.csv.ParseOptions(delimiter="\t" if kind == "tsv" else ",")
+            convert = pyarrow.csv.ConvertOptions(null_values=[""], strings_can_be_null=True)
+            reader = pyarrow.csv.open_csv(file, parse_options=parse, convert_options=convert)
         return Meter(settings).rows(reader.schema, reader, what)
 
 

@@ -1,0 +1,66 @@
+"""Starting and stopping."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import duckdb
+import pyarrow as pa
+import pytest
+from pyarrow import flight
+
+import einquery
+from einquery_server.serve import StartError
+from einquery_server.settings import Settings
+from support.servers import ENDLESS, start
+
+
+def test_settings_come_from_the_environment(monkeypatch):
+    for name, value in {"DEVICE_MEMORY": "40GB", "READ_DIRS": "a, b", "TOKEN": "", "FLIGHT_PORT": "9"}.items():
+        monkeypatch.setenv(f"EINQUERY_{name}", value)
+    read = Settings(flight_port=10)
+    assert (read.device_memory, read.token, read.flight_port) == (40 * 10**9, None, 10)
+    assert [folder.name for folder in read.read_dirs] == ["a", "b"]
+
+
+@pytest.mark.parametrize("setting", ["port", "flight_port"])
+def test_a_port_in_use_is_named(setting):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with pytest.raises(StartError, match=f"port {port} .*--{setting.replace('_', '-')}.*in use"):
+            start(**{setting: port})
+
+
+def test_a_device_or_certificate_that_cannot_be_used_is_an_error(tmp_path):
+    with pytest.raises(StartError, match="cuda:99"):
+        start(device="cuda:99")
+    with pytest.raises(StartError, match=r"missing\.pem"):
+        start(tls_cert=tmp_path / "missing.pem", tls_key=tmp_path / "missing.pem")
+
+
+def test_sigterm_ends_the_process_despite_an_endless_query_and_a_stalled_upload(tmp_path):
+    database = tmp_path / "kept.duckdb"
+    flags = ["--database", str(database), "--port", "0", "--flight-port", "0", "--device", "cpu", "--drain-s", "0.1"]
+    command = [sys.executable, "-m", "einquery_server", "serve", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as process, ThreadPoolExecutor() as pool:
+        try:
+            url = next(line["flight"] for line in map(json.loads, process.stderr) if line["message"] == "serving")
+            db, client = einquery.connect(url), flight.connect(url)
+            endless = pool.submit(db.sql, ENDLESS)
+            writer, _ = client.do_put(flight.FlightDescriptor.for_path("half"), pa.schema([("n", pa.int64())]))
+            writer.write_table(pa.table({"n": [1]}))
+            db.sql("CREATE TABLE kept AS SELECT 7")
+            process.send_signal(signal.SIGTERM)
+            assert process.wait(20) == 0
+        finally:
+            process.kill()
+        assert endless.exception().status == 503
+        lines = [json.loads(line) for line in process.stderr]
+    assert lines[-1]["message"] == "stopped"
+    logged = next(line for line in lines if line.get("operation") == "query")
+    assert (logged["protocol"], logged["status"], len(logged["request_id"])) == ("flight", 200, 16)
+    with duckdb.connect(database) as reopened:
+        assert reopened.sql("SHOW TABLES").fetchall() == [("kept",)]

@@ -12,7 +12,7 @@ endif
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo gpu)
 extras = $(addprefix $(VENV)/.has-,base $(1) $(GPU))
 
-.PHONY: help demo serve test lint bench dev
+.PHONY: soak fuzz load help demo serve test lint bench dev
 .NOTPARALLEL:
 
 help:
@@ -28,6 +28,15 @@ dev: $(call extras,dev) $(VENV)/.tried-compiler ## Only install the development 
 
 test: dev ## Run the tests
 	$(BIN)/python -m pytest $(ARGS)
+
+soak: dev ## Run 32 mixed clients for five minutes on the CPU, and two on a GPU
+	$(BIN)/python -m pytest tests/api/test_soak.py --full -s $(ARGS)
+
+fuzz: dev ## Send Schemathesis's requests, random equations and damaged uploads
+	$(BIN)/python -m pytest tests/api/test_fuzz.py --full $(ARGS)
+
+load: ## Measure queries a second, cancellation, and /healthz under load
+	@$(MAKE) --no-print-directory bench ARGS="serving $(ARGS)"
 
 lint: dev ## Check style, types and import layers
 	$(BIN)/ruff check .

@@ -102,6 +102,7 @@ class MemoryWatch:
             self.peak_mb = max(self.peak_mb, self._resident_mb())
         if self.capped:
             self._server.process.kill()
+            self._server.process.wait()
 
     def _resident_mb(self) -> float:
         lines = self._status.read_text().splitlines()

@@ -1,6 +1,7 @@
 """Every case of tests/cases under route=auto, at its own size and with 100x the rows, beside plain DuckDB.
 
 A warm request over HTTP, with its Arrow result read, may take 1.2 times DuckDB's time in process, plus 10 ms.
+Cold is the first request after the tables were made, on a server that has run the earlier cases.
 To grow a case, the first two extents of each `range(...), range(...)` list are multiplied by 10, and a lone one
 by 100. Its joins then grow up to 1,000 times, so each side has a cap on time and on memory.
 """
@@ -29,6 +30,11 @@ CASES = Path(__file__).parents[2] / "tests" / "cases"
 CAP_S = 10
 CAP_MB = 6000
 RANGE = r"range\((?:(\d+), )?(\d+)\)( \w+\(\w+\))"
+CREATED = """
+    SELECT 'VIEW', view_name FROM duckdb_views() WHERE NOT internal AND schema_name = 'main'
+    UNION ALL SELECT 'TABLE', table_name FROM duckdb_tables() WHERE schema_name = 'main'
+    UNION ALL SELECT 'MACRO', function_name FROM duckdb_functions() WHERE NOT internal
+"""
 
 
 class Capped(Exception):
@@ -44,13 +50,15 @@ class Timing:
 
 def run(bench: Bench) -> Iterator[Row]:
     for scale in (1,) if bench.quick else (1, 100):
-        rows = []
-        for path in sorted(CASES.glob("*/*.sql")):
-            work = f"x{scale} {path.parent.name}/{path.stem}"
-            if bench.wants(work):
-                setup, query = path.read_text().split("\n-- query\n")
-                rows.append(_compare(bench, work, grown(setup) if scale > 1 else setup, query))
-                yield rows[-1]
+        named = ((f"x{scale} {path.parent.name}/{path.stem}", path) for path in sorted(CASES.glob("*/*.sql")))
+        pending, rows = [(work, path) for work, path in named if bench.wants(work)], []
+        while pending:
+            with local_server("--device", bench.device) as server:
+                while pending and server.process.poll() is None:  # one that hits the cap on memory is killed
+                    work, path = pending.pop(0)
+                    setup, query = path.read_text().split("\n-- query\n")
+                    rows.append(_compare(server, work, grown(setup) if scale > 1 else setup, query))
+                    yield rows[-1]
         if ratios := [row.ratio for row in rows if row.ratio]:
             met = sum(not row.under_floor for row in rows)
             note = f"{met} of {len(rows)} within the allowance; the least ratio is {min(ratios):.2f}"
@@ -72,7 +80,7 @@ def grown(setup: str) -> str:
     return re.sub(rf"{RANGE}(?:,\s+{RANGE})*", grow_list, setup)
 
 
-def _compare(bench: Bench, work: str, setup: str, query: str) -> Row:
+def _compare(server: LocalServer, work: str, setup: str, query: str) -> Row:
     peer = "1.2 x DuckDB + 10 ms"
     theirs, their_failure = None, ""
     try:
@@ -80,8 +88,7 @@ def _compare(bench: Bench, work: str, setup: str, query: str) -> Row:
     except (Capped, duckdb.Error) as error:
         their_failure = f"DuckDB: {str(error).splitlines()[0]}"
     try:
-        with local_server("--device", bench.device) as server:  # a new one, so that cold is cold
-            ours = _on_server(server, setup, query)
+        ours = _on_server(server, setup, query)
     except (Capped, Refused) as error:
         note = "; ".join(filter(None, [f"einquery: {str(error).splitlines()[0]}", their_failure]))
         return Row(work, None, "ms", peer, floor=1 if theirs else None, note=note)
@@ -127,6 +134,8 @@ def _on_server(server: LocalServer, setup: str, query: str) -> Timing:
     client = Http(server)
     with MemoryWatch(server, CAP_MB, every_s=0.05) as memory:
         try:
+            for kind, name in client.query_json(CREATED)["rows"]:
+                client.query(f'DROP {kind} "{name}"')
             for statement in duckdb.extract_statements(setup):
                 client.query(statement.query, timeout_s=CAP_S)
             return _time(lambda: client.query(query, timeout_s=CAP_S))

@@ -7,6 +7,15 @@ const LONGEST_CELL = 2000;
 
 export const isNumeric = (column) => /^(U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?|FLOAT|DOUBLE|DECIMAL\(.*\))$/.test(column.type);
 
+/** A FLOAT arrives widened to a double. This is the shortest number that reads back as the same FLOAT. */
+function shortestFloat(value) {
+  for (let digits = 1; digits <= 9; digits++) {
+    const short = Number(value.toPrecision(digits));
+    if (Math.fround(short) === value) return short;
+  }
+  return value;
+}
+
 export function gridView({ columns, rows }) {
   if (!columns.length) return [empty("Done. The statement has no result.")];
   const classes = columns.map((column) => (isNumeric(column) ? "number" : ""));
@@ -15,7 +24,7 @@ export function gridView({ columns, rows }) {
   const pager = html("div", { class: "bar actions", hidden: rows.length <= PAGE });
 
   function cell(value, c) {
-    const text = asText(value);
+    const text = asText(columns[c].type === "FLOAT" && typeof value === "number" ? shortestFloat(value) : value);
     const shown = text.length > LONGEST_CELL ? `${text.slice(0, LONGEST_CELL)}… (${count(text.length)} characters)` : text;
     return html("td", { class: value === null ? `${classes[c]} null` : classes[c] }, shown);
   }

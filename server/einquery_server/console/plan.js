@@ -15,7 +15,7 @@ export function planView({ steps, declined }) {
       html("td", {}, chip(device)),
       html("td", { class: "number" }, timed ? duration(ms) : ""),
       html("td", {}, timed ? meter(device, longest ? ms / longest : 0) : null),
-      html("td", {}, html("dl", {}, Object.entries(details).flatMap(detail))),
+      html("td", {}, html("dl", {}, Object.entries(details).map(detail))),
     );
   });
   const headings = ["Step", "Device", "Time", "", "Details"].map((text) => html("th", { class: text === "Time" && "number" }, text));
@@ -27,9 +27,14 @@ export function planView({ steps, declined }) {
 }
 
 function detail([name, value]) {
-  if (value === null) return [];
-  const text = Array.isArray(value) ? value.map(asText).join("\n") : asText(value);
-  return [html("dt", {}, name), html("dd", {}, html("code", {}, text))];
+  if (value === null || value === false) return null;
+  return html("div", {}, html("dt", {}, name), value === true ? null : html("dd", {}, html("code", {}, detailText(value))));
+}
+
+function detailText(value) {
+  if (Array.isArray(value)) return value.map(asText).join(value.every(Number.isInteger) ? " × " : ", ");
+  if (typeof value !== "object") return String(value);
+  return Object.entries(value).filter(([, part]) => part !== "").map(([key, part]) => `${key}(${asText(part)})`).join(" ");
 }
 
 /** The devices whose kernels computed something. */

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -129,6 +130,7 @@ def serve(settings: Settings) -> None:
     # A thread that computes in Python keeps the interpreter this long. The default, 5 ms, starves the event loop.
     sys.setswitchinterval(0.001)
     server = Server(settings)
+    gc.freeze()  # or each full collection would stop every thread while it walked the imported modules
     stopping, hurry = threading.Event(), threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: (hurry if stopping.is_set() else stopping).set())

@@ -165,7 +165,7 @@ def parquet(table):
         (ipc(pa.table({"n": np.zeros(30_000)}), pa.ipc.new_file, "lz4"), {}, "--max-dense-bytes"),
         (ipc(pa.table({"n": pa.Array.from_buffers(pa.null(), 10**9, [None])})), {}, "--max-upload-bytes"),
         (parquet(ZEROS), {}, "--max-upload-bytes"),
-        (npy(np.zeros(1)).replace(b"(1,), }" + b" " * 12, b"(1000000000000,), }"), {}, "--max-dense-bytes"),
+        (npy(np.zeros(0)).replace(b"(0,), }" + b" " * 14, b"(0, 1000000000000), }"), {}, "--max-dense-bytes"),
     ],
     ids=["declared", "chunked", "gzip", "zstd", "one batch", "nulls", "Parquet", "npy header"],
 )

@@ -43,9 +43,17 @@ FILES = {
 
 @pytest.mark.parametrize("kind", FILES)
 def test_each_format_gives_the_same_table(http, kind):
-    assert put(http, "t", *FILES[kind], dims="i").json() == {"name": "t", "rows": 3}
+    assert put(http, "t", *FILES[kind], dims="i").json() == {"name": "t", "rows": 3, "notes": []}
     assert rows(http, "FROM t") == ROWS
     assert http.get("/v1/tables/t").json()["dims"] == ["i"]
+
+
+def test_csv_as_people_save_it_with_options_for_what_is_unclear(http):
+    body = "Prices\r\n\r\nday;café\r\n01/02/2020;1,5\r\n03/04/2020;-\r\n".encode("cp1252")
+    assert "date_order=" in refusal(put(http, "t", body, "text/csv; charset=windows-1252", null="-"), 400)
+    reply = put(http, "t", body, "text/csv; charset=windows-1252", date_order="dmy", null=["-", "?"]).json()
+    assert "Prices" in " ".join(reply["notes"])
+    assert rows(http, "SELECT day, café FROM t") == [["2020-02-01", 1.5], ["2020-04-03", None]]
 
 
 def test_gzip_is_undone(http):
@@ -82,9 +90,14 @@ def test_modes(http):
         (ipc(TABLE)[:-8], ARROW, {}, 400, "cut off"),
         (ipc(TABLE)[:-30], ARROW, {}, 400, "Arrow"),
         (ipc(TABLE), ARROW, {"dims": "nope"}, 400, "nope"),
+        (ipc(TABLE), ARROW, {"dim": "i"}, 400, "dim"),
+        (ipc(TABLE), ARROW, {"skip_rows": 1}, 400, "only to CSV"),
+        (ipc(TABLE).replace(b"\1\0\0\0s\0", b"\1\0\0\0\xff\0"), ARROW, {}, 400, "UTF-8"),
+        (b"a,b", "text/csv", {"delimiter": "ab"}, 400, "delimiter"),
         (b"", ARROW, {}, 400, "empty"),
         (PARQUET[:-1], "application/vnd.apache.parquet", {}, 400, "Parquet"),
         (npy(np.ones(4))[:-1], "application/x-npy", {}, 400, "cut off"),
+        (npy(np.ones(1)).replace(b"1,), }" + b" " * 9, b"1000000000,), }"), "application/x-npy", {}, 400, "cut off"),
         (npy(np.ones(4)) * 2, "application/x-npy", {}, 400, "follow"),
         (npy(np.ones(4)), "application/x-npy", {"dims": "i,j"}, 400, "2 axes"),
         (npy(np.ones(4, complex)), "application/x-npy", {}, 400, "complex"),

@@ -109,10 +109,7 @@ def test_mixed_dimensions_become_a_schema_of_tables(db):
 
 
 def test_a_dataset_is_stored_whole_or_not_at_all(db, server):
-    dask = pytest.importorskip("dask")
-    import dask.array
-
-    broken = dask.array.from_delayed(dask.delayed(lambda: 1 / 0)(), (3,), float)
+    broken = pytest.importorskip("dask.array").ones(3).map_blocks(lambda block: 1 / 0, meta=np.ones(0))
     with pytest.raises(einquery.Error, match="division"):
         db.upload("whole", weather().assign(weight=("lat", broken)))
     eventually(lambda: is_idle(server))
@@ -170,5 +167,6 @@ def test_mixed_tables_are_named_and_filled_as_xarray_sql_does(db):
     xarray_sql = pytest.importorskip("xarray_sql")
     context = xarray_sql.XarrayContext().from_dataset("same", mixed(), chunks={"time": 2})
     db.upload("same", mixed())
-    sql = "SELECT lat, sum(weight * visits) AS v FROM same.time_lat_station JOIN same.lat USING (lat) GROUP BY 1 ORDER BY 1"
+    sql = """SELECT lat, sum(weight * visits) AS v FROM same.time_lat_station JOIN same.lat USING (lat)
+        GROUP BY lat ORDER BY lat"""
     assert db.sql(sql).to_arrow().to_pydict() == pa.table(context.sql(sql)).to_pydict()

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 import einquery
 from einquery import arrays, wire
 from einquery.dense import Cells, Dense, Labels
+from einquery.loaders.csv import for_http
 from einquery_server.api.service import too_large
 from einquery_server.errors import RequestError
 from einquery_server.settings import Settings
@@ -28,7 +29,7 @@ def parsing(what: str) -> Iterator[None]:
     try:
         yield
     except einquery.Error as error:
-        raise RequestError(error.code, error.message) from None
+        raise RequestError(error.code, for_http(error.message)) from None
     except (pa.ArrowException, OSError, ValueError, EOFError, struct.error) as error:
         raise RequestError("invalid_upload", f"cannot read {what}: {error}") from None
 

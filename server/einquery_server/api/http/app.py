@@ -23,7 +23,7 @@ from einquery_server.api.http.work import FLUSH_BYTES, Work, body_chunks
 from einquery_server.api.json_rows import dumps
 from einquery_server.api.service import Service, invalid, version
 from einquery_server.errors import RequestError
-from einquery_server.requests import EinsumRequest, Mode, QueryRequest
+from einquery_server.requests import EinsumRequest, QueryRequest
 
 CONSOLE = Path(__file__).parents[2] / "console"
 CONSOLE_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
@@ -31,9 +31,6 @@ CONSOLE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'",
     "Cache-Control": "no-cache",
 }
-
-SpreadsheetSafe = Annotated[bool, Query(description="In CSV, keep a spreadsheet from running text as a formula")]
-Dims = Annotated[str | None, Query(description="The key columns, or an array's axes, separated by commas")]
 
 
 def create_app(service: Service, pool: futures.Executor, flight_port: int) -> FastAPI:
@@ -58,23 +55,25 @@ def _add_queries(app: FastAPI, service: Service, pool: futures.Executor) -> None
         except ValueError as error:
             raise RequestError("invalid_request", f"the body is not JSON: {error}") from None
 
-    def compute(request: Request, asked: QueryRequest | EinsumRequest, spreadsheet_safe: bool) -> Response:
+    def compute(request: Request, asked: QueryRequest | EinsumRequest) -> Response:
         media_type = encodings.negotiate(request.headers.get("accept", ""))
+        # Declared as a parameter, this would cost every request a tenth of a millisecond.
+        spreadsheet_safe = media_type == encodings.CSV and _flag(request, "spreadsheet_safe")
 
         def body(job: Job) -> Iterator[Any]:
             return encodings.encode(service.compute(asked, job), media_type, service.settings, spreadsheet_safe)
 
         return Work(pool, body, media_type, asked.options)
 
-    @app.post("/v1/query", responses=openapi.RESULT, openapi_extra=openapi.json_body(QueryRequest))
-    async def query(request: Request, spreadsheet_safe: SpreadsheetSafe = False) -> Response:
+    @app.post("/v1/query", responses=openapi.RESULT, openapi_extra=openapi.json_body(QueryRequest) | openapi.CSV_FLAG)
+    async def query(request: Request) -> Response:
         """Run a statement, or a script. A script gives its last result."""
-        return compute(request, QueryRequest.model_validate(await read_json(request)), spreadsheet_safe)
+        return compute(request, QueryRequest.model_validate(await read_json(request)))
 
-    @app.post("/v1/einsum", responses=openapi.RESULT, openapi_extra=openapi.json_body(EinsumRequest))
-    async def einsum(request: Request, spreadsheet_safe: SpreadsheetSafe = False) -> Response:
+    @app.post("/v1/einsum", responses=openapi.RESULT, openapi_extra=openapi.json_body(EinsumRequest) | openapi.CSV_FLAG)
+    async def einsum(request: Request) -> Response:
         """Evaluate an equation over tables and inline arrays."""
-        return compute(request, EinsumRequest.model_validate(await read_json(request)), spreadsheet_safe)
+        return compute(request, EinsumRequest.model_validate(await read_json(request)))
 
     @app.post("/v1/explain", openapi_extra=openapi.json_body(QueryRequest, EinsumRequest))
     async def explain(request: Request) -> Response:
@@ -101,12 +100,11 @@ def _add_tables(app: FastAPI, service: Service, pool: futures.Executor) -> None:
         return answer(lambda job: engine.describe(name, job.context))
 
     @app.put("/v1/tables/{name:path}", openapi_extra=openapi.FILE_BODY)
-    async def upload(request: Request, name: str, mode: Mode = "create", dims: Dims = None) -> Response:
+    async def upload(request: Request, name: str, parameters: Annotated[files.Parameters, Query()]) -> Response:
         """Store a file as a table: all of it, or nothing."""
         visit = request.scope["visit"]
         require_write(visit.read_only)
-        kind = files.declared_format(request)
-        keys = [key.strip() for key in dims.split(",")] if dims else None
+        upload = files.Upload(request, parameters)
         job = visit.admit()
         try:
             spooled = await files.spool(request, job, settings)
@@ -115,9 +113,9 @@ def _add_tables(app: FastAPI, service: Service, pool: futures.Executor) -> None:
             raise
 
         def store(job: Job) -> dict[str, Any]:
-            packed = request.headers.get("content-encoding", "").lower() == "gzip"
-            data = files.read(files.gunzip(spooled, job, settings) if packed else spooled, kind, keys, settings)
-            return {"name": name, "rows": engine.upload(name, data, mode, keys, job.context)}
+            data = files.read(spooled, upload, job, settings)
+            rows = engine.upload(name, data, upload.mode, upload.dims, job.context)
+            return {"name": name, "rows": rows, "notes": upload.notes}
 
         return answer(store)
 
@@ -181,6 +179,13 @@ def _add_console(app: FastAPI) -> None:
     @app.get("/", include_in_schema=False, name="console")
     async def index() -> Response:
         return await console("index.html")
+
+
+def _flag(request: Request, name: str) -> bool:
+    given = request.query_params.get(name, "false").lower()
+    if given not in ("true", "false", "1", "0"):
+        raise RequestError("invalid_request", f"{name} must be true or false")
+    return given in ("true", "1")
 
 
 def _json(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:

@@ -4,30 +4,34 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
+import email.message
 import gzip
 import math
 import mmap
 import tempfile
-import tokenize
+import typing
 import zlib
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, Any
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.csv
 import pyarrow.parquet
+import pydantic
 from starlette.requests import Request
 
 from einquery import arrays
 from einquery.dense import Dense
+from einquery.loaders import arrow, csv, npy, parquet
 from einquery_server.api.admission import Job
 from einquery_server.api.http.work import FLUSH_BYTES, body_chunks
 from einquery_server.api.service import too_large
-from einquery_server.api.uploads import Meter, check_ipc, cut_off, parsing
+from einquery_server.api.uploads import Meter, check_ipc, parsing
 from einquery_server.errors import RequestError
+from einquery_server.requests import Mode
 from einquery_server.settings import Settings
 
+_ANY = "application/octet-stream"
 FORMATS = {
     "application/vnd.apache.arrow.stream": "arrow",
     "application/vnd.apache.arrow.file": "arrow",
@@ -38,19 +42,50 @@ FORMATS = {
     "application/parquet": "parquet",
     "text/csv": "csv",
     "text/tab-separated-values": "tsv",
-    "application/octet-stream": "binary",
+    _ANY: None,  # recognised by its first bytes
 }
 _MAGIC = {b"\x93NUMPY": "npy", b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _KNOWN = "application/vnd.apache.arrow.stream, application/x-npy, application/vnd.apache.parquet or text/csv"
 
 
-def declared_format(request: Request) -> str:
-    content_type = request.headers.get("content-type", "application/octet-stream").partition(";")[0].strip().lower()
-    if content_type not in FORMATS:
-        raise RequestError("unsupported_format", f"Content-Type is {content_type!r}; it must be {_KNOWN}", 415)
-    if request.headers.get("content-encoding", "identity").lower() not in ("identity", "gzip"):
-        raise RequestError("unsupported_format", "Content-Encoding must be gzip, or absent", 415)
-    return FORMATS[content_type]
+_csv_types = typing.get_type_hints(csv.CsvOptions)
+_csv_fields: Any = {field.name: (_csv_types[field.name], field.default) for field in dataclasses.fields(csv.CsvOptions)}
+Parameters = pydantic.create_model(
+    "Parameters",
+    __config__=pydantic.ConfigDict(extra="forbid"),
+    mode=(Mode, "create"),
+    dims=(str | None, pydantic.Field(None, description="The key columns, or an array's axes, separated by commas")),
+    **_csv_fields,
+)
+
+
+class Upload:
+    """What a PUT says of its body, checked before any of that is read."""
+
+    def __init__(self, request: Request, parameters: Any) -> None:
+        header = email.message.Message()
+        header["content-type"] = request.headers.get("content-type", _ANY)
+        content_type, charset = header["content-type"].partition(";")[0].strip().lower(), header.get_content_charset()
+        if content_type not in FORMATS:
+            raise RequestError("unsupported_format", f"Content-Type is {content_type!r}; it must be {_KNOWN}", 415)
+        encoding = request.headers.get("content-encoding", "identity").lower()
+        if encoding not in ("identity", "gzip"):
+            raise RequestError("unsupported_format", "Content-Encoding must be gzip, or absent", 415)
+        self.kind = FORMATS[content_type]
+        self.gzipped = encoding == "gzip"
+        self.mode: Mode = parameters.mode
+        self.dims = [name.strip() for name in parameters.dims.split(",")] if parameters.dims else None
+        self.notes: list[str] = []  # what the CSV reader assumed or skipped
+        options = parameters.model_dump(include=set(_csv_fields), exclude_defaults=True)
+        if options and self.kind not in ("csv", "tsv"):
+            raise RequestError("invalid_request", f"{', '.join(options)} applies only to CSV")
+        if charset not in (None, "utf-8"):  # many tools claim UTF-8 whatever they send
+            options.setdefault("encoding", charset)
+        with parsing("the parameters"):
+            self.csv = csv.CsvOptions(**options)
+
+    def note(self, text: str) -> None:
+        self.notes.append(csv.for_http(text))
 
 
 async def spool(request: Request, job: Job, settings: Settings) -> IO[bytes]:
@@ -69,7 +104,7 @@ async def spool(request: Request, job: Job, settings: Settings) -> IO[bytes]:
     return file
 
 
-def gunzip(file: IO[bytes], job: Job, settings: Settings) -> IO[bytes]:
+def _gunzip(file: IO[bytes], job: Job, settings: Settings) -> IO[bytes]:
     plain, meter = job.hold(tempfile.TemporaryFile()), Meter(settings)  # noqa: SIM115
     with gzip.open(file) as packed:
         while True:
@@ -95,68 +130,37 @@ def _disk() -> Iterator[None]:
         raise RequestError("no_space", f"the server cannot spool the upload: {error.strerror}", 507) from None
 
 
-def read(file: IO[bytes], kind: str, dims: list[str] | None, settings: Settings) -> Dense | pa.RecordBatchReader:
+def read(file: IO[bytes], upload: Upload, job: Job, settings: Settings) -> Dense | pa.RecordBatchReader:
+    file = _gunzip(file, job, settings) if upload.gzipped else file
     head = file.read(8)
     file.seek(0)
     if not head:
         raise RequestError("invalid_upload", "the upload is empty")
-    if kind == "binary":
-        kind = next((found for magic, found in _MAGIC.items() if head.startswith(magic)), kind)
-    if kind == "npy":
-        with parsing("the .npy file"):
-            return arrays.dense_from_array(_npy(file, settings), dims)
-    if kind == "binary":
+    kind = upload.kind or next((found for magic, found in _MAGIC.items() if head.startswith(magic)), None)
+    if kind is None:
         raise RequestError("unsupported_format", f"the format is not recognised; set Content-Type to {_KNOWN}", 415)
-    what = {"arrow": "the Arrow data", "parquet": "the Parquet file"}.get(kind, "the CSV file")
+    what = {"arrow": "the Arrow data", "parquet": "the Parquet file", "npy": "the .npy file"}.get(kind, "the CSV file")
     with parsing(what):
+        if kind == "npy":
+            shape, dtype = npy.check(file)
+            if math.prod(shape) * dtype.itemsize + 8 * sum(shape) > settings.max_dense_bytes:
+                raise too_large(f"a dense array of shape {shape}", settings, "max_dense_bytes")
+            return arrays.dense_from_array(npy.read(file), upload.dims)
         if kind == "arrow":
-            reader = _arrow(file, settings)
+            _check_arrow(file, settings)
+            reader = arrow.read(file)
         elif kind == "parquet":
-            reader = _parquet(file, settings)
+            stored = pyarrow.parquet.read_metadata(file)
+            Meter(settings).add(sum(stored.row_group(at).total_byte_size for at in range(stored.num_row_groups)))
+            reader = parquet.read(file)
         else:
-            parse = pyarrow.csv.ParseOptions(delimiter="\t" if kind == "tsv" else ",")
-            convert = pyarrow.csv.ConvertOptions(null_values=[""], strings_can_be_null=True)
-            reader = pyarrow.csv.open_csv(file, parse_options=parse, convert_options=convert)
+            reader = csv.read(file, upload.csv, tabs=kind == "tsv", note=upload.note, check=job.check)
         return Meter(settings).rows(reader.schema, reader, what)
 
 
-def _arrow(file: IO[bytes], settings: Settings) -> pa.RecordBatchReader:
+def _check_arrow(file: IO[bytes], settings: Settings) -> None:
     data = pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    if data[:6].to_pybytes() != b"ARROW1":
-        check_ipc(data, settings)
-        return pa.ipc.open_stream(pa.PythonFile(file, "r"))  # not the map, whose pages would count as memory in use
-    stored = pa.ipc.open_file(pa.PythonFile(file, "r"))
-    start = data[:4096].to_pybytes().find(b"\xff\xff\xff\xff")  # the file format wraps a stream
+    head = data[:4096].to_pybytes()
+    start = head.find(b"\xff\xff\xff\xff") if head.startswith(b"ARROW1") else 0  # the file format wraps a stream
     if start >= 0 and not start % 8:
         check_ipc(data[start:], settings)
-    return pa.RecordBatchReader.from_batches(stored.schema, map(stored.get_batch, range(stored.num_record_batches)))
-
-
-def _parquet(file: IO[bytes], settings: Settings) -> pa.RecordBatchReader:
-    stored = pyarrow.parquet.ParquetFile(file, buffer_size=FLUSH_BYTES, pre_buffer=False)
-    groups = (stored.metadata.row_group(at) for at in range(stored.num_row_groups))
-    Meter(settings).add(sum(group.total_byte_size for group in groups))
-    return pa.RecordBatchReader.from_batches(stored.schema_arrow, stored.iter_batches())
-
-
-def _npy(file: IO[bytes], settings: Settings) -> np.ndarray:
-    """The header is checked first: NumPy would allocate whatever it claims."""
-    old = np.lib.format.read_magic(file) == (1, 0)
-    try:
-        shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
-    except (SyntaxError, TypeError, tokenize.TokenError) as error:
-        raise ValueError(f"its header is damaged ({error})") from None
-    if dtype.hasobject:
-        raise ValueError("it holds pickled objects, which are never loaded")
-    size = math.prod(shape) * dtype.itemsize
-    if min(shape, default=0) < 0:
-        raise ValueError(f"its shape is {shape}")
-    if size + 8 * sum(shape) > settings.max_dense_bytes:
-        raise too_large(f"a dense array of shape {shape}", settings, "max_dense_bytes")
-    held = -file.tell() + file.seek(0, 2)
-    if held < size:
-        raise cut_off(f"the .npy file has {held:,} of its {size:,} bytes")
-    if held > size:
-        raise ValueError(f"{held - size:,} bytes follow the array")
-    file.seek(0)
-    return np.lib.format.read_array(file, allow_pickle=False)

@@ -47,6 +47,16 @@ FAILURES: dict[int | str, dict[str, Any]] = {
 }
 RESULT: dict[int | str, dict[str, Any]] = {200: {"model": Rows, "content": {ARROW: _BINARY, CSV: _BINARY}}}
 FILE_BODY = {"requestBody": {"required": True, "content": dict.fromkeys(FORMATS, _BINARY)}}
+CSV_FLAG = {
+    "parameters": [
+        {
+            "name": "spreadsheet_safe",
+            "in": "query",
+            "description": "In CSV, keep a spreadsheet from running text as a formula",
+            "schema": {"type": "boolean", "default": False},
+        }
+    ]
+}
 
 _EXAMPLES = {
     QueryRequest: {"sql": "SELECT ? + 1 AS answer", "params": [41]},

@@ -12,7 +12,7 @@ endif
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo gpu)
 extras = $(addprefix $(VENV)/.has-,base $(1) $(GPU))
 
-.PHONY: soak fuzz load help demo serve test lint bench dev
+.PHONY: offline soak fuzz load help demo serve test lint bench dev
 .NOTPARALLEL:
 
 help:
@@ -48,6 +48,9 @@ lint: dev ## Check style, types and import layers
 INSTALLED := $(if $(wildcard $(VENV)),,$(shell $(PYTHON) -c 'import einquery_server, duckdb' 2>/dev/null && echo yes))
 bench: $(if $(INSTALLED),,$(call extras)) ## Run the benchmarks; ARGS=--help lists the suites
 	$(if $(INSTALLED),$(PYTHON),$(BIN)/python) -m benchmarks $(ARGS)
+
+offline: dev ## Build dist/offline, for a GPU host with no network
+	$(BIN)/python scripts/offline/bundle.py $(ARGS)
 
 $(BIN)/python:
 	@test -n "$(PYTHON)" || { echo "einquery needs Python 3.11 or later; name one with PYTHON=..." >&2; exit 1; }

@@ -19,6 +19,7 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 RUNTIME = "libcute_dsl_runtime.so"
 # pip matches a manylinux tag exactly, so each glibc version that a wheel may be built for is named.
 PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in range(17, 29))]
@@ -32,16 +33,24 @@ def main() -> None:
     parser.add_argument(
         "--host-packages", type=Path, default=HERE / "host-packages.txt", help="what the host has, one name a line"
     )
+    parser.add_argument(
+        "--extra",
+        action="append",
+        default=[],
+        choices=sorted(set(PROJECT["optional-dependencies"]) - {"gpu"}),  # the compiler is what a bundle does without
+        help="also carry this optional part's dependencies; may be repeated",
+    )
     parser.add_argument("--no-kernels", action="store_true", help="compile nothing: the kernels travel separately")
     args = parser.parse_args()
 
     out: Path = args.out
     (out / "wheels").mkdir(parents=True, exist_ok=True)
     try:
-        pins = dependencies(read_names(args.host_packages), args.python)
+        pins = dependencies(args.extra, read_names(args.host_packages), args.python)
         pack_runtime(out / f"{RUNTIME}.gz")
     except metadata.PackageNotFoundError as error:
-        sys.exit(f"{error.name} is not installed here: run pip install -e '.[gpu,dev]' first")
+        wanted = ",".join(["gpu", "dev", *args.extra])
+        sys.exit(f"{error.name} is not installed here: run pip install -e '.[{wanted}]' first")
     sync_wheels(pins, args.python, out / "wheels")
     pip("wheel", "--no-deps", "--wheel-dir", str(out / "wheels"), str(ROOT))
     (out / "kernels.tar.gz").unlink(missing_ok=True)
@@ -59,11 +68,11 @@ def read_names(path: Path) -> set[str]:
     return {canonicalize_name(name) for name in re.findall(r"^\w[\w.-]*", path.read_text(), re.MULTILINE)}
 
 
-def dependencies(on_host: set[str], python: str) -> dict[str, str]:
+def dependencies(extras: list[str], on_host: set[str], python: str) -> dict[str, str]:
     """What the project needs, directly or not, and the host lacks: each name with the version installed here."""
     host = {"python_version": python, "python_full_version": f"{python}.0", "sys_platform": "linux"}
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    pending = [(text, "") for text in project["dependencies"]]
+    direct = [*PROJECT["dependencies"], *(text for extra in extras for text in PROJECT["optional-dependencies"][extra])]
+    pending = [(text, "") for text in direct]
     seen: set[tuple[str, str]] = set()
     pins: dict[str, str] = {}
     while pending:

@@ -257,7 +257,7 @@ def test_metrics_count_requests_and_routing(http):
     assert grown["einquery_requests_total", "200", "http", "query"] == 2
     assert grown["einquery_requests_total", "400", "http", "query"] == 1
     assert grown["einquery_request_seconds_count", "http", "query"] == 3
-    assert (grown["einquery_queries_routed_total",], grown["einquery_queries_declined_total",]) == (1, 1)
+    assert (grown["einquery_routed_total",], grown["einquery_declined_total",]) == (1, 1)
     assert after["einquery_requests_queued",] == 0
     assert any("cache" in key[0] for key in after)
     assert any(key[0].startswith("einquery_device_memory") for key in after)

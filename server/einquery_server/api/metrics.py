@@ -11,10 +11,8 @@ from prometheus_client.registry import Collector
 
 from einquery_server.api.admission import Gate
 from einquery_server.engine import Engine
-from einquery_server.stats import Stats
 
 BUCKETS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 300)
-MOVES_DATA = ("load", "view", "emit")
 
 
 class Metrics:
@@ -25,20 +23,12 @@ class Metrics:
         self._latency = Histogram(
             "einquery_request_seconds", "From arrival to the last byte", labels, buckets=BUCKETS_S, registry=registry
         )
-        self._routed = Counter("einquery_queries_routed", "Queries that a kernel computed part of", registry=registry)
-        self._declined = Counter("einquery_queries_declined", "Queries with a part declined", registry=registry)
         ProcessCollector(registry=registry)
         registry.register(_State(engine, gate))
 
     def count_request(self, protocol: str, operation: str, status: int, seconds: float) -> None:
         self._requests.labels(protocol, operation, status).inc()
         self._latency.labels(protocol, operation).observe(seconds)
-
-    def count_query(self, stats: Stats) -> None:
-        if any(step["device"] != "duckdb" and step["op"] not in MOVES_DATA for step in stats.steps):
-            self._routed.inc()
-        if stats.declined:
-            self._declined.inc()
 
     def text(self) -> bytes:
         return generate_latest(self._registry)

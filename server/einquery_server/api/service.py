@@ -39,12 +39,8 @@ class Service:
     def compute(self, request: QueryRequest | EinsumRequest, job: Job) -> Result:
         """Run a request. Its result is closed with the job."""
         if isinstance(request, QueryRequest):
-            result = self.engine.query(request, job.context)
-        else:
-            result = self.engine.einsum(request, job.context)
-        job.hold(result)
-        self.metrics.count_query(result.stats)
-        return result
+            return job.hold(self.engine.query(request, job.context))
+        return job.hold(self.engine.einsum(request, job.context))
 
     def readiness(self) -> dict[str, Any]:
         if self.gate.draining:

@@ -280,7 +280,8 @@ class Query:
         score, value = self.name("c"), f"(SELECT {by}{token} AS b, {feature} AS e, v::DOUBLE AS v FROM {grid.sql}) val"
         self.ctes.append(
             f"{score} AS (SELECT {''.join(f'q.{head}, ' for head in heads)}q.{token} AS a, k.{token} AS b, "
-            f"SUM(q.v::DOUBLE * k.v) {rng.choice(['/ sqrt(8)', '* 0.25', ''])} AS s FROM {grid.sql} q JOIN {grid.sql} k "
+            f"SUM(q.v::DOUBLE * k.v) {rng.choice(['/ sqrt(8)', '* 0.25', ''])} AS s FROM {grid.sql} q "
+            f"JOIN {grid.sql} k "
             f"ON q.{feature} = k.{feature}{same}{causal} GROUP BY ALL)"
         )
         if rng.random() < 0.5:

@@ -105,9 +105,9 @@ class Frame:
             if not len(positions):
                 raise Declined("no row passes its joins and filters")
             if len(positions) == 1:
-                mapping[axis] = terms.Index((), np.asarray(positions[0]))
+                mapping[axis] = terms.index((), positions[0])
             elif len(positions) < axis.extent or (positions != axis.table).any():
-                mapping[axis] = terms.Index((Axis(axis.name, len(positions)),), positions)
+                mapping[axis] = terms.index([Axis(axis.name, len(positions))], positions)
         if not mapping:
             return self
         return self.substitute(mapping, (new for axis in self.axes for new in mapping.get(axis, axis).axes))

@@ -12,7 +12,7 @@ from einquery_server.plan.frame import Frame, Lowered
 from einquery_server.plan.planner import Planner
 from einquery_server.plan.rules.aggregate_rows import aggregate_rows, broadcast_windows, check_call
 from einquery_server.plan.rules.evaluate_expression import Evaluator
-from einquery_server.plan.rules.join_rows import join_rows, mark_rows
+from einquery_server.plan.rules.join_rows import is_listed, join_rows, mark_rows
 from einquery_server.plan.rules.order_rows import LeftToDuckDB, order_rows
 from einquery_server.plan.rules.scan_grid import scan_range
 from einquery_server.plan.sql import expressions as e
@@ -58,7 +58,7 @@ class Lowering:
             _check(relation)
         except Declined as reason:
             self._report(reason)
-            return replace(relation, inputs=tuple(self.lower(child, wanted=False) for child in relation.inputs))
+            return replace(relation, inputs=tuple(self.lower(child, _ranks(relation)) for child in relation.inputs))
         lowered: list[r.Relation] = []
         for child in children:
             lowered.append(self.lower(child, all(isinstance(done, Lowered) for done in lowered)))
@@ -95,10 +95,11 @@ class Lowering:
                 return self._inputs.block(relation.block)
             case r.Range():
                 return scan_range(planner, relation.values)
-            case r.Join(kind="MARK"):
-                return mark_rows(planner, frames[0], frames[1], relation.conditions)
-            case r.Join(kind="SEMI"):
-                marked = mark_rows(planner, frames[0], frames[1], relation.conditions)
+            case r.Join(kind="MARK" | "SEMI"):
+                listed = frames[1] if is_listed(frames[1]) else self._inputs.rows(relation.inputs[1])
+                marked = mark_rows(planner, frames[0], listed, relation.conditions)
+                if relation.kind == "MARK":
+                    return marked
                 found = join_rows(planner, [marked], [e.Ref(marked.columns[-1].type, (), len(relation.types))])
                 return replace(found, columns=found.columns[:-1])
             case r.Join() | r.Filter():
@@ -114,6 +115,13 @@ class Lowering:
             case r.Order():
                 return order_rows(planner, frames[0], relation.order)
         raise TypeError(relation)
+
+
+def _ranks(relation: r.Relation) -> bool:
+    """Whether kernels could still cut down the rows that DuckDB gets for this operator."""
+    if isinstance(relation, r.Window):
+        return [call.name for call in relation.calls] == ["row_number"]
+    return isinstance(relation, r.Limit) and isinstance(relation.inputs[0], r.Order)
 
 
 def _check(relation: r.Relation) -> None:

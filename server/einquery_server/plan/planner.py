@@ -19,7 +19,7 @@ from einquery_server.plan.views import host_cells, is_on_host
 from einquery_server.tensor.grid import Labels
 from einquery_server.tensor.host import from_numbers
 
-MAX_HOST_CELLS = 1 << 26  # the largest table of positions or labels that planning will make
+MAX_HOST_CELLS = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,16 @@ class Planner:
     precision: Precision
     volatile_functions: frozenset[str]
     max_cells: int  # of any one array
+    max_host_cells: int = MAX_HOST_CELLS  # of a table of positions or labels
     evaluated: list[str] = field(default_factory=list)  # the expressions over cell values that DuckDB computed
 
     reductions: dict[Step, Reduced] = field(default_factory=dict)  # for rules that look through several
 
     def require_room(self, cells: int, what: str, on_host: bool = False) -> None:
-        if cells > (min(self.max_cells, MAX_HOST_CELLS) if on_host else self.max_cells):
-            raise Declined(f"{what} would take a dense array of {cells:,} cells, which is more than memory allows")
+        if cells > (min(self.max_cells, self.max_host_cells) if on_host else self.max_cells):
+            raise Declined(
+                f"{what} would take a dense array of {cells:,} cells, which is more than memory or time allows"
+            )
 
     def note(self, result: Term, reduction: Reduction, term: Term, masks: Sequence[Term], over: Sequence[Axis]) -> None:
         if isinstance(result, Read) and result is not term and result.at == result.axes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from collections.abc import Sequence
@@ -40,6 +41,12 @@ class Scratch:
 
     def _duckdb_types(self, types: tuple[SqlType, ...]) -> list[str]:
         return list(map(str, self._cursor("UTC").sql(unparse.null_row(map(str, range(len(types))), types)).types))
+
+    def warm_up(self) -> None:
+        """Pay now what the first query would: Arrow imports pandas the first time that it builds an array."""
+        pa.array([0]).to_numpy()
+        with contextlib.suppress(duckdb.ConnectionException):  # the server has stopped already
+            _ = self.aggregate_functions
 
     def close(self) -> None:
         self._connection.close()

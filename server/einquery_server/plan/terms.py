@@ -43,6 +43,7 @@ class Index:
 
 
 Position = Axis | Index
+_LONGEST_COMPARED = 1 << 17
 FIRST = Index((), np.zeros((), np.int64))
 
 
@@ -75,7 +76,13 @@ def index(axes: Sequence[Axis], table: np.ndarray) -> Index:
         if table.size and (table == (first := table.take([0], n))).all():
             table = first.squeeze(n)
             del kept[n]
-    return Index(tuple(kept), table)
+    return _shared_index(tuple(kept), table)
+
+
+def _shared_index(axes: tuple[Axis, ...], table: np.ndarray) -> Index:
+    """Interned, so that terms which reach equal positions by different routes are still the same term."""
+    content = table.astype(np.int64).tobytes() if table.size <= _LONGEST_COMPARED else id(table)
+    return _intern((Index, *map(id, axes), content), Index(axes, table))
 
 
 class Term:
@@ -224,7 +231,7 @@ class Substitution:
             inner = [self.position(axis) for axis in position.axes]
             axes = union(p.axes for p in inner)
             if len(axes) == len(inner) and all(isinstance(p, Axis) for p in inner):
-                self._positions[position] = Index(axes, position.table)
+                self._positions[position] = _shared_index(axes, position.table)
             else:
                 table = position.table[tuple(spread(p.table, p.axes, axes) for p in inner)]
                 self._positions[position] = index(axes, table)

@@ -196,6 +196,6 @@ def _types(session: Session, table: TableName) -> dict[str, SqlType]:
 
 
 def _refusal(reason: Declined) -> RequestError:
-    if "memory allows" in str(reason) or "too sparse" in str(reason):
+    if "memory" in str(reason) or "too sparse" in str(reason):
         return RequestError("limit_exceeded", f"{reason} (max_dense_bytes, host_memory)", 413)
     return invalid(str(reason))

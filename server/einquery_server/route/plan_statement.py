@@ -15,6 +15,7 @@ from einquery_server.plan.declined import Declined
 from einquery_server.plan.frame import Frame, Lowered
 from einquery_server.plan.lower import Lowering, has_work
 from einquery_server.plan.output import Output
+from einquery_server.plan.planner import MAX_HOST_CELLS
 from einquery_server.plan.rules.keep_best import keep_best, rank_limits
 from einquery_server.plan.rules.scan_grid import scan_grid
 from einquery_server.plan.sql import relations as r
@@ -28,6 +29,7 @@ from einquery_server.stats import milliseconds_since
 from einquery_server.tensor.load import Role, Tensors
 from einquery_server.tensor.source import ArrowSource
 
+_ALWAYS_AFFORDABLE = 1 << 20  # cells
 _TOLERABLE_LOSS = 0.02  # seconds that one stage may lose, in the hope that the next will gain
 
 
@@ -52,6 +54,7 @@ class StatementPlanner:
         self._largest_table = 0
         self.declined: list[str] = []
         self.cacheable = True
+        self._met(0)
 
     def plan(self, names: Sequence[str]) -> StatementPlan:
         """Raises Abandoned if kernels should have no part in it."""
@@ -70,7 +73,7 @@ class StatementPlanner:
         rows = self._request.rows(scan.table)
         if not rows:
             raise Declined(f"{scan.table.name} is empty")
-        self._largest_table = max(self._largest_table, rows)
+        self._met(rows)
         roles = self._roles.get(scan) or [Role.OTHER] * len(scan.columns)
         grid = self._request.load_table(scan.table, dict(zip(scan.columns, roles, strict=True)))
         return scan_grid(self._planner, grid, scan.columns, scan.types)
@@ -86,7 +89,7 @@ class StatementPlanner:
                 raise Declined(f"{block.title} is empty")
             grid = self._request.load(Tensors(), source, dict(zip(block.names, roles, strict=True)))
             self._loaded[block] = scan_grid(self._planner, grid, block.names, block.types)
-            self._largest_table = max(self._largest_table, source.rows)
+            self._met(source.rows)
         return self._loaded[block].renamed()
 
     def rows(self, relation: r.Relation) -> Frame:
@@ -142,6 +145,12 @@ class StatementPlanner:
         )
         self._planner.evaluated.append(block.title)
         return table
+
+    def _met(self, rows: int) -> None:
+        """Under `auto`, planning may do about as much work on the host as it takes to read the largest input."""
+        self._largest_table = max(self._largest_table, rows)
+        if self._request.options.route == "auto":
+            self._planner.max_host_cells = min(max(4 * self._largest_table, _ALWAYS_AFFORDABLE), MAX_HOST_CELLS)
 
     # Lowering
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from einquery_server.database import Session, TableName
+from einquery_server.execute.blocks.choose import NO_WISHES, Wishes
 from einquery_server.execute.devices import Devices
 from einquery_server.execute.explain import layout_text
 from einquery_server.execute.program import Step
@@ -39,8 +41,11 @@ class Resources:
         self.devices = Devices.open(
             settings.device, settings.kernel_dir, settings.device_memory, host_memory, settings.tuning
         )
+        if settings.cluster:
+            self.devices.join_cluster(settings)
         self.cache = Cache(host_memory)
         self.scratch = Scratch()
+        threading.Thread(target=self.scratch.warm_up, name="warm-up").start()
         self.max_bytes = min(settings.max_dense_bytes, host_memory)
 
     @property
@@ -107,8 +112,16 @@ class Request:
         return grid
 
     def run(self, program: Program) -> dict[Step, np.ndarray]:
-        arrays = program.run(self.resources.devices, self.stats, self.session.context.check)
+        arrays = program.run(self.resources.devices, self.stats, self.session.context.check, self.wishes)
         return dict(zip(program.results, arrays, strict=True))
+
+    def explain_steps(self, program: Program) -> None:
+        program.explain(self.resources.devices, self.stats, self.wishes)
+
+    @property
+    def wishes(self) -> Wishes:
+        size, devices = self.options.block_size or self.resources.settings.block_size, self.options.block_devices
+        return Wishes.of(size, devices) if size or devices else NO_WISHES
 
     def register(self, table: pa.Table) -> str:
         """Show DuckDB some rows, with the columns c0, c1, ..."""

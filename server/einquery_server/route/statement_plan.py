@@ -65,4 +65,4 @@ class StatementPlan:
             f"{quote(part.name)} AS NOT MATERIALIZED ({unparse.typed_select(request.register(table), part.types)})"
             for part, table in zip(self.parts, tables, strict=True)
         ]
-        return f"WITH {', '.join([*parts, *self.ctes])} {self.select}"
+        return f"WITH {', '.join([*parts, *self.ctes])} {self.select}" if parts or self.ctes else self.select

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping
+from dataclasses import dataclass
 from enum import IntEnum
 
 import ml_dtypes
@@ -11,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from einquery_server.tensor.grid import Grid, Labels, Values
-from einquery_server.tensor.host import HostTensor, Raw
+from einquery_server.tensor.host import HostTensor, Raw, blocks
 from einquery_server.tensor.regular import Pattern, find_pattern, regular_grid
 from einquery_server.tensor.scatter import Coded, code, place, scattered_grid
 from einquery_server.tensor.source import Source, read
@@ -28,6 +29,17 @@ class Role(IntEnum):
     KEY = 3  # joined or grouped on
 
 
+@dataclass(frozen=True)
+class _Traits:
+    pattern: Pattern | None
+    measured: bool  # floats that seldom repeat, and so are unlikely to be coordinates
+
+    @classmethod
+    def of(cls, raw: Raw) -> _Traits:
+        pattern, sample = find_pattern(raw), raw.data[:32768]
+        return cls(pattern, not pattern and pa.types.is_floating(raw.type) and 4 * len(np.unique(sample)) > len(sample))
+
+
 class Tensors:
     """The grids found so far for one version of one relation."""
 
@@ -35,7 +47,7 @@ class Tensors:
         self.grids: list[Grid] = []
         self.rows: int | None = None
         self.requests = 0  # how many queries would have used it
-        self._patterns: dict[str, Pattern | None] = {}
+        self._traits: dict[str, _Traits] = {}
         self._stored: dict[str, Raw] = {}  # value columns in row order, shared by the grids that read them in place
         self._lock = threading.Lock()
 
@@ -79,43 +91,43 @@ class Tensors:
     def _infer(
         self, source: Source, columns: Mapping[str, Role], max_cells: int, every_key: bool, fresh: dict[str, Raw]
     ) -> Grid:
+        """`fresh` gains the columns that were read and turned out to be values."""
         roles = dict(columns) if every_key else {**columns, **dict.fromkeys(source.dims, Role.KEY)}
         candidates = sorted((name for name in roles if roles[name] != Role.VALUE), key=lambda name: -roles[name])
         keys = [name for name in candidates if roles[name] == Role.KEY]
-        asked = [name for name in candidates if roles[name] != Role.OTHER]
         source.expect(list(roles))
         coded: dict[str, Coded] = {}
-        floats = set()
-        for name in candidates:
-            if name in self._patterns:
-                continue
+        for name in (name for name in candidates if name not in self._traits):
             raw = self._stored.get(name) or read(source, name)
-            self._patterns[name] = find_pattern(raw) if source.rows else None
-            if pa.types.is_floating(raw.type):
-                floats.add(name)
-            if self._patterns[name] is None:
-                if name in floats:
-                    fresh[name] = raw
-                else:
-                    coded[name] = code(raw)
+            self._traits[name] = traits = _Traits.of(raw)
+            if traits.measured:
+                fresh[name] = raw
+            elif traits.pattern is None:
+                coded[name] = code(raw)
             del raw
-        grid = regular_grid(source.rows, {name: p for name in candidates if (p := self._patterns[name])})
-        enough = _has_own_axes(grid, keys) if every_key else grid.fully_keyed or grid.keys.keys() >= set(asked)
-        if not enough:
-            optional = [name for name in candidates if name not in keys and name not in floats and not every_key]
+        grid = regular_grid(source.rows, {name: p for name in candidates if (p := self._traits[name].pattern)})
+        asked = {name for name in candidates if roles[name] != Role.OTHER}
+        if not (_has_own_axes(grid, keys) if every_key else grid.fully_keyed or grid.keys.keys() >= asked):
+            optional = [name for name in candidates if name not in keys and not self._traits[name].measured]
+            if not every_key and len(keys) > 1:  # a float that is grouped on is as often a bias as a key
+                optional = [name for name in keys if self._traits[name].measured] + optional
             for name in keys + optional:
                 coded[name] = coded.get(name) or code(fresh.pop(name, None) or read(source, name))
-            if not every_key:  # a float that is grouped on is as often a bias as a key
-                doubtful = [n for n in keys if n in floats and 2 * len(coded[n].labels) > source.rows and len(keys) > 1]
-                keys, optional = [name for name in keys if name not in doubtful], doubtful + optional
-            wanted, others = ({name: coded[name] for name in names} for names in (keys, optional))
+            wanted = {name: coded[name] for name in keys if name not in optional}
+            others = {name: coded[name] for name in optional}
             grid = scattered_grid(source.name, source.rows, wanted, others, max_cells, every_key)
         grid.tried = frozenset(candidates)
         return grid
 
     def _values(self, source: Source, grid: Grid, name: str, raw: Raw) -> Values:
         if (narrow := _NARROW_FLOATS.get(source.element_type(name) or "")) is not None:
-            raw.data = raw.data.astype(narrow, copy=False)
+            with np.errstate(over="ignore"):
+                narrowed = raw.data.astype(narrow, copy=False)
+            if all(
+                np.array_equal(narrowed[b].astype(np.float32), raw.data[b].astype(np.float32), True)
+                for b in blocks(len(narrowed))
+            ):
+                raw.data = narrowed
         data, valid = raw.data, raw.valid
         if grid.offsets is None:
             self._stored[name] = raw

@@ -14,7 +14,7 @@ from einquery_server.execute.program import FLOAT64, INT64, Contract, Step
 from einquery_server.plan import steps, terms
 from einquery_server.plan.einsum.align import Align, Aligned, align
 from einquery_server.plan.einsum.equation import Equation, invalid
-from einquery_server.plan.einsum.operands import Operand, result_dtype
+from einquery_server.plan.einsum.operands import ABSENT, Operand, result_dtype
 from einquery_server.plan.frame import EXACT_IN_FLOAT64, Frame, Labelled, Numeric, RowOrder
 from einquery_server.plan.planner import Planner
 from einquery_server.plan.rules.order_pairs import contract_all
@@ -104,6 +104,7 @@ def _aligned_read(operand: Operand, axes: Sequence[tuple[Aligned, int]]) -> Read
     masks: list[Term] = []
     for dimension, (aligned, number) in zip(operand.dimensions, axes, strict=True):
         table, filled = aligned.lookups[number]
+        table, filled = np.maximum(table, 0), filled & (table != ABSENT)
         own: tuple[Axis, ...] = (aligned.axis,)
         if table.shape[1] > 1:
             own += (Axis(f"{aligned.axis.name}#", table.shape[1]),)

@@ -12,15 +12,17 @@ import pyarrow as pa
 
 from einquery import dense as wire
 from einquery_kernels.formula import Op
-from einquery_server.execute.program import FLOAT64, INT64, Load
+from einquery_server.execute.program import FLOAT64, INT64
 from einquery_server.plan import steps, terms
 from einquery_server.plan.einsum.equation import invalid
 from einquery_server.plan.frame import Frame, Labelled
 from einquery_server.plan.planner import Planner
+from einquery_server.plan.rules.sum_products import zero_filled
 from einquery_server.plan.sql.types import BIGINT, SqlType
-from einquery_server.plan.terms import FALSE, Axis, Term
+from einquery_server.plan.terms import Axis, Term
 from einquery_server.tensor.host import HostTensor, one_array
 
+ABSENT = -1  # the position of a label that no row has
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 
@@ -67,28 +69,16 @@ def of_array(planner: Planner, name: str, data: Any, dtype_name: str | None) -> 
 
 def of_frame(planner: Planner, name: str, frame: Frame, positional: Mapping[str, int], uploaded: bool) -> Operand:
     """The frame's last column is the value. Labels keep the order of their upload, or else ascend."""
-    *keys, value = frame.columns
-    number = planner.numeric(value)
-    term, dtype = number.value, number.type.dtype
-    if isinstance(term, terms.Read) and isinstance(term.step, Load):
-        dtype = term.step.dtype
-        masks = [
-            m
-            for m in (*frame.masks, number.valid)
-            if getattr(getattr(m, "step", None), "tensor", None) not in term.step.tensor.zero_outside
-        ]
-        term = terms.select(terms.all_of(masks), term, FALSE)
-    else:
-        term = terms.select(terms.all_of([*frame.masks, number.valid]), term, FALSE)
+    number = planner.numeric(frame.columns[-1])
+    term = zero_filled(number.value, [*frame.masks, *terms.conjuncts(number.valid)])
+    dtype = number.value.step.dtype if isinstance(number.value, terms.Read) else number.type.dtype
     if number.type.id == "DECIMAL":
         term, dtype = terms.apply(Op.DIV, term, terms.const(10**number.type.scale)), FLOAT64
     if not isinstance(term, terms.Read) or set(term.axes) != set(frame.axes):
         term = terms.read(steps.whole(term, frame.axes, dtype), frame.axes)
-    dimensions = []
-    for key in keys:
-        assert isinstance(key, Labelled)
-        dimensions.append(_dimension(planner, key, positional.get(key.name), uploaded))
-    return Operand(name, term, tuple(dimensions), dtype, number.magnitude)
+    keys = map(planner.labelled, frame.columns[:-1])
+    dimensions = tuple(_dimension(planner, key, positional.get(key.name), uploaded) for key in keys)
+    return Operand(name, term, dimensions, dtype, number.magnitude)
 
 
 def of_no_rows(
@@ -137,16 +127,15 @@ def result_dtype(dtypes: Sequence[np.dtype]) -> np.dtype:
 
 def _dimension(planner: Planner, key: Labelled, extent: int | None, uploaded: bool) -> Dimension:
     labels, axis = key.labels.values, key.axes[0] if key.axes else None
-    order = np.arange(len(labels))
-    if not uploaded or extent is not None:
-        order = np.argsort(planner.scratch.ranks(labels, key.type), kind="stable")
-    labels = labels.take(order)
-    counts = (
-        extent == len(labels)
-        and pa.types.is_integer(labels.type)
-        and labels.equals(pa.array(np.arange(extent), labels.type))
-    )
-    return Dimension(key.type, labels, axis, order, counts)
+    if extent is not None and pa.types.is_integer(labels.type) and not labels.null_count:
+        held = labels.to_numpy()
+        if held.min() >= 0 and held.max() < extent:
+            planner.require_room(extent, f"the axis {key.name}")
+            positions = np.full(extent, ABSENT)
+            positions[held] = np.arange(len(held))
+            return Dimension(key.type, pa.array(np.arange(extent), labels.type), axis, positions, True)
+    order = np.arange(len(labels)) if uploaded else np.argsort(planner.scratch.ranks(labels, key.type), kind="stable")
+    return Dimension(key.type, labels.take(order), axis, order, False)
 
 
 def _filled(name: str, dense: wire.Dense) -> np.ndarray:

@@ -41,7 +41,7 @@ def normalise_last(planner: Planner, term: Term) -> Term | None:
 
 
 def prefix_lengths(mask: Term, along: Axis) -> tuple[tuple[Axis, ...], np.ndarray] | None:
-    """If a mask passes just the first few positions of an axis: its other axes, and how many for each of their cells."""
+    """For a mask that passes just the first few positions of an axis: its other axes, and how many for each cell."""
     others = tuple(axis for axis in mask.axes if axis is not along)
     if is_on_host(mask):
         passes = host_cells(mask, (*others, along))

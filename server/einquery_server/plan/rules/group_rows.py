@@ -53,7 +53,7 @@ def _separate(planner: Planner, frame: Frame, number: int, kept: set[Axis]) -> F
     codes = planner.scratch.classes(key.labels.values, key.type)[key.at.table]
     for axis in (axis for axis in key.axes if axis in kept):
         codes = codes * axis.extent + terms.table_over(axis, key.axes)
-    _, flat = positions_of(planner, frame, key.axes)
+    flat = positions_of(planner, frame, key.axes)
     _, first, groups = np.unique(codes.ravel()[flat], return_index=True, return_inverse=True)
     columns = list(frame.columns)
     if len(first) == codes.size:
@@ -75,20 +75,16 @@ def _separate(planner: Planner, frame: Frame, number: int, kept: set[Axis]) -> F
     return frame.take({axis: axis.table for axis in made})
 
 
-def positions_of(
-    planner: Planner, frame: Frame, axes: Sequence[Axis], every_mask: bool = False
-) -> tuple[Sequence[Axis], np.ndarray]:
+def positions_of(planner: Planner, frame: Frame, axes: Sequence[Axis]) -> np.ndarray:
     """The cells of some axes, numbered row-major, that the masks on those axes which planning knows let through."""
     planner.require_room(terms.cells(axes), "a computed key", on_host=True)
     passes = np.ones(terms.extents(axes), bool)
     for mask in frame.masks:
         if is_on_host(mask) and set(mask.axes) <= set(axes):
             passes &= host_cells(mask, axes)
-        elif every_mask:
-            raise Declined("its IN list is filtered on cell values; store it in a table first")
     if not passes.any():
         raise Declined("no row passes its joins and filters")
-    return axes, np.flatnonzero(passes)
+    return np.flatnonzero(passes)
 
 
 def members(groups: np.ndarray, positions: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -22,6 +22,7 @@ from einquery_server.plan.rules.group_rows import members, positions_of
 from einquery_server.plan.sql import expressions as e
 from einquery_server.plan.sql.types import BOOLEAN
 from einquery_server.plan.terms import Axis
+from einquery_server.plan.views import is_on_host
 from einquery_server.tensor.grid import Labels
 from einquery_server.tensor.host import HostTensor
 
@@ -41,18 +42,23 @@ def join_rows(planner: Planner, inputs: Sequence[Frame], conditions: Sequence[e.
     return tidy(frame)
 
 
+def is_listed(frame: Frame) -> bool:
+    """Whether planning knows all of a frame's rows."""
+    return not frame.guards and all(map(is_on_host, frame.masks)) and all(map(is_known, frame.columns))
+
+
 def mark_rows(planner: Planner, left: Frame, right: Frame, conditions: Sequence[e.Expr]) -> Frame:
-    """Add a column that says whether a key is IN the right input."""
+    """Add a column that says whether a key is IN the right input, which `is_listed`."""
     condition = conditions[0]
     if len(conditions) > 1 or not isinstance(condition, e.Form) or condition.name != "=":
         raise Declined("its subquery is correlated, or tests more than one column; write it as a join")
     width = len(left.columns)
     key = planner.evaluate(condition.args[0], left.columns)
     listed = planner.evaluate(e.renumber(condition.args[1], lambda n: n - width), right.columns)
-    if right.guards:
-        raise Declined("its IN list is computed; store it in a table first")
-    present = positions_of(planner, right, terms.union([listed.axes, *(mask.axes for mask in right.masks)]), True)
-    values = listed.labels.values.take(np.unique(terms.table_over(listed.at, present[0]).ravel()[present[1]]))
+    axes = terms.union([listed.axes, *(mask.axes for mask in right.masks)])
+    values = listed.labels.values.take(
+        np.unique(terms.table_over(listed.at, axes).flat[positions_of(planner, right, axes)])
+    )
     codes, wanted = _shared_codes(planner, key, replace(listed, labels=Labels(values)), nulls_match=False)
     found = np.isin(codes, wanted) & (codes >= 0)
     unknown = ~found & ((codes < 0) | bool(values.null_count)) & bool(len(values))

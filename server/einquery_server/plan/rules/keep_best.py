@@ -151,7 +151,7 @@ class _Best:
         self._positions = TopK(terms.extents(self.axes), INT64, (folded_view(scores, self._groups),), largest)
         self.guards: tuple[Step, ...] = ()
         if usable is not TRUE:
-            # A cell that is no row, or is NULL, ranks with the worst of real ones. If one was picked, no row may be left.
+            # A cell that is no row, or is NULL, ranks with the worst. If one was picked, no row may be left over.
             def rows_left() -> Term:
                 rows = steps.reduce("sum", present, kept)
                 spare = const(terms.cells(axis for axis in ranked if axis not in present.axes))

@@ -22,8 +22,9 @@ def contract_all(
     pending = list(operands) if len(operands) > 1 else [*operands, steps.ONE]
     between = FLOAT32 if dtype.kind != "i" and dtype.itemsize < 4 else dtype
     for pair in _pairs(pending, out):
-        a, b = (pending.pop(number) for number in sorted(pair, reverse=True))
-        a, b = sorted((a, b), key=lambda operand: min((out.index(x) for x in operand.axes if x in out), default=0))
+        b, a = (pending.pop(number) for number in sorted(pair, reverse=True))
+        if next((axis in a.axes for axis in reversed(out) if (axis in a.axes) != (axis in b.axes)), False):
+            a, b = b, a  # the result's fastest axis is N
         needed = set(out).union(*(operand.axes for operand in pending))
         a, b = _summed_alone(a, b, needed, between, bound), _summed_alone(b, a, needed, between, bound)
         kept = [axis for axis in terms.union([a.axes, b.axes]) if axis in needed] if pending else out

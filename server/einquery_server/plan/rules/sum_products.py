@@ -132,7 +132,7 @@ class Summer:
         return steps.either(fast, unless, lambda: self._fused(term, masks))
 
     def _fused(self, term: Term, masks: Sequence[Term]) -> Term:
-        masked = _zero_filled(term, masks)
+        masked = zero_filled(term, masks)
         return self._repeated(steps.reduce("sum", masked, self._kept), [masked])
 
     def _contracted(self, product: Product, groups: list[Term]) -> Term:
@@ -253,10 +253,11 @@ def _operands(product: Product) -> list[Term]:
     for factor in product.factors:
         home = min((span for span in spans if span >= set(factor.axes)), key=terms.cells)
         factors[home] = apply(Op.MUL, factors[home], factor)
-    return [_zero_filled(factors[span], [m for m in product.masks if span >= set(m.axes)]) for span in spans] or [TRUE]
+    return [zero_filled(factors[span], [m for m in product.masks if span >= set(m.axes)]) for span in spans] or [TRUE]
 
 
-def _zero_filled(term: Term, masks: Sequence[Term]) -> Term:
+def zero_filled(term: Term, masks: Sequence[Term]) -> Term:
+    """The term where the masks pass, and 0 elsewhere."""
     if term is TRUE:
         return all_of(masks)
     if isinstance(term, Read) and isinstance(term.step, Load):

@@ -176,6 +176,9 @@ def _join(join: r.Join, left: str, right: str) -> str:
     if join.kind in _JOINS:
         outputs = _aliased(map(name, range(len(join.types))))
         return f"SELECT {outputs} FROM ({left}) l {_JOINS[join.kind]} JOIN ({right}) r ON {on}"
+    if join.kind == "SINGLE":
+        added = (f"(SELECT {name(n)} FROM ({right}) r WHERE {on})" for n in range(width, len(join.types)))
+        return f"SELECT {_aliased([*map(name, range(width)), *added])} FROM ({left}) l"
     forms = [condition.name if isinstance(condition, e.Form) else "" for condition in join.conditions]
     if join.kind == "MARK" and set(forms) == {"IS NOT DISTINCT FROM"}:
         mark = f"EXISTS (SELECT 1 FROM ({right}) r WHERE {on})"

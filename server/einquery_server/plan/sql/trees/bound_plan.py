@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import duckdb
+import numpy as np
 import orjson
 
 from einquery_server.database import TableName, literal, quote
@@ -26,6 +27,7 @@ _PLAIN_TYPES = {
     *("TIMESTAMP", "TIMESTAMP_S", "TIMESTAMP_MS", "TIMESTAMP_NS"),
 }
 _UNPORTABLE_TYPES = {"UHUGEINT", "BIT", "BIGNUM", "TIME WITH TIME ZONE", "TIME_NS", "VARIANT"}
+_TIME_UNITS: dict[str, Any] = {"DATE": "D", "TIMESTAMP": "us", "TIMESTAMP WITH TIME ZONE": "us", "TIMESTAMP_NS": "ns"}
 _PURE_TABLE_FUNCTIONS = {"seq_scan", "range", "generate_series", "unnest", "repeat"}
 _FORMS = {
     "COMPARE_EQUAL": "=",
@@ -186,12 +188,19 @@ def _expression_type(node: Json) -> SqlType:
     return sql_type
 
 
-def _constant(node: Json) -> e.Constant:
+def _constant(node: Json) -> e.Expr:
     sql_type, value = _expression_type(node["type"]), node.get("value")
     if node["is_null"]:
         return e.Constant(sql_type, (), None)
     if sql_type.is_exact and isinstance(value, dict):
         value = value["upper"] * 2**64 + value["lower"]
+    if sql_type.id == "LIST" and value and value.get("children"):
+        items = (_constant({"type": node["type"]["type_info"]["child_type"], **item}) for item in value["children"])
+        return e.Call(sql_type, tuple(items), "list_value")
+    if sql_type.id in _TIME_UNITS and isinstance(value, int):
+        moment = np.datetime64(value, _TIME_UNITS[sql_type.id])
+        if np.datetime64("1700") < moment.astype("M8[Y]") < np.datetime64("2200"):
+            return e.Constant(sql_type, (), f"{moment}{'Z' * ('ZONE' in sql_type.id)}")
     if not (sql_type.is_numeric or sql_type.id == "VARCHAR") or not isinstance(value, bool | int | float | str):
         raise Declined(f"a constant of type {sql_type.sql} is not planned for")
     return e.Constant(sql_type, (), value)
@@ -221,7 +230,8 @@ class _Reader:
             case "MATERIALIZED_CTE":
                 return r.With(inputs, str(self._leaves[node["table_index"]]))
             case "PROJECTION":
-                return r.Project(inputs, exprs)
+                passes_all = [expr.index if isinstance(expr, e.Ref) else -1 for expr in exprs] == [*range(len(scope))]
+                return inputs[0] if passes_all else r.Project(inputs, exprs)
             case "FILTER":
                 return r.Filter(inputs, exprs)
             case "UNNEST":

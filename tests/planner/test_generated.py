@@ -1,0 +1,11 @@
+"""A sample of what `make fuzz` runs: random queries and writes, beside plain DuckDB."""
+
+import pytest
+
+from generate.run import CASES_PER_WORLD, World
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_queries_and_writes_give_duckdbs_answers(device_db, seed):
+    counts = World(device_db, seed).run(CASES_PER_WORLD)
+    assert counts["routed"] > CASES_PER_WORLD / 4

@@ -1,0 +1,162 @@
+"""What is inferred of a table, what stays resident, and what explain says of it."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+import einquery
+from support.servers import start
+
+PRODUCT = "SELECT i, j, SUM(a.v * b.v) AS v FROM a JOIN b USING (k) GROUP BY i, j"
+
+
+def scans(stats):
+    return sorted(step["tensor"] for step in stats["steps"] if step["op"] == "load" and step["device"] == "duckdb")
+
+
+@pytest.mark.parametrize(
+    ("order", "where", "axes", "layout", "repacked"),
+    [
+        ("i, k", "true", "ik", "(6,8):(8,1)", False),
+        ("k, i", "true", "ki", "(8,6):(6,1)", False),
+        ("i DESC, hash(k)", "true", "ik", "(6,8):(8,1)", False),
+        ("i // 3, k // 4, i, k", "true", "ik", "((3,2),(4,2)):((4,24),(1,12))", False),
+        ("k // 2, i // 2, i, k", "true", "ik", "(6,(2,4)):(2,(1,12))", False),
+        ("i // 4, k // 3, i, k", "true", "ik", "(6,8):(8,1)", True),
+        ("i, k", "k <= i + 2", "ik", "(6,8):(8,1)", True),
+    ],
+)
+def test_layout_of_the_rows(cpu_twins, order, where, axes, layout, repacked):
+    cpu_twins.grid("a", i=6, k=8, order=order, where=where)
+    cpu_twins.grid("b", k=8, j=3)
+    assert "contract" in cpu_twins.kernels(PRODUCT)
+    described = cpu_twins.db.describe("a")
+    assert "".join(axis["name"] for axis in described["axes"]) == axes
+    assert (described["layout"], described["repacked"]) == (layout, repacked)
+    assert described["density"] == (1 if where == "true" else 33 / 48)
+
+
+def test_a_primary_key_is_a_hint_and_wrong_dims_are_harmless(cpu_twins):
+    cpu_twins.grid("a", i=6, k=8, value="INTEGER", order="hash(i, k)")
+    cpu_twins.run("CREATE TABLE keyed (v INT, k INT, i INT, PRIMARY KEY (i, k)); INSERT INTO keyed BY NAME FROM a")
+    assert {axis["name"] for axis in cpu_twins.db.describe("keyed")["axes"]} == {"i", "k"}
+    cpu_twins.db.upload("a", cpu_twins.oracle.sql("FROM a").to_arrow_table(), dims=["i"], mode="replace")
+    assert cpu_twins.kernels("SELECT k, SUM(v) FROM a GROUP BY k")
+
+
+def test_tensors_stay_resident_until_their_table_is_written(twins):
+    twins.grid("a", i=6, k=8)
+    twins.grid("b", k=8, j=3)
+    assert scans(twins.check(PRODUCT)) == ["a", "b"]
+    warm = twins.check(PRODUCT)
+    assert scans(warm) == []
+    assert all(step["cached"] for step in warm["steps"] if step["op"] == "load")
+    assert twins.device in twins.db.describe("a")["resident"]
+    twins.run("UPDATE b SET v = v + 1 WHERE j = 1")
+    assert scans(twins.check(PRODUCT)) == ["b"]
+
+
+def test_a_slice_is_a_view(twins):
+    twins.grid("a", n=3, i=6, k=8)
+    twins.grid("b", k=8, j=3)
+    twins.check("SELECT n, i, j, SUM(a.v * b.v) FROM a JOIN b USING (k) GROUP BY ALL")
+    stats = twins.check(PRODUCT.replace("GROUP", "WHERE n = 1 AND i BETWEEN 2 AND 4 AND k % 2 = 0 GROUP"))
+    assert scans(stats) == []
+    [contract] = [step for step in stats["steps"] if step["op"] not in ("load", "emit")]
+    assert contract["layouts"] == ["(3,4):(8,2)", "(4,3):(6,1)"]
+
+
+def test_uploads_and_results_need_no_scan(device_db):
+    a, b = np.arange(12.0).reshape(3, 4), np.arange(8.0).reshape(4, 2)
+    device_db.upload("a", a, dims=("i", "k"), mode="replace")
+    device_db.upload("b", b, dims=("k", "j"), mode="replace")
+    assert scans(device_db.sql(f"CREATE OR REPLACE TABLE c AS {PRODUCT}", route="always").stats) == []
+    result = device_db.sql("SELECT j, SUM(v) FROM c GROUP BY j", route="always")
+    assert scans(result.stats) == []
+    np.testing.assert_array_equal(result.to_numpy(), (a @ b).sum(0))
+
+
+def test_sixteen_bit_uploads_stay_two_bytes_a_cell(device_db):
+    half = np.arange(12, dtype=np.float16).reshape(3, 4)
+    device_db.upload("h", half, dims=("i", "k"), mode="replace")
+    for _ in ("as uploaded", "scanned again"):
+        result = device_db.sql("SELECT i, SUM(v) FROM h GROUP BY i", route="always")
+        assert [step["dtype"] for step in result.stats["steps"] if step.get("tensor") == "h.v"] == ["float16"]
+        np.testing.assert_array_equal(result.to_numpy(), half.sum(1))
+        device_db.sql("ALTER TABLE h RENAME TO h2; ALTER TABLE h2 RENAME TO h")
+
+
+def test_the_host_budget_evicts_and_refuses_nothing():
+    with start(host_memory=300_000) as server, einquery.connect(server.flight_url, progress=False) as db:
+        arrays = {f"t{n}": np.full((100, 100), float(n)) for n in range(8)}
+        for name, array in arrays.items():
+            db.upload(name, array, dims=("i", "k"))
+        for name, array in arrays.items():
+            total = db.sql(f"SELECT i, SUM(v) FROM {name} GROUP BY i", route="always").to_numpy()
+            np.testing.assert_array_equal(total, array.sum(1))
+            assert 0 < server.engine.counters()["host_cache_bytes"] <= 300_000
+        outer = db.sql(
+            "SELECT SUM(s) FROM (SELECT SUM(x.v * y.v) s FROM t1 x, t2 y WHERE x.k < 9 AND y.k < 9 "
+            "GROUP BY x.i, x.k, y.i, y.k HAVING s > random())",
+            route="always",
+        )
+        assert outer.to_numpy() == 2 * 900 * 900
+        assert any("memory" in reason for reason in outer.stats["declined"])
+
+
+def test_auto_leaves_tiny_and_sparse_inputs_to_duckdb(cpu_twins):
+    cpu_twins.grid("a", i=6, k=8)
+    cpu_twins.grid("b", k=8, j=3)
+    assert "small" in cpu_twins.check(PRODUCT, route="auto")["declined"][0]
+    cpu_twins.run(
+        "CREATE OR REPLACE TABLE a AS SELECT i, (i * 7) % 3001 AS k, 1e0 AS v FROM range(6000) t(i) UNION ALL "
+        "SELECT i, i % 3001, 2 FROM range(6000) t(i)"
+    )
+    cpu_twins.run("CREATE OR REPLACE TABLE b AS SELECT k, i AS j, v FROM a")
+    assert "sparse" in cpu_twins.check(PRODUCT, route="auto")["declined"][0]
+    cpu_twins.grid("a", i=90, k=90)
+    cpu_twins.grid("b", k=90, j=90)
+    assert cpu_twins.kernels(PRODUCT, route="auto") == ["contract"]
+
+
+def test_explain_shows_the_fold_and_runs_nothing(http, cpu_twins):
+    cpu_twins.grid("a", n=2, i=6, k=8)
+    cpu_twins.grid("b", n=2, k=8, j=3)
+    sql = "CREATE TABLE never_made AS SELECT n, i, j, SUM(a.v * b.v) FROM a JOIN b USING (n, k) GROUP BY ALL"
+    plan = http.post("/v1/explain", json={"sql": sql, "options": {"route": "always"}}).json()
+    [contract] = [step for step in plan["steps"] if step["op"] == "contract"]
+    assert contract["fold"] == {"M": "i=6", "N": "j=3", "K": "k=8", "batch": "n=2"}
+    assert contract["layouts"] == ["(2,6,8):(48,8,1)", "(2,8,3):(24,3,1)"]
+    assert "elapsed_ms" not in contract
+    assert "never_made" not in [table["name"] for table in cpu_twins.db.tables()]
+
+
+@pytest.mark.parametrize(("chunks", "repacked"), [({"time": 4, "lat": 3}, False), ({"time": 5, "lon": 3}, True)])
+def test_tables_from_xarray_sql(cpu_twins, chunks, repacked):
+    xarray_sql = pytest.importorskip("xarray_sql")
+    rng = np.random.default_rng(0)
+    temperature = np.where(rng.random((12, 6, 4, 2)) < 0.1, np.nan, rng.normal(280, 5, (12, 6, 4, 2)))
+    dims = ("time", "lat", "lon", "lead")
+    dataset = xr.Dataset(
+        {"t": (dims, temperature.astype("f4")), "q": (dims, rng.random((12, 6, 4, 2)))},
+        {
+            "time": pd.date_range("2020-01-01", periods=12, freq="6h", unit="ns"),
+            "lat": np.linspace(60, 10, 6, dtype="f4"),
+            "lon": ["w", "c", "e", "x"],
+            "lead": pd.to_timedelta([6, 12], unit="h"),
+        },
+    )
+    rows = xarray_sql.read_xarray(dataset, chunks=chunks).read_all()
+    cpu_twins.db.upload("grid", rows, mode="replace")
+    cpu_twins.oracle.register("rows", rows)
+    cpu_twins.oracle.execute("CREATE OR REPLACE TABLE grid AS FROM rows")
+    described = cpu_twins.db.describe("grid")
+    assert {axis["name"]: axis["extent"] for axis in described["axes"]} == dict(dataset.sizes)
+    assert described["repacked"] == repacked
+    for sql in [
+        "SELECT lat, hour(time), AVG(t), MAX(q) FROM grid WHERE lon <> 'x' GROUP BY ALL",
+        "SELECT time + lead, SUM(t * q * cos(radians(lat))) / SUM(q) FROM grid GROUP BY ALL",
+        "SELECT a.lat, b.lat, SUM(a.q * b.q) FROM grid a JOIN grid b USING (time, lon, lead) GROUP BY ALL",
+    ]:
+        assert cpu_twins.kernels(sql)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 Mode = Literal["create", "replace", "append"]
+Count = Annotated[int, Field(gt=0)]
 
 
 class Model(BaseModel):
@@ -18,6 +19,8 @@ class Options(Model):
     precision: Literal["full", "float32", "bfloat16"] = "full"
     timeout_s: float | None = Field(None, gt=0, allow_inf_nan=False)
     timezone: str = "UTC"
+    block_size: Count | dict[str, Count] | None = None  # for every mode, or for some by name
+    block_devices: Count | dict[str, Count] | None = None
 
 
 class QueryRequest(Model):

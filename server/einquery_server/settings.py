@@ -44,6 +44,12 @@ class Settings(BaseSettings):
     device_memory: Size | None = Field(None, description="The budget for tensors on each GPU")
     host_memory: Size | None = Field(None, description="The budget for tensors on the host")
     tuning: str = Field("on", description="on, off, or the name of a kernel variant to pin")
+    block_size: Count | None = Field(None, description="Cut every mode into blocks of this size, unless a request says")
+
+    cluster: str | None = Field(None, description="local, or a Dask scheduler: tcp://HOST:PORT or tls://HOST:PORT")
+    cluster_tls_ca: Path | None = Field(None, description="The PEM certificates that a tls:// cluster is trusted by")
+    cluster_tls_cert: Path | None = Field(None, description="The PEM certificate that the server shows the cluster")
+    cluster_tls_key: Path | None = Field(None, description="That certificate's PEM private key")
 
     token: SecretStr | None = Field(None, description="The bearer token that allows everything")
     read_token: SecretStr | None = Field(None, description="A second token, which allows only reading")
@@ -80,9 +86,18 @@ class Settings(BaseSettings):
     @field_validator("device")
     @classmethod
     def _check_device(cls, device: str) -> str:
-        if not re.fullmatch(r"auto|cpu|cuda:\d+(,cuda:\d+)*", device):
+        if not re.fullmatch(r"auto|cpu(,cpu)*|cuda:\d+(,cuda:\d+)*", device):
             raise ValueError(f"device is {device!r}; it must be auto, cpu, or cuda:0[,cuda:1...]")
         return device
+
+    @model_validator(mode="after")
+    def _check_cluster(self) -> Self:
+        if self.cluster is not None and not re.fullmatch(r"local|(tcp|tls)://[^\s/]+:\d+", self.cluster):
+            raise ValueError(f"cluster is {self.cluster!r}; it must be local, tcp://HOST:PORT or tls://HOST:PORT")
+        files = self.cluster_tls_ca, self.cluster_tls_cert, self.cluster_tls_key
+        if any(files) and not (all(files[:2]) and (self.cluster or "").startswith("tls://")):
+            raise ValueError("cluster TLS needs --cluster tls://HOST:PORT, --cluster-tls-ca and --cluster-tls-cert")
+        return self
 
     @field_validator("token", "read_token")
     @classmethod

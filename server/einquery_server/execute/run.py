@@ -1,36 +1,38 @@
-"""Run tensor programs."""
+"""Run tensor programs: whole where that will do, else in blocks, and elsewhere if that fails."""
 
 from __future__ import annotations
 
-import logging
-import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from einquery_kernels.backend import Backend, Computed, Contraction, DeviceFailed, OutOfMemory
-from einquery_kernels.layout import Buffer, Tabled, View
-from einquery_server.execute.devices import Device, Devices
+from einquery_kernels.backend import DeviceFailed, OutOfMemory
+from einquery_server.execute.blocks.choose import NO_WISHES, SLICE_SECONDS, Target, Wishes
+from einquery_server.execute.blocks.local import LocalSite, spreading_seconds
+from einquery_server.execute.blocks.plan import plan_blocks
+from einquery_server.execute.blocks.run import BlockedRun
+from einquery_server.execute.blocks.site import Site
+from einquery_server.execute.blocks.space import Space
+from einquery_server.execute.blocks.stage import Stage
+from einquery_server.execute.cluster import BYTES_PER_SECOND, LATENCY_S, BlocksLost, ClusterUnusable
+from einquery_server.execute.devices import Device, Devices, take_out_failed
 from einquery_server.execute.explain import describe
-from einquery_server.execute.program import (
-    Attention,
-    Contract,
-    Copy,
-    Either,
-    Gather,
-    Load,
-    Map,
-    Reduce,
-    Step,
-    TopK,
-    in_order,
-)
-from einquery_server.stats import Stats, milliseconds_since
+from einquery_server.execute.program import Either, Load, Step, in_order
+from einquery_server.execute.whole import NeedsBlocks, run_whole
+from einquery_server.stats import Stats
 
-logger = logging.getLogger(__name__)
+_PLANS_KEPT = 8
+_BUDGET_DIVISORS = (1, 4)  # other requests may hold much of a device, so a second try counts on less of it
+_RELOADS = 3
+
+
+class Needs(NamedTuple):
+    peak_bytes: int  # when it runs whole
+    longest_s: tuple[float, float]  # its slowest step, on a CPU and on a GPU
+    total_s: tuple[float, float]
 
 
 class Program:
@@ -39,118 +41,197 @@ class Program:
     def __init__(self, results: Sequence[Step]) -> None:
         self.results = tuple(results)
         self.steps = in_order(results)
-        self._uses = Counter([*results, *(operand.step for step in self.steps for operand in step.operands)])
+        self.uses = Counter([*results, *(operand.step for step in self.steps for operand in step.operands)])
+        self._plans: dict[tuple[Target, Wishes], dict[Step, list[Stage]]] = {}
+        self._careful: dict[Step, Program] = {}
 
     @cached_property
     def descriptions(self) -> dict[Step, dict[str, Any]]:
         names: dict[Step, str] = {}
         return {step: describe(step, names) for step in self.steps}
 
-    def place(self, devices: Devices) -> Device:
-        """The device that already holds the most of the inputs."""
-        working = devices.working
-        if len(working) == 1:
-            return working[0]
-        loads = [step for step in self.steps if isinstance(step, Load)]
-        return max(
-            working,
-            key=lambda d: (sum(load.nbytes for load in loads if d.holds(load.tensor)), -d.backend.info().memory_used),
-        )
+    @cached_property
+    def needs(self) -> Needs:
+        uses, live, peak = self.uses.copy(), 0, 0
+        on_cpu, on_gpu = [0.0], [0.0]
+        for step in self.steps:
+            live += _stored_bytes(step)
+            peak = max(peak, live)
+            if not isinstance(step, Load | Either):
+                space = Space(step)
+                on_cpu.append(space.seconds(space.extents, False))
+                on_gpu.append(space.seconds(space.extents, True))
+            for operand in step.operands:
+                uses[operand.step] -= 1
+                live -= 0 if uses[operand.step] else _stored_bytes(operand.step)
+        return Needs(peak, (max(on_cpu), max(on_gpu)), (sum(on_cpu), sum(on_gpu)))
 
-    def explain(self, devices: Devices, stats: Stats) -> None:
-        device = self.place(devices)
+    def suits(self, device: Device) -> bool:
+        """Whether the device can hold every step whole, and finish each soon enough for a cancellation to be seen."""
+        needs = self.needs
+        return needs.peak_bytes <= device.budget and (device.is_gpu or needs.longest_s[0] <= SLICE_SECONDS)
+
+    def careful(self, step: Either) -> Program:
+        if step not in self._careful:
+            self._careful[step] = Program([step.careful])
+        return self._careful[step]
+
+    def in_blocks(self, target: Target, wishes: Wishes) -> dict[Step, list[Stage]]:
+        if (plan := self._plans.get((target, wishes))) is None:
+            if len(self._plans) >= _PLANS_KEPT:
+                self._plans.clear()
+            plan = plan_blocks(self.steps, self.results, self.descriptions, target, wishes)
+            self._plans[target, wishes] = plan
+        return plan
+
+    def run(
+        self, devices: Devices, stats: Stats, check: Callable[[], None], wishes: Wishes = NO_WISHES
+    ) -> list[np.ndarray]:
+        """The results, in host memory. What a cluster or a GPU cannot hold or finish runs again nearer home.
+
+        Raises OutOfMemory if even the host has too little.
+        """
+        mark, group = len(stats.steps), devices.working
+        if wishes.names:
+            self._note_unknown_modes(wishes, stats)
+        if devices.cluster and self._wants_cluster(group[0], wishes):
+            try:
+                return self._run_on_cluster(devices, stats, check, wishes)
+            except (ClusterUnusable, OutOfMemory) as error:
+                stats.decline(f"ran on the server, not the cluster: {error}")
+        while True:
+            del stats.steps[mark:]
+            try:
+                return self._run_on(group, devices.cpu, stats, check, wishes)
+            except OutOfMemory as error:
+                if group == [devices.cpu]:
+                    raise
+                stats.decline(f"ran on the CPU: {_names(group)} has too little memory ({error})")
+                group = [devices.cpu]
+            except DeviceFailed as error:
+                if group == [devices.cpu]:
+                    raise
+                failed, group = take_out_failed(group, error), devices.working
+                stats.decline(
+                    f"ran on {'the CPU' if group == [devices.cpu] else _names(group)}: {_names(failed)} has failed"
+                )
+
+    def explain(self, devices: Devices, stats: Stats, wishes: Wishes = NO_WISHES) -> None:
+        group = devices.working
+        self._note_unknown_modes(wishes, stats)
+        if devices.cluster and devices.cluster.workers and self._wants_cluster(group[0], wishes):
+            try:
+                return self._explain_blocks(devices.cluster.site(_never_stop), wishes, stats)
+            except (ClusterUnusable, OutOfMemory) as error:
+                stats.decline(f"would run on the server, not the cluster: {error}")
+        for own in (group, [devices.cpu]):
+            home = self._home(own)
+            try:
+                if self._runs_whole(own, home, wishes):
+                    return self._explain_whole(home, stats)
+                return self._explain_blocks(self._site(own, home, 1, _never_stop), wishes, stats)
+            except OutOfMemory as error:
+                stats.decline(f"{_names(own)} has too little memory ({error})")
+
+    def _run_on(
+        self, group: list[Device], host: Device, stats: Stats, check: Callable[[], None], wishes: Wishes
+    ) -> list[np.ndarray]:
+        home, mark, divisors = self._home(group), len(stats.steps), _BUDGET_DIVISORS
+        if self._runs_whole(group, home, wishes):
+            try:
+                return run_whole(self, home, stats, check)
+            except NeedsBlocks:
+                pass
+            except OutOfMemory:
+                divisors = tuple(2 * divisor for divisor in divisors)
+        for divisor in divisors:
+            del stats.steps[mark:]
+            try:
+                return BlockedRun(self._site(group, home, divisor, check), host, wishes, stats, check).results(self)
+            except OutOfMemory as error:
+                reason = str(error)
+        raise OutOfMemory(reason)
+
+    def _run_on_cluster(
+        self, devices: Devices, stats: Stats, check: Callable[[], None], wishes: Wishes
+    ) -> list[np.ndarray]:
+        """Dask reruns the tasks of a lost worker, but cannot remake its input blocks. Those are shipped again."""
+        assert devices.cluster is not None
+        mark = len(stats.steps)
+        for _ in range(_RELOADS + 1):
+            del stats.steps[mark:]
+            try:
+                return BlockedRun(devices.cluster.site(check), devices.cpu, wishes, stats, check).results(self)
+            except BlocksLost:
+                stats.decline("ran again: a worker was lost, with its blocks")
+        raise ClusterUnusable(f"workers were lost {_RELOADS + 1} times")
+
+    def _home(self, group: list[Device]) -> Device:
+        """The device that already holds the most of the inputs, or else the least busy."""
+        if len(group) == 1:
+            return group[0]
+        loads = [step for step in self.steps if isinstance(step, Load)]
+
+        def merit(device: Device) -> tuple[int, int, int]:
+            held = sum(load.nbytes for load in loads if device.resident.holds(load.tensor))
+            return held, -len(device.users), -device.resident.nbytes
+
+        return max(group, key=merit)
+
+    def _runs_whole(self, group: list[Device], home: Device, wishes: Wishes) -> bool:
+        if wishes != NO_WISHES or not self.suits(home):
+            return False
+        return len(group) == 1 or self.needs.longest_s[home.is_gpu] <= spreading_seconds(home.is_gpu)
+
+    def _wants_cluster(self, device: Device, wishes: Wishes) -> bool:
+        """Inputs are not charged for, since they stay on the workers."""
+        fetching = LATENCY_S + sum(step.nbytes for step in self.results) / BYTES_PER_SECOND
+        slow = self.needs.total_s[device.is_gpu] > 2 * fetching
+        return slow or wishes != NO_WISHES or self.needs.peak_bytes > device.budget
+
+    def _site(self, group: list[Device], home: Device, divisor: int, check: Callable[[], None]) -> LocalSite:
+        budget = min(device.budget for device in group) // divisor
+        return LocalSite(group, home, budget, len(group) == 1 and self.needs.peak_bytes <= budget, check)
+
+    def _note_unknown_modes(self, wishes: Wishes, stats: Stats) -> None:
+        known = {name for step in self.steps for operand in step.operands for name in operand.names}
+        if unknown := wishes.names - known:
+            stats.decline(f"no mode is named {', '.join(sorted(unknown))}; blocks can cut {', '.join(sorted(known))}")
+
+    def _explain_whole(self, device: Device, stats: Stats) -> None:
         for step in self.steps:
             if isinstance(step, Load):
                 if step.tensor.name:
-                    stats.step(device=device.name, **self.descriptions[step], cached=device.holds(step.tensor))
+                    stats.step(device=device.name, **self.descriptions[step], cached=device.resident.holds(step.tensor))
             elif not isinstance(step, Either):
-                stats.step(device=device.name, **self.descriptions[step], kernel=_kernel_family(step, device))
+                stats.step(device=device.name, **self.descriptions[step], kernel=_kernel_family(step, device.name))
 
-    def run(self, devices: Devices, stats: Stats, check: Callable[[], None]) -> list[np.ndarray]:
-        """The results, in host memory. What a GPU cannot hold or finish runs again on the CPU."""
-        device, mark = self.place(devices), len(stats.steps)
-        if device.is_gpu:
-            try:
-                return self._download(device, stats, check)
-            except OutOfMemory as error:
-                stats.decline(f"ran on the CPU: {device.name} has too little memory ({error})")
-            except DeviceFailed as error:
-                logger.error("%s has failed; continuing on the CPU: %s", device.name, error)
-                device.failure = str(error)
-                stats.decline(f"ran on the CPU: {device.name} has failed")
-            del stats.steps[mark:]
-        return self._download(devices.cpu, stats, check)
-
-    def _download(self, device: Device, stats: Stats, check: Callable[[], None]) -> list[np.ndarray]:
-        buffers = self._compute(device, stats, check)
-        started = time.perf_counter()
-        arrays = [device.backend.download(View(buffers[step], step.modes)) for step in self.results]
-        stats.step("emit", device.name, bytes=sum(a.nbytes for a in arrays), elapsed_ms=milliseconds_since(started))
-        return arrays
-
-    def _compute(self, device: Device, stats: Stats, check: Callable[[], None]) -> dict[Step, Buffer]:
-        buffers: dict[Step, Buffer] = {}
-        uses = self._uses.copy()
+    def _explain_blocks(self, site: Site, wishes: Wishes, stats: Stats) -> None:
+        plan = self.in_blocks(site.target, wishes)
         for step in self.steps:
-            check()
-            buffers[step] = self._step(step, buffers, device, stats, check)
-            for operand in step.operands:
-                uses[operand.step] -= 1
-                if not uses[operand.step]:
-                    del buffers[operand.step]
-        return buffers
-
-    def _step(
-        self, step: Step, buffers: dict[Step, Buffer], device: Device, stats: Stats, check: Callable[[], None]
-    ) -> Buffer:
-        started = time.perf_counter()
-        views = [View(buffers[operand.step], operand.modes, operand.offset) for operand in step.operands]
-        if isinstance(step, Either):
-            if not device.backend.download(views[1]) > 0:
-                return views[0].buffer
-            return Program([step.careful])._compute(device, stats, check)[step.careful]
-        if isinstance(step, Load):
-            details: dict[str, Any] = {"cached": device.holds(step.tensor)}
-            buffer = device.buffer(step.tensor)
-            if not step.tensor.name:
-                return buffer
-        else:
-            computed = device.with_room(lambda: _launch(step, views, device.backend))
-            device.backend.synchronize()
-            details, buffer = {"kernel": computed.kernel}, computed.view.buffer
-        stats.step(device=device.name, **self.descriptions[step], **details, elapsed_ms=milliseconds_since(started))
-        return buffer
+            if isinstance(step, Load) and step.tensor.name:
+                device = site.where(site.home)["device"]
+                stats.step(device=device, **self.descriptions[step], cached=site.holds(step.tensor))
+            for stage in plan.get(step, ()):
+                for place, count in stage.launches_by_place(site.target.places).items():
+                    where = site.where(place if stage.is_cut else site.home)
+                    blocks = {"blocks": count} if stage.is_cut else {}
+                    kernel = _kernel_family(stage.space.step, where["device"])
+                    stats.step(**where, **stage.details(), **blocks, kernel=kernel)
 
 
-def _launch(step: Step, views: list[View], backend: Backend) -> Computed:
-    match step:
-        case Copy():
-            return backend.copy(views[0], step.dtype)
-        case Map():
-            return backend.map(step.formula, views, step.dtype, step.row_modes)
-        case Reduce():
-            return backend.reduce(step.reduction, step.formula, views, len(step.shape))
-        case Attention():
-            return backend.attention(views[0], views[1], views[2], step.scale, step.limits, step.precision)
-        case TopK():
-            return backend.top_k(views[0], step.shape[-1], step.largest)
-        case Gather():
-            source, positions = views
-            offsets = source.modes[-1].offsets()[backend.download(positions)]
-            for number, mode in enumerate(source.modes[:-1]):
-                offsets += mode.offsets().reshape(-1, *[1] * (len(source.modes) - number - 1))
-            return backend.copy(View(source.buffer, (Tabled(offsets.ravel()),), source.offset), step.dtype)
-        case Contract():
-            a, b, *addend = views
-            return backend.contract(
-                Contraction(
-                    *(a, step.a_indices, b, step.b_indices, step.out_indices, step.dtype),
-                    *(step.precision, step.magnitudes, step.alpha, step.beta, addend[0] if addend else None),
-                )
-            )
-    raise TypeError(f"no kernel runs a {type(step).__name__}")
+def _stored_bytes(step: Step) -> int:
+    return step.tensor.data.nbytes if isinstance(step, Load) else step.nbytes
 
 
-def _kernel_family(step: Step, device: Device) -> str:
+def _names(devices: Sequence[Device]) -> str:
+    return ", ".join(dict.fromkeys(device.name for device in devices))
+
+
+def _never_stop() -> None:
+    """An explanation runs nothing that could be cancelled."""
+
+
+def _kernel_family(step: Step, device: str) -> str:
     """Which variant runs is settled at launch; this names the family that it will come from."""
-    return f"{'cute' if device.is_gpu else 'numpy'} {type(step).__name__.lower()} {step.dtype.name}"
+    return f"{'numpy' if device == 'cpu' else 'cute'} {type(step).__name__.lower()} {step.dtype.name}"

@@ -1,0 +1,140 @@
+"""The server's connection to a Dask scheduler, and what it knows of the workers."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from distributed import Client, Future, Security, SpecCluster
+
+from einquery_kernels.backend import DeviceUnavailable
+from einquery_server.execute.cluster import worker
+from einquery_server.execute.cluster.local import local_cluster
+from einquery_server.execute.cluster.site import ClusterSite
+from einquery_server.execute.devices import Device
+from einquery_server.execute.residency import Residency
+from einquery_server.settings import Settings
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+_START_S = 120
+_CONNECT_S = 20
+_ANSWER_S = 20  # a scheduler that takes longer to answer counts as gone
+_WATCH_S = 0.5
+_CLOSE_S = 10
+
+
+class Worker(NamedTuple):
+    address: str
+    threads: int
+    memory: int  # its limit on the host
+    device: dict[str, Any]  # as it was when the worker joined
+
+
+class Cluster:
+    """Dask's client lives on an event loop of its own. Requests wait for it in short spells, and so never hang."""
+
+    def __init__(self, settings: Settings, devices: Sequence[Device]) -> None:
+        """Raises DeviceUnavailable if the scheduler cannot be reached."""
+        self.client: Client = None  # type: ignore[assignment]
+        self.workers: dict[str, Worker] = {}  # those that can take tasks; replaced, never changed
+        self.blocks: Residency[Future] = Residency()
+        self._settings = settings
+        self._own: SpecCluster | None = None
+        self._probes: dict[str, asyncio.Task[dict[str, Any] | None]] = {}
+        self._watcher: asyncio.Task[None] | None = None
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="einquery-cluster", daemon=True)
+        self._thread.start()
+        logging.getLogger("distributed").setLevel(logging.DEBUG if settings.log_level == "debug" else logging.WARNING)
+        try:
+            self.begin(asyncio.wait_for(self._start(devices), _START_S)).result()
+        except Exception as error:
+            self.close()
+            reason = str(error) or type(error).__name__
+            raise DeviceUnavailable(f"the cluster {settings.cluster} cannot be used: {reason}") from error
+        logger.info("the cluster %s has %d workers", settings.cluster, len(self.workers))
+
+    def begin(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def site(self, check: Callable[[], None]) -> ClusterSite:
+        return ClusterSite(self, check)
+
+    def describe(self) -> list[dict[str, Any]]:
+        shown = ("name", "model", "pid")
+        return [{"worker": each.address, **{key: each.device[key] for key in shown}} for each in self.workers.values()]
+
+    def close(self) -> None:
+        with contextlib.suppress(Exception):
+            self.begin(self._close()).result(_CLOSE_S)
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join(_CLOSE_S)
+
+    async def refresh(self) -> None:
+        """Ask the scheduler which workers there are now. One joins once it has opened its device."""
+        try:
+            if self.client.status == "closed":
+                self.client = await self._connect()
+            found = (await asyncio.wait_for(self.client.scheduler.identity(n_workers=-1), _ANSWER_S))["workers"]
+        except Exception as error:  # Dask has several for a scheduler that is gone, and none sets them apart
+            if self.workers:
+                logger.error("the cluster's scheduler does not answer: %r", error)
+            found = {}
+        self._probes = {at: self._probes.get(at) or asyncio.create_task(self._probe(at)) for at in found}
+        self.workers = {
+            address: Worker(address, about["nthreads"], about["memory_limit"] or device["memory_total"], device)
+            for address, about in sorted(found.items())
+            if about["status"] == "running" and self._probes[address].done()
+            if (device := self._probes[address].result())
+        }
+
+    async def _start(self, devices: Sequence[Device]) -> None:
+        if self._settings.cluster == "local":
+            self._own = local_cluster(self._settings, devices)
+            await self._own
+        self.client = await self._connect()
+        await self.refresh()
+        await asyncio.gather(*self._probes.values())
+        await self.refresh()
+        if self._own and len(self.workers) < len(self._own.workers):
+            raise DeviceUnavailable("a worker could not open its device; the log says why")
+        self._watcher = asyncio.create_task(self._watch())
+
+    async def _connect(self) -> Client:
+        settings, security = self._settings, None
+        if settings.cluster_tls_ca:
+            files = (settings.cluster_tls_ca, settings.cluster_tls_cert, settings.cluster_tls_key)
+            given = zip(("tls_ca_file", "tls_client_cert", "tls_client_key"), files, strict=True)
+            security = Security(require_encryption=True, **{name: str(path) for name, path in given if path})
+        address = self._own or settings.cluster
+        return await Client(
+            address, timeout=_CONNECT_S, security=security, asynchronous=True, set_as_default=False, name="einquery"
+        )
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_WATCH_S)
+            await self.refresh()
+
+    async def _probe(self, address: str) -> dict[str, Any] | None:
+        try:
+            return await self.client.submit(worker.describe, workers=[address], pure=False, priority=1)
+        except Exception as error:
+            logger.error("the worker %s cannot run kernels, and is left out: %r", address, error)
+            return None
+
+    async def _close(self) -> None:
+        self.workers = {}
+        for task in (self._watcher, *self._probes.values()):
+            if task:
+                task.cancel()
+        if self.client:
+            await self.client.close(timeout=_CLOSE_S / 4)
+        if self._own:
+            await self._own.close()

@@ -100,7 +100,7 @@ class Client:
                 params, operands = operands[0], ()
             if not operands:
                 return Plan(self._ask({"op": "explain_query", **_query(query, params, options)}))
-            fields = {name: options.pop(name) for name in ("into", "align", "alpha", "beta") if name in options}
+            fields = {name: options.pop(name) for name in list(options) if name in ("into", "align", "alpha", "beta")}
             command, segments = _einsum(query, operands, fields, options)
             return Plan(self._ask({"op": "explain_einsum", **command}, segments))
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xarray
 
-from einquery import arrays, calendars, wire
+from einquery import arrays, calendars, heap, wire
 from einquery.dense import Cells, Dense, Labels
 from einquery.errors import Error
 from einquery.origins import pack_attrs, pack_labels
@@ -114,19 +114,23 @@ class _Table:
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
         """Block by block, so that each chunk of a lazy variable is read once."""
-        key_schema = pa.schema(list(self._schema)[: len(self._dims)])
-        kinds = self._schema.types[len(self._dims) :]
-        for block in itertools.product(*self._spans()):
-            flat = [self._read(variable, block).reshape(-1) for variable in self._variables.values()]
-            labels = tuple(Labels(axis, self._labels[axis][span]) for axis, span in enumerate(block))
-            grid = Dense(key_schema, tuple(span.stop - span.start for span in block), labels)
-            start = 0
-            for keys in (batch.columns for batch in grid.batches()) if block else [[]]:
-                stop = start + (len(keys[0]) if keys else 1)
-                cells = [_flat_column(values[start:stop], not self._keep_nan) for values in flat]
-                cells = [column.cast(kind) for column, kind in zip(cells, kinds, strict=True)]
-                yield pa.record_batch([*keys, *cells], schema=self._schema)
-                start = stop
+        with heap.returning_large_blocks():
+            for block in itertools.product(*self._spans()):
+                yield from self._block_batches(block)
+
+    def _block_batches(self, block: tuple[slice, ...]) -> Iterator[pa.RecordBatch]:
+        """Each batch is a copy. A view, held by whoever sends it, would keep this block while the next one is read."""
+        flat = [self._read(variable, block).reshape(-1) for variable in self._variables.values()]
+        labels = tuple(Labels(axis, self._labels[axis][span]) for axis, span in enumerate(block))
+        key_schema, kinds = pa.schema(list(self._schema)[: len(block)]), self._schema.types[len(block) :]
+        grid = Dense(key_schema, tuple(span.stop - span.start for span in block), labels)
+        start = 0
+        for keys in (batch.columns for batch in grid.batches()) if block else [[]]:
+            stop = start + (len(keys[0]) if keys else 1)
+            cells = [_flat_column(values[start:stop].copy(), not self._keep_nan) for values in flat]
+            cells = [column.cast(kind) for column, kind in zip(cells, kinds, strict=True)]
+            yield pa.record_batch([*keys, *cells], schema=self._schema)
+            start = stop
 
     def _spans(self) -> list[list[slice]]:
         """Each axis cut into runs of whole chunks. Inner axes grow first, which keeps the rows near row-major order."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,7 @@ from einquery.arrays import VALUE
 from einquery.errors import Error
 from einquery.text import is_numeric
 
-Order = pa.Array | Literal["descending"] | None  # the labels in order; by default they ascend
+Order: TypeAlias = pa.Array | Literal["descending"] | None  # the labels in order; by default they ascend
 
 _INTERVAL = np.dtype([("months", "i4"), ("days", "i4"), ("nanoseconds", "i8")])
 

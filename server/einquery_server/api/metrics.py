@@ -49,7 +49,7 @@ class _State(Collector):
         devices = self._engine.devices()
         for key in sorted({key for device in devices for key in device if key.startswith("memory_")}):
             gauge = GaugeMetricFamily(f"einquery_device_{key}_bytes", key.replace("_", " "), labels=["device"])
-            for name, value in {device["name"]: device.get(key) for device in devices}.items():
-                if value is not None:
-                    gauge.add_metric([name], value)
+            for name, size in {device["name"]: device.get(key) for device in devices}.items():
+                if size is not None:
+                    gauge.add_metric([name], size)
             yield gauge

@@ -71,12 +71,13 @@ def listing(service: Service, job: Job, name: str, command: Any) -> pa.Table:
         return str(getattr(command, field)) or None if command.HasField(field) else None
 
     def select(sql: str, **params: str | None) -> list[list[Any]]:
-        request = QueryRequest(sql=sql, params=params or None, options=Options(route="never"))
+        request = QueryRequest(sql=sql, params=params or None, options=Options(route="never", timeout_s=None))
         with service.engine.query(request, job.context) as result:
             table = pa.Table.from_batches(result.batches(), result.schema)
         return [list(row) for row in zip(*(column.to_pylist() for column in table.columns), strict=True)]
 
     schema = schema_of(name, command)
+    rows: list[list[Any]]
     if name == "CommandGetSqlInfo":
         return _server_info(list(command.info), job.context.read_only)
     if name == "CommandGetTableTypes":

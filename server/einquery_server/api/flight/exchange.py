@@ -218,8 +218,8 @@ class _Bytes:
                 if batch is None:
                     raise uploads.cut_off("the rows have no end marker")
                 self._rest = wire.bytes_of(batch)
-            pieces.append(self._rest[:size])
-            self._rest, size = self._rest[size:], size - pieces[-1].size
+            pieces.append(self._rest[:size].data)
+            self._rest, size = self._rest[size:], size - len(pieces[-1])
         return b"".join(pieces)
 
 

@@ -50,19 +50,20 @@ _KNOWN = "application/vnd.apache.arrow.stream, application/x-npy, application/vn
 
 _csv_types = typing.get_type_hints(csv.CsvOptions)
 _csv_fields: Any = {field.name: (_csv_types[field.name], field.default) for field in dataclasses.fields(csv.CsvOptions)}
-Parameters = pydantic.create_model(
-    "Parameters",
-    __config__=pydantic.ConfigDict(extra="forbid"),
-    mode=(Mode, "create"),
-    dims=(str | None, pydantic.Field(None, description="The key columns, or an array's axes, separated by commas")),
-    **_csv_fields,
-)
+_CsvParameters: Any = pydantic.create_model("CsvParameters", **_csv_fields)
+
+
+class Parameters(_CsvParameters):
+    model_config = pydantic.ConfigDict(extra="forbid")
+
+    mode: Mode = "create"
+    dims: str | None = pydantic.Field(None, description="The key columns, or an array's axes, separated by commas")
 
 
 class Upload:
     """What a PUT says of its body, checked before any of that is read."""
 
-    def __init__(self, request: Request, parameters: Any) -> None:
+    def __init__(self, request: Request, parameters: Parameters) -> None:
         header = email.message.Message()
         header["content-type"] = request.headers.get("content-type", _ANY)
         content_type, charset = header["content-type"].partition(";")[0].strip().lower(), header.get_content_charset()
@@ -73,7 +74,7 @@ class Upload:
             raise RequestError("unsupported_format", "Content-Encoding must be gzip, or absent", 415)
         self.kind = FORMATS[content_type]
         self.gzipped = encoding == "gzip"
-        self.mode: Mode = parameters.mode
+        self.mode = parameters.mode
         self.dims = [name.strip() for name in parameters.dims.split(",")] if parameters.dims else None
         self.notes: list[str] = []  # what the CSV reader assumed or skipped
         options = parameters.model_dump(include=set(_csv_fields), exclude_defaults=True)

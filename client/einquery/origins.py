@@ -65,7 +65,7 @@ def _unpack(value: Any) -> Any:
             array = np.array(items)
             return array.astype(dtype)[()] if scalar else array.astype(dtype)
         case {"$float": spelled}:
-            return float(spelled)
+            return np.nan if spelled == "nan" else float(spelled)  # the one object, so that attrs compare equal
         case {"$bytes": encoded}:
             return base64.b64decode(encoded)
         case {"$tuple": items}:

@@ -230,6 +230,11 @@ def test_a_late_failure_is_never_a_short_answer(http, server):
     eventually(lambda: is_idle(server))
 
 
+def test_a_timeout_holds_while_a_dense_result_is_encoded(http):
+    body = {"equation": "i,j", "operands": [{"array": [0.5] * 3000}] * 2, "options": {"timeout_s": 0.2}}
+    assert "timeout_s" in refusal(http.post("/v1/einsum", json=body), 408)
+
+
 def test_a_fault_in_the_server_shows_only_in_its_log(http, server, monkeypatch, caplog):
     monkeypatch.setattr(server.engine, "tables", lambda: {}["a secret path"])
     response = http.get("/v1/tables")

@@ -24,7 +24,7 @@ def weather():
             "height": ("station", [23, 540, 21, 5, 353], {"units": "m"}),
             "run": np.datetime64("2019-12-31T12", "ns"),
         },
-        {"title": "made up", "missing": -np.inf},
+        {"title": "made up", "missing": np.nan, "least": -np.inf},
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from einquery import text, wire
+from einquery_server.api.admission import Job
 from einquery_server.api.json_rows import dumps, row_chunks
 from einquery_server.api.service import too_large
 from einquery_server.errors import RequestError
@@ -42,7 +43,7 @@ def schema_with_stats(result: Result) -> pa.Schema:
     return result.schema.with_metadata({wire.STATS: dumps(result.stats.to_json())})
 
 
-def encode(result: Result, media_type: str, settings: Settings, spreadsheet_safe: bool) -> Iterator[Any]:
+def encode(result: Result, media_type: str, job: Job, settings: Settings, spreadsheet_safe: bool) -> Iterator[Any]:
     """The body, as bytes-like pieces."""
     if media_type == ARROW:
         for buffers, _ in wire.ipc_stream(schema_with_stats(result), result.batches()):
@@ -50,16 +51,17 @@ def encode(result: Result, media_type: str, settings: Settings, spreadsheet_safe
     elif media_type == CSV:
         yield from text.csv_chunks(result.schema, result.batches(), spreadsheet_safe)
     else:
-        yield from _json(result, settings)
+        yield from _json(result, job, settings)
 
 
-def _json(result: Result, settings: Settings) -> list[bytes]:
+def _json(result: Result, job: Job, settings: Settings) -> list[bytes]:
     """Made whole before any of it is sent, so that a late failure or the size limit is still a proper error."""
     types = _sql_types(tuple(result.schema.types)) if result.types is None else result.types
     columns = [{"name": name, "type": kind} for name, kind in zip(result.schema.names, types, strict=True)]
     pieces = [b'{"columns":' + dumps(columns) + b',"rows":[']
     size = 0
     for piece in row_chunks(result.batches(), types):
+        job.check()
         size += len(piece)
         if size > settings.max_json_bytes:
             error = too_large("the result as JSON", settings, "max_json_bytes")

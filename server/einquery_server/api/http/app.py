@@ -61,7 +61,7 @@ def _add_queries(app: FastAPI, service: Service, pool: futures.Executor) -> None
         spreadsheet_safe = media_type == encodings.CSV and _flag(request, "spreadsheet_safe")
 
         def body(job: Job) -> Iterator[Any]:
-            return encodings.encode(service.compute(asked, job), media_type, service.settings, spreadsheet_safe)
+            return encodings.encode(service.compute(asked, job), media_type, job, service.settings, spreadsheet_safe)
 
         return Work(pool, body, media_type, asked.options)
 

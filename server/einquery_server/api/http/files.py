@@ -36,6 +36,7 @@ FORMATS = {
     "application/vnd.apache.arrow.stream": "arrow",
     "application/vnd.apache.arrow.file": "arrow",
     "application/x-npy": "npy",
+    "application/x-numpy": "npy",
     "application/npy": "npy",
     "application/vnd.apache.parquet": "parquet",
     "application/x-parquet": "parquet",
@@ -43,6 +44,7 @@ FORMATS = {
     "text/csv": "csv",
     "text/tab-separated-values": "tsv",
     _ANY: None,  # recognised by its first bytes
+    "application/x-www-form-urlencoded": None,  # what curl says when it is not told
 }
 _MAGIC = {b"\x93NUMPY": "npy", b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _KNOWN = "application/vnd.apache.arrow.stream, application/x-npy, application/vnd.apache.parquet or text/csv"

@@ -1,6 +1,6 @@
 """El Niño from a NetCDF file of monthly sea surface temperatures, in SQL.
 
-    pip install -e ".[netcdf]" iris-sample-data
+    pip install ".[files]" iris-sample-data
     einquery serve &
     python examples/climate.py
 

@@ -1,7 +1,8 @@
 """Every case of tests/cases under route=auto, at its own size and with 100x the rows, beside plain DuckDB.
 
 A warm request over HTTP, with its Arrow result read, may take 1.2 times DuckDB's time in process, plus 10 ms.
-Cold is the first request after the tables were made, on a server that has run the earlier cases.
+The first three requests after the tables were made are shown too: `auto` may put off loading a table until a query
+has been repeated. The server has run the earlier cases.
 To grow a case, the first two extents of each `range(...), range(...)` list are multiplied by 10, and a lone one
 by 100. Its joins then grow up to 1,000 times, so each side has a cap on time and on memory.
 """
@@ -22,12 +23,13 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
-from benchmarks.harness import Bench, Row, median_ms
+from benchmarks.harness import Bench, Row, median_ms, once_ms
 from benchmarks.suites._server import Http, MemoryWatch, Refused, plain_duckdb, ran_on, stats_of
 from einquery_server.cli.launch import LocalServer, local_server
 
 CASES = Path(__file__).parents[2] / "tests" / "cases"
 CAP_S = 10
+SETUP_CAP_S = 60
 CAP_MB = 6000
 RANGE = r"range\((?:(\d+), )?(\d+)\)( \w+\(\w+\))"
 CREATED = """
@@ -44,7 +46,7 @@ class Capped(Exception):
 @dataclass(frozen=True)
 class Timing:
     answer: pa.Table
-    cold_ms: float
+    early_ms: list[float]  # the cold run, then those that warmed it
     warm_ms: float
 
 
@@ -60,8 +62,8 @@ def run(bench: Bench) -> Iterator[Row]:
                     rows.append(_compare(server, work, grown(setup) if scale > 1 else setup, query))
                     yield rows[-1]
         if ratios := [row.ratio for row in rows if row.ratio]:
-            met = sum(not row.under_floor for row in rows)
-            note = f"{met} of {len(rows)} within the allowance; the least ratio is {min(ratios):.2f}"
+            under = sum(row.under_floor for row in rows)
+            note = f"{len(ratios)} of {len(rows)} have both times; {under} under the floor; least {min(ratios):.2f}"
             yield Row(f"x{scale}: geometric mean of the ratios", statistics.geometric_mean(ratios), "x", note=note)
 
 
@@ -93,41 +95,41 @@ def _compare(server: LocalServer, work: str, setup: str, query: str) -> Row:
         note = "; ".join(filter(None, [f"einquery: {str(error).splitlines()[0]}", their_failure]))
         return Row(work, None, "ms", peer, floor=1 if theirs else None, note=note)
 
-    note = f"on {ran_on(stats_of(ours.answer))}; cold {ours.cold_ms:.1f}"
+    note = f"on {ran_on(stats_of(ours.answer))}; first runs {', '.join(f'{ms:.1f}' for ms in ours.early_ms)}"
     if theirs is None:
         return Row(work, ours.warm_ms, "ms", peer, note=f"{note}; unchecked; {their_failure}")
     if not _same(ours.answer, theirs.answer):
         return Row(work, None, "ms", peer, floor=1, note=f"WRONG ANSWER {note}")
-    note += f"; DuckDB cold {theirs.cold_ms:.1f}, warm {theirs.warm_ms:.1f}"
+    note += f"; DuckDB cold {theirs.early_ms[0]:.1f}, warm {theirs.warm_ms:.1f}"
     return Row(work, ours.warm_ms, "ms", peer, 1.2 * theirs.warm_ms + 10, floor=1, note=note)
 
 
-def _time(ask: Callable[[], pa.Table]) -> Timing:
+def _time(ask: Callable[[], pa.Table], warmups: int) -> Timing:
     start = time.perf_counter()
     answer = ask()
-    cold_ms = (time.perf_counter() - start) * 1e3
-    return Timing(answer, cold_ms, median_ms(ask, repeats=7, budget_s=1, warmups=0))
+    early_ms = [(time.perf_counter() - start) * 1e3, *(once_ms(ask) for _ in range(warmups))]
+    return Timing(answer, early_ms, median_ms(ask, repeats=7, budget_s=1, warmups=0))
 
 
 def _on_duckdb(setup: str, query: str) -> Timing:
     with plain_duckdb(memory_limit=f"{CAP_MB}MB", temp_directory="") as plain:
 
-        def capped(sql: str) -> pa.Table:
-            timer = threading.Timer(CAP_S, plain.interrupt)
+        def capped(sql: str, cap_s: float) -> pa.Table:
+            timer = threading.Timer(cap_s, plain.interrupt)
             timer.start()
             try:
                 relation = plain.sql(sql)
                 return pa.table({}) if relation is None else relation.to_arrow_table()
             except duckdb.InterruptException:
-                raise Capped(f"hit the cap of {CAP_S} s") from None
+                raise Capped(f"hit the cap of {cap_s} s") from None
             except duckdb.OutOfMemoryException:
                 raise Capped(f"hit the cap of {CAP_MB} MB") from None
             finally:
                 timer.cancel()
 
         for statement in plain.extract_statements(setup):
-            capped(statement.query)
-        return _time(lambda: capped(query))
+            capped(statement.query, SETUP_CAP_S)
+        return _time(lambda: capped(query, CAP_S), warmups=0)
 
 
 def _on_server(server: LocalServer, setup: str, query: str) -> Timing:
@@ -137,8 +139,8 @@ def _on_server(server: LocalServer, setup: str, query: str) -> Timing:
             for kind, name in client.query_json(CREATED)["rows"]:
                 client.query(f'DROP {kind} "{name}"')
             for statement in duckdb.extract_statements(setup):
-                client.query(statement.query, timeout_s=CAP_S)
-            return _time(lambda: client.query(query, timeout_s=CAP_S))
+                client.query(statement.query, timeout_s=SETUP_CAP_S)
+            return _time(lambda: client.query(query, timeout_s=CAP_S), warmups=2)
         except (OSError, http.client.HTTPException) as error:
             raise Capped(
                 f"hit the cap of {CAP_MB} MB" if memory.capped else f"the reply broke off: {error!r}"

@@ -71,7 +71,8 @@ def run(args: argparse.Namespace) -> int:
     _section("Answer", _answer(answer, images))
     _section("Inferred layout", f"pixels ({', '.join(a['name'] for a in described['axes'])})  {described['layout']}")
     _section("Steps of the first run", _steps(stats))
-    _section("Time", _times(images, answer, stats, cold_s, warm_s))
+    print("Time (plain DuckDB may take half a minute)", flush=True)
+    print(textwrap.indent(_times(images, answer, stats, cold_s, warm_s), "  "))
     return 0
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,16 +19,14 @@ def layout_text(modes: Sequence[Mode]) -> str:
     >>> layout_text([Strided((64, 4), (32, 16384)), Strided((4, 8), (1, 4))])
     '((64,4),32):((32,16384),1)'
     """
-    shapes, strides = [], []
-    for mode in modes:
-        if isinstance(mode, Strided):
-            layout = tensor_layouts.coalesce(tensor_layouts.Layout(mode.shape or 1, mode.stride or 0))
-            shapes.append(str(layout.shape))
-            strides.append(str(layout.stride))
-        else:
-            shapes.append(str(mode.extent))
-            strides.append("table")
-    return f"({','.join(shapes)}):({','.join(strides)})".replace(" ", "")
+    texts = [_coalesced(mode) if isinstance(mode, Strided) else (str(mode.extent), "table") for mode in modes]
+    return f"({','.join(shape for shape, _ in texts)}):({','.join(stride for _, stride in texts)})".replace(" ", "")
+
+
+@functools.lru_cache(4096)
+def _coalesced(mode: Strided) -> tuple[str, str]:
+    layout = tensor_layouts.coalesce(tensor_layouts.Layout(mode.shape or 1, mode.stride or 0))
+    return str(layout.shape), str(layout.stride)
 
 
 def describe(step: Step, names: dict[Step, str]) -> dict[str, Any]:

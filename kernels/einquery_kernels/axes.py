@@ -70,6 +70,10 @@ def with_output(axes: Sequence[Axis]) -> list[Axis]:
     return extended[::-1]
 
 
+def cell_count(axes: Sequence[Axis]) -> int:
+    return math.prod(axis.extent for axis in axes)
+
+
 def is_tabled(axis: Axis) -> bool:
     return any(isinstance(step, np.ndarray) for step in axis.steps)
 

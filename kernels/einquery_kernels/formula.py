@@ -87,6 +87,15 @@ def subformula(formula: Formula, root: int) -> Formula:
     return tuple(kept)
 
 
+def simplified(formula: Formula) -> Formula:
+    """Without dead or repeated instructions, and with squares as products."""
+    rewritten = list(formula)
+    for number, (op, arguments, _) in enumerate(formula):
+        if op == Op.POW and formula[arguments[1]] == Instruction(Op.CONSTANT, (), 2):
+            rewritten[number] = Instruction(Op.MUL, (arguments[0], arguments[0]))
+    return subformula(tuple(rewritten), -1)
+
+
 def formula_of(tree: tuple | str | float) -> Formula:
     """From nested tuples such as `(Op.ADD, "0", 1.5)`, in which a string numbers an input."""
     instructions: list[Instruction] = []

@@ -16,7 +16,7 @@ from einquery_kernels.cpu.contract import contract_into, result_shape
 from einquery_kernels.cpu.memory import HostBuffer, HostMemory
 from einquery_kernels.cpu.pointwise import copy_into, map_into, reduce_into
 from einquery_kernels.cpu.top_k import top_k_into
-from einquery_kernels.formula import Formula, Reduction
+from einquery_kernels.formula import Formula, Reduction, simplified
 from einquery_kernels.layout import View, row_major
 from einquery_kernels.rows import reduce_rows_first
 
@@ -63,13 +63,13 @@ class CpuBackend:
             if math.prod(shape[len(shape) - row_modes :]) > _LONGEST_ROW:
                 formula, inputs = reduce_rows_first(self.reduce, formula, inputs, row_modes)
                 row_modes = 0
-            map_into(out, formula, inputs, row_modes, self._workers)
+            map_into(out, simplified(formula), inputs, row_modes, self._workers)
         return Computed(result, "numpy_map")
 
     def reduce(self, reduction: Reduction, formula: Formula, inputs: Sequence[View], kept: int) -> Computed:
         out, result = self._result(inputs[0].shape[:kept], np.dtype(np.float64))
         if out.size:
-            reduce_into(out, reduction, formula, inputs, kept, self._workers)
+            reduce_into(out, reduction, simplified(formula), inputs, kept, self._workers)
         return Computed(result, "numpy_reduce")
 
     def top_k(self, view: View, k: int, largest: bool) -> Computed:

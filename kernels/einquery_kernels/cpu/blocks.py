@@ -19,6 +19,7 @@ Block = tuple[slice, ...]
 
 BLOCK_CELLS = 1 << 16  # a few float64 temporaries fit in L2, and a NumPy call outlasts a handover of the GIL
 _LINE_CELLS = 64
+_SHORT_CELLS = 16
 _ALL = slice(None)
 
 
@@ -75,6 +76,16 @@ def block_shape(axes: Sequence[Axis], whole: int = 0) -> list[int]:
     for number in orders[0]:
         grow(number, BLOCK_CELLS)
     return shape
+
+
+def short_axis(axes: Sequence[Axis]) -> int | None:
+    """The axis that is fastest in the largest view, if it is short and the space is not."""
+    extents = [axis.extent for axis in axes]
+    if min(extents, default=1) > _SHORT_CELLS or math.prod(extents) < 4096:
+        return None
+    steps = max(zip(*(axis.steps for axis in axes), strict=True), key=lambda steps: _cells(extents, steps))
+    fastest = min(range(len(axes)), key=lambda number: distance(steps[number]))
+    return fastest if extents[fastest] <= _SHORT_CELLS else None
 
 
 class Tiling:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import numpy as np
 
@@ -45,6 +44,7 @@ _ARITHMETIC = {
     Op.MUL: np.multiply,
     Op.DIV: np.divide,
     Op.FMOD: np.fmod,
+    Op.POW: np.float_power,  # `power` takes a square root for 0.5, which is wrong at -0.0 and -inf
     Op.MIN: np.fmin,
     Op.MAX: np.maximum,
     Op.NEG: np.negative,
@@ -61,16 +61,7 @@ _ARITHMETIC = {
     Op.RINT: np.rint,
 }
 
-
-def _power(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    if b.size == 1 and b.item() == 2:
-        return np.multiply(a, a, dtype=np.float64)
-    return np.float_power(a, b)  # `power` takes a square root for 0.5, which is wrong at -0.0 and -inf
-
-
 _FUNCTIONS: dict[Op, Callable[..., np.ndarray]] = {
-    **{op: partial(ufunc, dtype=np.float64) for op, ufunc in _ARITHMETIC.items()},
-    Op.POW: _power,
     Op.EQ: _equal,
     Op.LT: _less,
     Op.LE: _less_or_equal,
@@ -94,12 +85,19 @@ def reduce_axes(reduction: Reduction, value: np.ndarray, block: Block, first: in
 
 
 class Evaluator:
-    """For one thread. A subformula is computed again only when the block moves along an axis that it varies on."""
+    """For one thread. A subformula is computed again only when the block moves along an axis that it varies on.
 
-    def __init__(self, formula: Formula, readers: Sequence[Reader], row_axes: int = 0) -> None:
+    NumPy is slow over a short innermost axis. If the views have one, `short_axis`, temporaries have it outermost.
+    """
+
+    def __init__(
+        self, formula: Formula, readers: Sequence[Reader], row_axes: int = 0, short_axis: int | None = None
+    ) -> None:
         self._formula = formula
         self._readers = readers
-        self._row_axes = row_axes
+        self._short_axis = short_axis
+        self._kept = len(readers[0].varying) - row_axes
+        self._every_axis = (1 << len(readers[0].varying)) - 1
         self._axes: list[int] = []  # for each instruction, a bit for each axis that it varies on
         self._last_use = {argument: number for number, step in enumerate(formula) for argument in step.arguments}
         for op, arguments, immediate in formula:
@@ -107,29 +105,50 @@ class Evaluator:
             bits = sum(moves << axis for axis, moves in enumerate(varying))
             for argument in arguments:
                 bits |= self._axes[argument]
-            self._axes.append(bits)
+            self._axes.append(bits & (1 << self._kept) - 1 if op in ROW_REDUCTIONS else bits)
         self._values: dict[int, np.ndarray] = {}
         self._block: Block | None = None
+        self._spare: list[np.ndarray] = []  # dead temporaries. Fresh ones would each cost page faults
 
-    def __call__(self, block: Block) -> np.ndarray:
-        values, previous = self._values, self._block
+    def __call__(self, block: Block, out: np.ndarray | None = None) -> np.ndarray:
+        """The result lasts until the next call. It is also left in `out`, if that is given."""
+        values, previous, last = self._values, self._block, len(self._formula) - 1
         moved = sum((part != previous[axis]) << axis for axis, part in enumerate(block)) if previous else 0
-        self._block = block
+        self._block, shape = block, tuple(part.stop - part.start for part in block)
+        spare = self._spare = [array for array in self._spare if array.shape == shape]
+        direct = out is not None and out.dtype == np.float64 and self._short_axis is None
         for number, (op, arguments, immediate) in enumerate(self._formula):
-            if previous is not None and not moved & self._axes[number] and number in values:
+            full = self._axes[number] == self._every_axis
+            if not full and not moved & self._axes[number] and number in values:
                 continue
+            operands = [values[argument] for argument in arguments]
+            for argument in set(arguments):
+                if self._last_use[argument] == number and self._axes[argument] == self._every_axis:
+                    dead = values.pop(argument)
+                    if block and self._formula[argument].op in _ARITHMETIC:
+                        spare.append(dead)
             if op == Op.INPUT:
-                cells = self._readers[int(immediate)].read(block)
-                values[number] = cells if cells.dtype == np.bool_ else _float(cells)
+                values[number] = self._read(self._readers[int(immediate)], block)
             elif op == Op.CONSTANT:
                 values[number] = np.array(immediate, np.float64)
             elif op in ROW_REDUCTIONS:
-                values[number] = reduce_axes(
-                    ROW_REDUCTIONS[op], values[arguments[0]], block, len(block) - self._row_axes
-                )
+                values[number] = reduce_axes(ROW_REDUCTIONS[op], operands[0], block, self._kept)
+            elif op in _ARITHMETIC:
+                target = None if not full else out if direct and number == last else spare.pop() if spare else None
+                values[number] = _ARITHMETIC[op](*operands, out=target, dtype=np.float64)
             else:
-                values[number] = _FUNCTIONS[op](*[values[argument] for argument in arguments])
-            for argument in arguments:
-                if self._last_use[argument] == number and self._axes[argument] == self._axes[-1]:
-                    values.pop(argument, None)
-        return values[len(self._formula) - 1]
+                values[number] = _FUNCTIONS[op](*operands)
+        result = values[last]
+        if result is not out:
+            if out is not None:
+                out[...] = result
+            if block and self._axes[last] == self._every_axis and self._formula[last].op in _ARITHMETIC:
+                spare.append(result)
+        return result
+
+    def _read(self, reader: Reader, block: Block) -> np.ndarray:
+        cells = reader.read(block)
+        dtype = np.bool_ if cells.dtype == np.bool_ else np.float64
+        if self._short_axis is None:
+            return np.asarray(cells, dtype)
+        return np.moveaxis(np.ascontiguousarray(np.moveaxis(cells, self._short_axis, 0), dtype), 0, self._short_axis)

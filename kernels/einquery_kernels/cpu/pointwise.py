@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from einquery_kernels.axes import common_axes, varies, with_output
-from einquery_kernels.cpu.blocks import Tiling, Workers, block_shape, readers
+from einquery_kernels.cpu.blocks import Tiling, Workers, block_shape, readers, short_axis
 from einquery_kernels.cpu.evaluate import COMBINE, Evaluator, reduce_axes
 from einquery_kernels.formula import EMPTY_REDUCTIONS, Formula, Reduction
 from einquery_kernels.layout import View
@@ -40,9 +40,9 @@ def map_into(out: np.ndarray, formula: Formula, inputs: Sequence[View], row_mode
     tiling = Tiling(extents, block_shape(with_output(axes), whole=len(row)))
 
     def work(tasks: range) -> None:
-        evaluate = Evaluator(formula, sources, len(row))
+        evaluate = Evaluator(formula, sources, len(row), short_axis(axes))
         for block in map(tiling.block, tasks):
-            target[(*block, ...)] = evaluate(block)
+            evaluate(block, target[(*block, ...)])
 
     workers.run(work, tiling.count, out.size)
 
@@ -67,7 +67,7 @@ def reduce_into(
     sources, combine = readers(inputs, axes), COMBINE[reduction]
 
     def work(tasks: range) -> None:
-        evaluate = Evaluator(formula, sources)
+        evaluate = Evaluator(formula, sources, short_axis=short_axis(axes))
         for task in tasks:
             number, split = divmod(task, splits)
             group, total = groups.block(number), None

@@ -16,7 +16,11 @@ def top_k_into(out: np.ndarray, values: np.ndarray, largest: bool, workers: Work
     def work(tasks: range) -> None:
         for task in tasks:
             part = slice(task * height, (task + 1) * height)
-            keys, positions = _least(_keys(values[part, :width], largest), k)
+            keys = _keys(values[part, :width], largest)
+            if length <= 16 and k > 1:
+                out[part] = np.argsort(keys, axis=1, kind="stable")[:, :k]
+                continue
+            keys, positions = _least(keys, k)
             for start in range(width, length, width):  # such a block is one row
                 more = _keys(values[part, start : start + width], largest)
                 better = np.flatnonzero(more < keys.max())[np.newaxis]
@@ -32,7 +36,7 @@ def _keys(values: np.ndarray, largest: bool) -> np.ndarray:
     if values.dtype.kind not in "iub":
         floats = values.astype(np.promote_types(f"f{values.itemsize}", np.float32), copy=False)
         values = np.abs(floats).view(f"i{floats.itemsize}")
-        np.negative(values, out=values, where=floats < 0)
+        values *= 1 - 2 * (floats < 0).view(np.int8)
         values[np.isnan(floats)] = np.iinfo(values.dtype).max
     return ~values if largest else values
 

@@ -4,19 +4,29 @@ from __future__ import annotations
 
 import struct
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 
-from einquery_kernels.cuda.opcodes import CELLS, IMMEDIATE, REVERSED, SCRATCH_BYTES, Code, Read, Write
-from einquery_kernels.formula import EMPTY_REDUCTIONS, ROW_REDUCTIONS, Formula, Instruction, Op, Reduction, subformula
+from einquery_kernels.cuda.opcodes import (
+    BY_INPUT_OPS,
+    BY_SCALAR_OPS,
+    CELLS,
+    COMMUTING,
+    IMMEDIATE,
+    OPCODES,
+    REVERSED,
+    SCRATCH_BYTES,
+    Code,
+    Read,
+    Write,
+)
+from einquery_kernels.formula import EMPTY_REDUCTIONS, ROW_REDUCTIONS, Formula, Op, Reduction
 
 COMBINING: dict[Reduction, Op] = {"sum": Op.ADD, "min": Op.MIN, "max": Op.MAX}
 
-_COMMUTING = frozenset({Op.ADD, Op.MUL, Op.MIN, Op.MAX, Op.EQ, Op.AND, Op.OR})
-_BY_SCALAR = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.DIV})
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 
@@ -31,7 +41,7 @@ class Line(NamedTuple):
     immediate: int = 0
 
     def encoded(self) -> tuple[int, int]:
-        return self.code | self.form << 8 | self.a << 16 | self.b << 32 | self.target << 48, self.immediate
+        return OPCODES[self.code, self.form] | self.a << 16 | self.b << 32 | self.target << 48, self.immediate
 
 
 def read_as_float(dtype: np.dtype) -> Read:
@@ -62,15 +72,6 @@ def conversion(source: np.dtype, target: np.dtype) -> tuple[Read, Write]:
     return read_as_float(source), write_from_float(target)
 
 
-def simplified(formula: Formula) -> Formula:
-    """Without dead or repeated instructions, and with squares as products."""
-    rewritten = list(formula)
-    for number, (op, arguments, _) in enumerate(formula):
-        if op == Op.POW and formula[arguments[1]] == Instruction(Op.CONSTANT, (), 2):
-            rewritten[number] = Instruction(Op.MUL, (arguments[0], arguments[0]))
-    return subformula(tuple(rewritten), -1)
-
-
 class Assembler:
     """Keeps a chain of operations in the accumulator, and spills a value only if it is needed again.
 
@@ -78,10 +79,11 @@ class Assembler:
     each with `fold` and `finish_row`.
     """
 
-    def __init__(self, formula: Formula, scalar_inputs: Collection[int]) -> None:
+    def __init__(self, formula: Formula, scalar_inputs: Collection[int], dense_inputs: Mapping[int, np.dtype]) -> None:
         self.lines: list[Line] = []
         self.slot_bytes = SCRATCH_BYTES
         self._formula = formula
+        self._dense_inputs = dense_inputs
         self._is_scalar: list[bool] = []
         self._depth: list[int] = []
         self._selects: list[bool] = []
@@ -119,17 +121,19 @@ class Assembler:
         self._compute(root)
         self._take(root)
 
-    def fold(self, reduction: Reduction, root: int, seek: Line, steps: int) -> int:
+    def fold(self, reduction: Reduction, root: int, steps: int) -> int:
         """Reduce a value over every step and over the row's threads. Gives the slot of the result."""
         op, total, empty = COMBINING[reduction], self.new_scalar(), EMPTY_REDUCTIONS[reduction]
         if steps > 1:
             self.emit(Code.SCALAR, Op.CONSTANT, IMMEDIATE, IMMEDIATE, total, empty)
         start = len(self.lines)
-        self.lines.append(seek)
-        self.evaluate(root)
-        self.emit(Code.FOLD, op, total if steps > 1 else IMMEDIATE, target=total, constant=empty)
-        self.repeat_from(start, steps)
-        self.emit(Code.ROW, op, total, target=total)
+        squares = reduction == "sum" and self._is_square(root)
+        self.evaluate(self._formula[root].arguments[0] if squares else root)
+        self.emit(Code.FOLD, Op.MUL if squares else op, total if steps > 1 else IMMEDIATE, steps == 1, total, empty)
+        if steps > 1:
+            self.repeat_from(start, steps)
+            self.emit(Code.SPREAD, a=IMMEDIATE, constant=empty)
+            self.emit(Code.FOLD, op, total, 1, total)
         return total
 
     def finish_row(self, number: int, slot: int) -> None:
@@ -141,44 +145,80 @@ class Assembler:
 
     def _compute(self, number: int) -> None:
         op, arguments, immediate = self._formula[number]
-        if number in self._slots or number == self._held or op == Op.CONSTANT:
+        if self._is_ready(number):
+            return
+        if op in ROW_REDUCTIONS:
+            self._slots[number] = self._row_operation(ROW_REDUCTIONS[op], arguments[0])
             return
         if op == Op.SELECT:
-            condition, *arguments = arguments  # type: ignore[assignment]
+            condition, arguments = arguments[0], arguments[1:]
             if any(self._selects[n] for n in arguments):  # they would overwrite the test's result
                 self._compute_all(arguments)
-            self._compute(condition)
             self._test(condition)
-        self._compute_all(arguments)
-        if op in ROW_REDUCTIONS:
-            reduction = ROW_REDUCTIONS[op]
-            self._take(arguments[0], keep=True)
-            slot = self._slots[number] = self.new_scalar()
-            self.emit(Code.FOLD, COMBINING[reduction], IMMEDIATE, target=slot, constant=EMPTY_REDUCTIONS[reduction])
-            self.emit(Code.ROW, COMBINING[reduction], slot, target=slot)
-        elif self._is_scalar[number]:
+        if self._is_scalar[number]:
+            self._compute_all(arguments)
             self._slots[number] = self.new_scalar()
             if op == Op.INPUT:
                 self.emit(Code.LOAD_SCALAR, a=int(immediate), target=self._slots[number])
             else:
                 self._scalar_operation(op, arguments[0], arguments[-1], self._slots[number])
-        else:
-            if op == Op.INPUT:
-                self._vacate()
-                self.emit(Code.LOAD, a=int(immediate))
-            elif len(arguments) == 1 or (op == Op.MUL and arguments[0] == arguments[1]):
-                self._uses[arguments[0]] -= len(arguments) - 1
-                self._take(arguments[0])
-                self.emit(Code.UNARY, op)
-            else:
-                self._binary(op, *arguments)
-            self._held = number
+            return
+        if op == Op.INPUT:
+            self._vacate()
+            self.emit(Code.LOAD, a=int(immediate))
+        elif len(arguments) == 1 or self._is_square(number):
+            self._compute(arguments[0])
+            self._uses[arguments[0]] -= len(arguments) - 1
+            self._take(arguments[0])
+            self.emit(Code.UNARY, op)
+        elif not self._by_input(op, *arguments):
+            self._compute_all(arguments)
+            self._binary(op, *arguments)
+        self._held = number
+
+    def _is_ready(self, number: int) -> bool:
+        return number in self._slots or number == self._held or self._formula[number].op == Op.CONSTANT
+
+    def _is_square(self, number: int) -> bool:
+        op, arguments, _ = self._formula[number]
+        return op == Op.MUL and arguments[0] == arguments[1] and not self._is_scalar[number]
+
+    def _is_read_once(self, number: int, *dtypes: type) -> bool:
+        """Whether this is a dense input of one of these types, which need not pass through the accumulator."""
+        op, _, immediate = self._formula[number]
+        unread = op == Op.INPUT and self._uses[number] == 1 and not self._is_ready(number)
+        return unread and immediate in self._dense_inputs and self._dense_inputs[int(immediate)].type in dtypes
+
+    def _row_operation(self, reduction: Reduction, operand: int) -> int:
+        op = COMBINING[reduction]
+        if op == Op.ADD and self._is_square(operand) and self._uses[operand] == 1 and not self._is_ready(operand):
+            op, operand = Op.MUL, self._formula[operand].arguments[0]
+            self._uses[operand] -= 1
+        self._compute(operand)
+        self._take(operand, keep=True)
+        slot = self.new_scalar()
+        self.emit(Code.FOLD, op, IMMEDIATE, 1, slot, EMPTY_REDUCTIONS[reduction])
+        return slot
+
+    def _by_input(self, op: Op, first: int, second: int) -> bool:
+        for held, other in ((first, second), (second, first))[: 1 + (op in COMMUTING)]:
+            if op in BY_INPUT_OPS and not self._is_scalar[held] and self._is_read_once(other, np.float64, np.float32):
+                self._compute(held)
+                self._take(held)
+                number = int(self._formula[other].immediate)
+                self.emit(Code.BY_FLOAT64 if self._dense_inputs[number] == np.float64 else Code.BY_FLOAT32, op, number)
+                return True
+        return False
 
     def _compute_all(self, numbers: Collection[int]) -> None:
         for number in sorted(numbers, key=lambda n: -self._depth[n]):
             self._compute(number)
 
     def _test(self, condition: int) -> None:
+        if self._is_read_once(condition, np.bool_):
+            self.emit(Code.TEST_MASK, a=int(self._formula[condition].immediate))
+            return
+        self._compute(condition)
         if self._is_scalar[condition]:
             slot, constant = self._scalar(condition)
             self.emit(Code.TEST_SCALAR, a=slot, constant=constant)
@@ -196,14 +236,14 @@ class Assembler:
     def _binary(self, op: Op, first: int, second: int) -> None:
         swapped = first != self._held and (second == self._held or self._is_scalar[first])
         held, other = (second, first) if swapped else (first, second)
-        swapped = swapped and op not in _COMMUTING
+        swapped = swapped and op not in COMMUTING
         self._take(held)
         if not self._is_scalar[other]:
             self.emit(Code.BINARY, op | REVERSED * swapped, self._slots[other])
             self._release(other)
             return
         slot, constant = self._scalar(other)
-        if op in _BY_SCALAR and not swapped:
+        if op in BY_SCALAR_OPS and not swapped:
             self.emit(Code.BY_SCALAR, op, slot, constant=constant)
         else:
             self.emit(Code.BINARY, op | REVERSED * swapped, slot, 1, constant=constant)

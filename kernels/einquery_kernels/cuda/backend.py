@@ -54,6 +54,19 @@ class CudaBackend:
         shape = view.shape
         return self._run(Device.download, cast(DeviceBuffer, view.buffer), view.offset, math.prod(shape)).reshape(shape)
 
+    def download_into(self, view: View, target: np.ndarray) -> None:
+        """Fill a writable array, of any strides, that has the view's shape and type."""
+        if (target.shape, target.dtype) != (view.shape, view.dtype):
+            raise ValueError(f"a {view.dtype} view of shape {view.shape} cannot fill {target.dtype} {target.shape}")
+        if not is_compact(view):
+            view = self.copy(view, view.dtype).view
+        self._run(lambda device: device.transfers.into_host(address(view), target))
+
+    def receive(self, buffer: Buffer, source: CudaBackend) -> Buffer:
+        """A finished copy of another backend's buffer."""
+        source.synchronize()
+        return self._run(Device.receive, buffer, source.device)
+
     def copy(self, view: View, dtype: np.dtype) -> Computed:
         return self._run(copy, view, dtype)
 

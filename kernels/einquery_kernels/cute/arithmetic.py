@@ -9,18 +9,24 @@ import functools
 import math
 import operator
 from collections.abc import Callable
+from fractions import Fraction
 
-from cutlass import Float32, Float64, Int32, Int64, cute
+import numpy as np
+from cutlass import Boolean, Float32, Float64, Int32, Int64, cute
+from cutlass._mlir.dialects import arith
 
 from einquery_kernels.cute.trace import (
     Value,
     Values,
     bitcast,
     exchange,
+    greatest,
     halves,
     instruction,
     joined,
     loop,
+    over_warp,
+    ptx,
     select,
 )
 from einquery_kernels.formula import Op
@@ -28,7 +34,6 @@ from einquery_kernels.formula import Op
 _ROUNDER = 1.5 * 2.0**52  # adding it leaves the nearest integer in the low word
 _LN2 = math.log(2)
 _LN2_REST = 2.3190468138462996e-17
-_EXP_DEGREE = 13  # the next Taylor term is under 2**-57 for |x| <= ln(2) / 2
 _SAFE_RANGE = 2.0**500
 
 
@@ -56,14 +61,24 @@ def _number(truth: Value) -> Value:
     return select(truth, Float64(1), 0.0)
 
 
+@functools.cache
+def _exp_series() -> list[float]:
+    """`(exp(r) - 1) / r` for `|r| <= ln(2) / 2` within 2**-55: the Taylor series, economised to degree 10."""
+    radius, series = Fraction(347, 1000), [Fraction(1, math.factorial(power + 1)) for power in range(16)]
+    while len(series) > 11:
+        degree = len(series) - 1
+        chebyshev = np.polynomial.chebyshev.cheb2poly([0] * degree + [1])
+        monic = [Fraction(int(c), int(chebyshev[-1])) * radius ** (degree - n) for n, c in enumerate(chebyshev)]
+        series = [term - series[-1] * c for term, c in zip(series, monic, strict=True)][:-1]
+    return [float(term) for term in series]
+
+
 def _split_exp(x: Value) -> tuple[Value, Value, Value]:
     """`(k, r, s)` such that `exp(x) = 2**k * (1 + r * s)`."""
     shifted = fma(x, 1 / _LN2, _ROUNDER)
     whole = shifted - Float64(_ROUNDER)
     rest = fma(whole, -_LN2_REST, fma(whole, -_LN2, x))
-    series = Float64(1 / math.factorial(_EXP_DEGREE))
-    for power in reversed(range(1, _EXP_DEGREE)):
-        series = fma(series, rest, 1 / math.factorial(power))
+    series = functools.reduce(lambda total, term: fma(total, rest, term), reversed(_exp_series()))
     return halves(shifted)[0], rest, series
 
 
@@ -132,6 +147,47 @@ def across_lanes(combine: Callable[[Value, Value], Value], value: Value, lanes: 
         if isinstance(lanes, int) and 2 * mask >= lanes:
             break
     return value
+
+
+def tile_product(a: Values, b: Values, total: Values) -> Values:
+    """`total + a @ b.T` on tensor cores. Lane `4 * g + t` holds row `g`, and its share of the columns, of each."""
+    for left, right in zip(a, b, strict=True):
+        text = "mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {$0, $1}, {$2}, {$3}, {$4, $5};"
+        total = ptx(text, [Float64, Float64], left, right, *total, pure=False)
+    return total
+
+
+def fold(op: Op, values: Values) -> Value:
+    """ADD, MIN or MAX of many values, or for MUL the sum of their squares. MAX looks for NaN apart."""
+    if op == Op.MUL:
+        return operator.add(*(functools.reduce(lambda total, a: fma(a, a, total), values[n::2], 0) for n in range(2)))
+    if op != Op.MAX:
+        return tree(BINARY[op], values)
+    unordered = tree(
+        operator.or_,
+        [
+            Boolean(arith.cmpf(arith.CmpFPredicate.UNO, a.ir_value(), b.ir_value()))
+            for a, b in zip(values[::2], values[1::2], strict=True)
+        ],
+    )
+    return select(unordered, math.nan, tree(greatest, values))
+
+
+def across_warp(op: Op, value: Value) -> Value:
+    """ADD, MIN or MAX in two steps, where shuffles take five."""
+    if op == Op.ADD:
+        one, zeros = [Float64(1)], [Float64(0)] * 2
+        return tile_product([operator.add(*tile_product(one, [value], zeros))], one, zeros)[0]
+
+    def reordered(low: Value, high: Value) -> tuple[Value, Value]:
+        """Turns floats into integers of the same order, and back."""
+        return low ^ (high >> 31), high ^ ((high >> 31) & 0x7FFFFFFF)
+
+    low, high = halves(value)
+    low, high = reordered(low, select(is_nan(value), 0x7FFFFFFF, high))
+    name, loser = ("max", 0) if op == Op.MAX else ("min", -1)
+    best = over_warp(f"{name}.s32", high)
+    return joined(*reordered(over_warp(f"{name}.u32", select(high == best, low, loser)), best), Float64)
 
 
 UNARY: dict[Op, Callable[[Value], Value]] = {

@@ -19,7 +19,7 @@ from typing import Any
 from cutlass import Float64, Int32, Int64, cute
 
 from einquery_kernels.cuda.blocks import ATTENTION_KEYS, ATTENTION_ROWS, ATTENTION_THREADS
-from einquery_kernels.cute.arithmetic import across_lanes, exp, maximum, tree
+from einquery_kernels.cute.arithmetic import across_lanes, exp, maximum, tile_product, tree
 from einquery_kernels.cute.elements import by_size, load_elements, widened
 from einquery_kernels.cute.terms import offset_of
 from einquery_kernels.cute.trace import (
@@ -30,7 +30,7 @@ from einquery_kernels.cute.trace import (
     entry_of,
     load,
     loop,
-    ptx,
+    over_warp,
     select,
     shared_base,
     store,
@@ -73,14 +73,6 @@ def _pack(
     when(cell < cells, write)
 
 
-def _multiply(a: Values, b: Values, total: Values) -> Values:
-    """`total + a @ b.T` for three tiles."""
-    for left, right in zip(a, b, strict=True):
-        text = "mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {$0, $1}, {$2}, {$3}, {$4, $5};"
-        total = ptx(text, [Float64, Float64], left, right, *total, pure=False)
-    return total
-
-
 def _tiles(flat: Values, across: int) -> list[list[Values]]:
     pairs = [flat[n : n + 2] for n in range(0, len(flat), 2)]
     return [pairs[n : n + across] for n in range(0, len(pairs), across)]
@@ -109,9 +101,7 @@ class _Block:
         self.row_limits = limits + Int64(self.first_row) * 4
         self.limits = [self._limit(8 * m + (self.lane >> 2)) for m in range(_ROW_TILES)]
         one = self._limit(self.lane % ATTENTION_ROWS)
-        self.low, self.high = (
-            ptx(f"redux.sync.{op}.s32 $0, $1, -1;", [Int32], one, pure=False)[0] for op in ("min", "max")
-        )
+        self.low, self.high = (over_warp(f"{op}.s32", one) for op in ("min", "max"))
 
     def run(self) -> None:
         keys = self.warp * ATTENTION_KEYS, self.high, _WARPS * ATTENTION_KEYS
@@ -138,7 +128,7 @@ class _Block:
             a = [load("global.nc", self.q + offset + m * pitch, Float64, 2) for m in range(_ROW_TILES)]
             b = [load("global.nc", k + offset + n * pitch, Float64, 2) for n in range(_KEY_TILES)]
             return _flat(
-                [list(map(partial(_multiply, a[m]), b, row)) for m, row in enumerate(_tiles(flat, _KEY_TILES))]
+                [list(map(partial(tile_product, a[m]), b, row)) for m, row in enumerate(_tiles(flat, _KEY_TILES))]
             )
 
         dots = loop(Int64(0), pitch, _TILE_BYTES, step, [Float64(0)] * (2 * _ROW_TILES * _KEY_TILES))
@@ -171,7 +161,7 @@ class _Block:
             for n in range(_KEY_TILES):
                 for column, b in [(column, values(n, column)) for column in columns]:
                     for m in range(_ROW_TILES):
-                        tiles[m][column] = _multiply(weights[m][n], b, tiles[m][column])
+                        tiles[m][column] = tile_product(weights[m][n], b, tiles[m][column])
             return _flat(tiles)
 
         def one_row(row: Value, *flat: Value) -> list[Value]:
@@ -185,7 +175,7 @@ class _Block:
                         seen = [
                             select(self._sees(limit, key, n, half), b, 0.0) for half, b in enumerate(values(n, column))
                         ]
-                        tile = _multiply(weights[m][n], seen, tile)
+                        tile = tile_product(weights[m][n], seen, tile)
                     tiles[m][column] = list(map(partial(select, (self.lane >> 2) == row), tile, tiles[m][column]))
             return _flat(tiles)
 

@@ -55,6 +55,8 @@ def _convert(table: Mapping[Any, Callable[[Value], Value]], kind: Value, cells: 
     def each(function: Callable[[Value], Value]) -> list[Value]:
         return [bitcast(function(cell), Int64) for cell in cells]
 
+    if isinstance(kind, int):
+        return each(table[kind]) if kind else list(cells)
     cases = {key: partial(each, function) for key, function in table.items()}
     return branch(kind == 0, lambda: cells, lambda: switch(kind, cases, cells), cells)
 

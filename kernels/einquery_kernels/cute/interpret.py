@@ -1,9 +1,6 @@
 """One kernel that runs any formula over any views: maps, row formulas, reductions and converting copies.
 
-The space is rows by columns. A block is (threads of a row, rows). A thread takes pairs of neighbouring columns, with
-its row's threads interleaved, and at step `s` works on the row numbered `its number + s * rows`. Every thread of a
-block runs the same instructions for the same number of steps; one past the end reads row 0 and writes nothing.
-`cuda.opcodes` describes the instructions.
+Every thread of a block runs the same instructions, for the same number of steps. `cuda.opcodes` describes them.
 """
 
 from __future__ import annotations
@@ -15,291 +12,222 @@ from typing import Any, NamedTuple
 
 from cutlass import Float64, Int32, Int64, cute
 
-from einquery_kernels.cuda.opcodes import (
-    CELLS,
-    EXCHANGE_BYTES,
-    IMMEDIATE,
-    MAX_THREADS,
-    REVERSED,
-    TABLED_COLUMNS,
-    Code,
-)
-from einquery_kernels.cute.arithmetic import (
-    BINARY,
-    IDENTITIES,
-    LONG,
-    UNARY,
-    across_lanes,
-    can_divide_quickly,
-    in_turns,
-    is_true,
-    quotient,
-    reciprocal,
-    tree,
-)
-from einquery_kernels.cute.elements import by_size, load_elements, narrowed, store_elements, widened
-from einquery_kernels.cute.terms import CONSTANT, offset_of
+from einquery_kernels.cuda import opcodes
+from einquery_kernels.cuda.opcodes import CELLS, CONVERSION_SHIFT, EXCHANGE_BYTES, IMMEDIATE, REVERSED, Code, Read
+from einquery_kernels.cute import arithmetic
+from einquery_kernels.cute.arithmetic import BINARY, IDENTITIES, LONG, UNARY, across_lanes, across_warp, in_turns, tree
+from einquery_kernels.cute.cells import Access, Launch, Place, own_columns, seek
+from einquery_kernels.cute.elements import by_size, load_elements, narrowed, widened
+from einquery_kernels.cute.terms import CONSTANT
 from einquery_kernels.cute.trace import (
     Value,
     Values,
     bitcast,
     branch,
-    instruction,
     joined,
     least,
     load,
-    ptx,
     repeat,
     select,
     shared_base,
     store,
     switch,
+    use_jump_tables,
     when,
 )
 from einquery_kernels.formula import Op
 
-
-class Launch(NamedTuple):
-    words: Value  # the program, then what it refers to
-    out: Value
-    program_bytes: Value
-    columns: Value
-    rows: Value  # that run at once
-    total_rows: Value
-    steps: Value
-    slot_bytes: Value  # for each thread: an odd multiple of 16, which spreads threads over the banks
-    pointers: tuple[Value, ...]
+Changes = dict[str, Any]
 
 
 class State(NamedTuple):
     following: Value  # where the next instruction is
     step: Value
-    row: Value
-    readable: Value  # columns, from this step's first
-    writable: Value  # the same, or 0 past the end
     truth: Value  # a bit for each cell
-    cells: tuple[Value, ...]
+    place: Place
+    cells: Values
 
     def flat(self) -> list[Value]:
-        return [*self[:-1], *self.cells]
+        return [self.following, self.step, self.truth, *self.place, *self.cells]
 
     @classmethod
     def of(cls, values: Values) -> State:
-        return cls(*values[:-CELLS], tuple(values[-CELLS:]))  # type: ignore[call-arg]
+        return cls(values[0], values[1], values[2], Place(*values[3:-CELLS]), values[-CELLS:])
 
 
 class _Instruction:
-    """Traces each code's effect on the state."""
+    """Traces one case of the dispatch. Each code has a method, which takes the form and gives changes to the state."""
 
     def __init__(self, launch: Launch, state: State, words: Values) -> None:
-        self.launch, self.state = launch, state
+        self.launch, self.state, self.cells = launch, state, state.cells
         head, tail, low, high = words
-        self.code, self.form, self.a = head & 0xFF, (head >> 8) & 0xFF, (head >> 16) & 0xFFFF
-        self.b, self.target = tail & 0xFFFF, (tail >> 16) & 0xFFFF
+        self.a, self.b, self.target = (head >> 16) & 0xFFFF, tail & 0xFFFF, (tail >> 16) & 0xFFFF
         self.position, self.constant = low, joined(low, high, Float64)
         self.lane, self.local_row, _ = cute.arch.thread_idx()
-        self.lanes, self.block_rows, _ = cute.arch.block_dim()
+        self.lanes = cute.arch.block_dim()[0]
         self.thread = self.local_row * self.lanes + self.lane
         self.slots = shared_base() + EXCHANGE_BYTES + self.thread * launch.slot_bytes
 
-    def run(self) -> State:
-        def case(code: Code) -> list[Value]:
-            return self.state._replace(**getattr(self, code.name.lower())() or {}).flat()
+    def run(self, code: Code, form: int) -> list[Value]:
+        return self.state._replace(**getattr(self, code.name.lower())(form) or {}).flat()
 
-        return State.of(switch(self.code, {code: partial(case, code) for code in Code}, self.state.flat()))
-
-    def seek(self) -> dict[str, Any]:
-        launch = self.launch
-        first = Int64(cute.arch.block_idx()[0]) * Int64(self.block_rows) + Int64(self.local_row)
-        row = first + Int64(self.state.step) * launch.rows
-        inside = (first < launch.rows) & (row < launch.total_rows)
-        row = select(inside, row, 0)
-        left = launch.columns - offset_of(launch.words, self.position, row)
-        readable = Int32(least(left, Int64(self.lanes * CELLS)))
-        return {"row": row, "readable": readable, "writable": select(inside, readable, 0)}
-
-    def next(self) -> dict[str, Any]:
+    def next(self, _: int) -> Changes:
         again = self.state.step + 1 < self.launch.steps
-        following = select(again, self.position, self.state.following)
-        return {"step": select(again, self.state.step + 1, 0), "following": following}
+        step, following = select(again, self.state.step + 1, 0), select(again, self.position, self.state.following)
+        return {"step": step, "following": following, "place": seek(self.launch, step)}
 
-    def load(self) -> dict[str, Any]:
-        start, stride, paired = self._access(self._pointer())
-        last = self.state.readable - 1
+    def load(self, _: int) -> Changes:
+        return {"cells": _floats(self.b >> CONVERSION_SHIFT, self._input().read(self.b))}
 
-        def pairs(size: int) -> list[Value]:
-            addresses = [_at(start, least(column, last - 1), size) for column in self._columns()[::2]]
-            return [cell for address in addresses for cell in load_elements(address, size, 2)]
+    def load_dense(self, form: int) -> Changes:
+        read, size = opcodes.DENSE_READS[form]
+        return {"cells": self._input().read_dense(size, partial(_floats, read), self.cells)}
 
-        def singles() -> list[Value]:
-            addresses = self._addresses(start, stride, [least(column, last) for column in self._columns()])
-            return by_size(
-                self.form & 3, lambda size: [load_elements(address, size, 1)[0] for address in addresses], like
-            )
+    def load_scalar(self, _: int) -> None:
+        address = self._input().start
+        bits = by_size(self.b & 3, lambda size: load_elements(address, size, 1), [address])
+        store("shared", self.slots + self.target, widened(self.b >> CONVERSION_SHIFT, bits))
 
-        like = [Int64(0)] * CELLS
-        bits = branch(paired, lambda: by_size(self.form & 3, pairs, like), singles, like)
-        return {"cells": [bitcast(cell, Float64) for cell in widened(self.b, bits)]}
-
-    def load_scalar(self) -> None:
-        address = self._pointer() + offset_of(self.launch.words, self.position + 16, self.state.row)
-        bits = by_size(self.form & 3, lambda size: load_elements(address, size, 1), [Int64(0)])
-        store("shared", self.slots + self.target, widened(self.b, bits))
-
-    def output(self) -> dict[str, Any]:
-        start, stride, paired = self._access(self.launch.out)
-        bits = narrowed(self.b, [bitcast(cell, Int64) for cell in self.state.cells])
-        columns, limit = self._columns(), self.state.writable
-
-        def pairs(size: int) -> None:
-            for n in range(0, CELLS, 2):
-                store_elements(_at(start, columns[n], size), bits[n : n + 2], size, columns[n] < limit)
-
-        def singles(size: int, addresses: Values) -> None:
-            for address, cell, column in zip(addresses, bits, columns, strict=True):
-                store_elements(address, [cell], size, column < limit)
-
-        def scattered() -> list[Value]:
-            addresses = self._addresses(start, stride, [least(column, self.state.readable - 1) for column in columns])
-            return by_size(self.form & 3, partial(singles, addresses=addresses))
-
-        branch(paired, lambda: by_size(self.form & 3, pairs), scattered, [])
+    def output(self, _: int) -> Changes:
+        bits = narrowed(self.b >> CONVERSION_SHIFT, [bitcast(cell, Int64) for cell in self.cells])
+        self._output().write(self.b, bits)
         return {"cells": [bitcast(cell, Float64) for cell in bits]}  # keeping the old ones too would spill
 
-    def output_scalar(self) -> None:
-        address = self.launch.out + offset_of(self.launch.words, self.position + 16, self.state.row)
-        store("global", address, [self._scalar(self.a)], only_if=(self.lane == 0) & (self.state.writable > 0))
+    def output_dense(self, form: int) -> Changes:
+        write, size = opcodes.DENSE_WRITES[form]
+        bits = narrowed(write, [bitcast(cell, Int64) for cell in self.cells])
+        self._output().write_dense(size, bits)
+        return {"cells": [bitcast(cell, Float64) for cell in bits]}
 
-    def fetch(self) -> dict[str, Any]:
-        return {"cells": self._vector()}
+    def output_scalar(self, _: int) -> None:
+        first = (self.lane == 0) & (self.state.place.writable > 0)
+        store("global", self._output().start, [self._scalar(self.a)], only_if=first)
 
-    def spread(self) -> dict[str, Any]:
+    def fetch(self, _: int) -> Changes:
+        return {
+            "cells": [a for n in range(0, CELLS, 2) for a in load("shared", self.slots + self.a + 8 * n, Float64, 2)]
+        }
+
+    def spread(self, _: int) -> Changes:
         return {"cells": [self._scalar(self.a)] * CELLS}
 
-    def spill(self) -> None:
+    def spill(self, _: int) -> None:
         for n in range(0, CELLS, 2):
-            pair = self.state.cells[n : n + 2]
-            store("shared", self.slots + self.target + 8 * n, pair, only_if=self.state.writable > 0)
+            store("shared", self.slots + self.target + 8 * n, self.cells[n : n + 2])
 
-    def unary(self) -> dict[str, Any]:
-        functions = {**UNARY, Op.MUL: lambda a: a * a}
+    def accumulate(self, op: Op) -> None:
+        for n in range(0, CELLS, 2):
+            address = self.slots + self.target + 8 * n
+            totals = list(map(BINARY[op], load("shared", address, Float64, 2), self.cells[n : n + 2]))
+            store("shared", address, totals, only_if=self.state.place.writable > 0)
 
-        def apply(op: Op) -> list[Value]:
-            return self._by_pairs(op, lambda _, pair: [functions[op](cell) for cell in pair])
+    def unary(self, op: Op) -> Changes:
+        function = UNARY.get(op, lambda a: a * a)
+        return {"cells": self._by_pairs(op, lambda _, pair: [function(cell) for cell in pair])}
 
-        return {"cells": switch(self.form, {op: partial(apply, op) for op in functions}, self.state.cells)}
-
-    def binary(self) -> dict[str, Any]:
+    def binary(self, form: int) -> Changes:
         when(self.b != 0, lambda: store("shared", self.slots, [self._scalar(self.a)] * 2))
         start, stride = self.slots + select(self.b != 0, 0, self.a), select(self.b != 0, 0, Int32(8))
-        cells, truth = self.state.cells, self.state.truth
+        op, cells = Op(form % REVERSED), self.cells
 
-        def operands(first: Value, pair: Values, swapped: Value) -> list[tuple[Value, Value]]:
+        def operands(first: Value, pair: Values) -> list[Values]:
             # The other operand is read a pair at a time, so that it never needs a second set of registers.
             both = zip(pair, load("shared", start + first * stride, Float64, 2), strict=True)
-            return [(select(swapped, b, a), select(swapped, a, b)) for a, b in both]
+            return [(b, a) if form >= REVERSED else (a, b) for a, b in both]
 
-        def every(swapped: bool) -> Iterator[tuple[Value, Value]]:
-            return (both for n in range(0, CELLS, 2) for both in operands(n, cells[n : n + 2], swapped))
+        def every() -> Iterator[Values]:
+            return (both for n in range(0, CELLS, 2) for both in operands(n, cells[n : n + 2]))
 
-        def apply(op: Op, swapped: Value) -> list[Value]:
-            return self._by_pairs(op, lambda n, pair: [BINARY[op](*both) for both in operands(n, pair, swapped)])
-
-        def choose(swapped: bool) -> list[Value]:
-            return [select((truth & (1 << n)) != 0, a, b) for n, (a, b) in enumerate(every(swapped))]
-
-        def divide(swapped: bool) -> list[Value]:
-            quick = tree(operator.and_, [can_divide_quickly([a], [b]) for a, b in every(swapped)])
-            slowly = partial(apply, Op.DIV, swapped)
-            return branch(quick, lambda: [quotient(a, b, reciprocal(b)) for a, b in every(swapped)], slowly, cells)
-
-        cases: dict[int, Callable[[], Values]] = {op: partial(apply, op, False) for op in BINARY if op not in LONG}
-        cases.update({op + REVERSED: partial(apply, op, True) for op in (Op.SUB, Op.LT, Op.LE)})
-        for op, function in ((Op.SELECT, choose), (Op.DIV, divide)):
-            cases.update({op: partial(function, False), op + REVERSED: partial(function, True)})
-        rare = {op: partial(apply, op, self.form >= REVERSED) for op in (Op.FMOD, Op.POW)}
-        cases[Op.POW] = lambda: switch(self.form & ~REVERSED, rare, cells)
-        return {"cells": switch(self.form, cases, cells)}
-
-    def by_scalar(self) -> dict[str, Any]:
-        cells, b = self.state.cells, self._scalar(self.a)
+        def plainly() -> list[Value]:
+            return self._by_pairs(op, lambda n, pair: [BINARY[op](*both) for both in operands(n, pair)])
 
         def quickly() -> list[Value]:
-            inverse = reciprocal(b)
-            return [quotient(a, b, inverse) for a in cells]
+            return [arithmetic.quotient(a, b, arithmetic.reciprocal(b)) for a, b in every()]
 
-        def slowly() -> list[Value]:
-            return in_turns(lambda _, pair: [a / b for a in pair], cells)
+        if op == Op.SELECT:
+            return {"cells": [select((self.state.truth & (1 << n)) != 0, a, b) for n, (a, b) in enumerate(every())]}
+        if op == Op.DIV:
+            quick = tree(operator.and_, [arithmetic.can_divide_quickly([a], [b]) for a, b in every()])
+            return {"cells": branch(quick, quickly, plainly, cells)}
+        return {"cells": plainly()}
 
-        cases = {
-            Op.ADD: lambda: [a + b for a in cells],
-            Op.SUB: lambda: [a - b for a in cells],
-            Op.MUL: lambda: [a * b for a in cells],
-            Op.DIV: lambda: branch(can_divide_quickly(cells, [b]), quickly, slowly, cells),
-        }
-        return {"cells": switch(self.form, cases, cells)}
+    def by_scalar(self, op: Op) -> Changes:
+        cells, b = self.cells, self._scalar(self.a)
 
-    def scalar(self) -> None:
-        a, b = self._scalar(self.a), self._scalar(self.b)
-        cases: dict[Op, Callable[[], Values]] = {op: partial(_listed, f, a) for op, f in UNARY.items()}
-        cases.update({op: partial(_listed, f, a, b) for op, f in BINARY.items()})
-        cases[Op.SELECT] = lambda: [select(self.state.truth != 0, a, b)]
-        cases[Op.CONSTANT] = lambda: [a]
-        store("shared", self.slots + self.target, switch(self.form, cases, [a]))
+        def plainly() -> list[Value]:
+            return self._by_pairs(op, lambda _, pair: [BINARY[op](a, b) for a in pair])
 
-    def test(self) -> dict[str, Any]:
-        bits = [select(is_true(cell), Int32(1 << n), 0) for n, cell in enumerate(self.state.cells)]
-        return {"truth": tree(lambda a, b: a | b, bits)}
+        def quickly() -> list[Value]:
+            inverse = arithmetic.reciprocal(b)
+            return [arithmetic.quotient(a, b, inverse) for a in cells]
 
-    def test_scalar(self) -> dict[str, Any]:
-        return {"truth": select(is_true(self._scalar(self.a)), Int32(-1), 0)}
+        if op == Op.DIV:
+            return {"cells": branch(arithmetic.can_divide_quickly(cells, [b]), quickly, plainly, cells)}
+        return {"cells": plainly()}
 
-    def fold(self) -> None:
-        cells, columns, limit = self.state.cells, self._columns(), self.state.writable
+    def by_float64(self, op: Op, read: Read = Read.BITS, size: int = 8) -> Changes:
+        def use(bits: Values) -> Values:
+            return list(map(BINARY[op], self.cells, _floats(read, bits)))
 
-        def folded(op: Op) -> list[Value]:
-            def ragged() -> list[Value]:
-                kept = [select(column < limit, a, IDENTITIES[op]) for a, column in zip(cells, columns, strict=True)]
-                return [tree(BINARY[op], kept)]
+        return {"cells": self._input().read_dense(size, use, self.cells)}
 
-            (total,) = branch(columns[-1] < limit, lambda: [tree(BINARY[op], cells)], ragged, cells[:1])
-            return [BINARY[op](self._scalar(self.a), total)]
+    def by_float32(self, op: Op) -> Changes:
+        return self.by_float64(op, Read.F32, 4)
 
-        self._reduce(folded)
+    def scalar(self, op: Op) -> None:
+        value = self._scalar(self.a)
+        if op == Op.SELECT:
+            value = select(self.state.truth != 0, value, self._scalar(self.b))
+        elif op != Op.CONSTANT:
+            value = UNARY[op](value) if op in UNARY else BINARY[op](value, self._scalar(self.b))
+        store("shared", self.slots + self.target, [value])
 
-    def row(self) -> None:
-        def combined(op: Op) -> list[Value]:
-            value = across_lanes(BINARY[op], self._scalar(self.a), self.lanes)
+    def test(self, _: int) -> Changes:
+        return {"truth": _packed([arithmetic.is_true(cell) for cell in self.cells])}
 
-            def across_warps() -> list[Value]:
-                lane, warps = self.thread & 31, self.lanes >> 5
-                store("shared", shared_base() + (self.thread >> 5) * 8, [value], only_if=lane == 0)
-                cute.arch.barrier()
-                (part,) = load("shared", shared_base() + (self.local_row * warps + least(lane, warps - 1)) * 8, Float64)
-                cute.arch.barrier()
-                return [across_lanes(BINARY[op], select(lane < warps, part, IDENTITIES[op]), 32)]
+    def test_scalar(self, _: int) -> Changes:
+        return {"truth": select(arithmetic.is_true(self._scalar(self.a)), Int32(-1), 0)}
 
-            return branch(self.lanes > 32, across_warps, lambda: [value], [value])
+    def test_mask(self, _: int) -> Changes:
+        (truth,) = self._input().read_dense(1, lambda bits: [_packed([Int32(a) != 0 for a in bits])], [Int32(0)])
+        return {"truth": truth}
 
-        self._reduce(combined)
+    def fold(self, form: Op) -> None:
+        cells, limit, op = self.cells, self.state.place.writable, Op.ADD if form == Op.MUL else form
+
+        def ragged() -> list[Value]:
+            inside = [select(column < limit, a, IDENTITIES[op]) for column, a in zip(own_columns(), cells, strict=True)]
+            return [arithmetic.fold(form, inside)]
+
+        (own,) = branch(limit == self.lanes * CELLS, lambda: [arithmetic.fold(form, cells)], ragged, cells[:1])
+        own = BINARY[op](self._scalar(self.a), own)
+        store(
+            "shared",
+            self.slots + self.target,
+            branch(self.b != 0, lambda: self._over_row(op, own), lambda: [own], [own]),
+        )
+
+    def _over_row(self, op: Op, own: Value) -> list[Value]:
+        def whole_warps() -> list[Value]:
+            value = across_warp(op, own)
+            return branch(self.lanes > 32, partial(across_warps, value), lambda: [value], [value])
+
+        def across_warps(value: Value) -> list[Value]:
+            lane, warps = self.thread & 31, self.lanes >> 5
+            store("shared", shared_base() + (self.thread >> 5) * 8, [value], only_if=lane == 0)
+            cute.arch.barrier()
+            (part,) = load("shared", shared_base() + (self.local_row * warps + least(lane, warps - 1)) * 8, Float64)
+            cute.arch.barrier()
+            return [across_warp(op, select(lane < warps, part, IDENTITIES[op]))]
+
+        return branch(self.lanes < 32, lambda: [across_lanes(BINARY[op], own, self.lanes)], whole_warps, [own])
 
     def _by_pairs(self, op: Op, function: Callable[[Value, Values], Values]) -> list[Value]:
-        cells = self.state.cells
         if op in LONG:
-            return in_turns(function, cells)
-        return [cell for n in range(0, CELLS, 2) for cell in function(n, cells[n : n + 2])]
+            return in_turns(function, self.cells)
+        return [cell for n in range(0, CELLS, 2) for cell in function(n, self.cells[n : n + 2])]
 
-    def _reduce(self, body: Callable[[Op], Values]) -> None:
-        total = switch(self.form, {op: partial(body, op) for op in IDENTITIES}, [self.constant])
-        store("shared", self.slots + self.target, total)
-
-    def _columns(self) -> list[Value]:
-        # Opaque, or the compiler would hold all of these in registers for the whole program.
-        (lane,) = ptx("mov.b32 $0, $1;", [Int32], self.lane, pure=False)
-        (lanes,) = ptx("mov.b32 $0, $1;", [Int32], self.lanes, pure=False)
-        return [2 * lane + lanes * (n & ~1) + n % 2 for n in range(CELLS)]
-
-    def _pointer(self) -> Value:
+    def _input(self) -> Access:
         pointers = self.launch.pointers
 
         def among(numbers: range) -> list[Value]:
@@ -308,68 +236,54 @@ class _Instruction:
                 pointer = select(self.a == number, pointers[number], pointer)
             return [pointer]
 
-        return branch(self.a < 4, lambda: among(range(4)), lambda: among(range(4, len(pointers))), pointers[:1])[0]
+        (pointer,) = branch(self.a < 3, lambda: among(range(3)), lambda: among(range(3, len(pointers))), pointers[:1])
+        return Access(self.launch.words, self.state.place, pointer, self.position)
 
-    def _access(self, pointer: Value) -> tuple[Value, Value, Value]:
-        """The address of this step's first column, the stride, and whether columns can move in aligned pairs."""
-        words = self.launch.words
-        (stride,) = load(CONSTANT, words + Int64(self.position), Int64)
-        start = pointer + offset_of(words, self.position + 16, self.state.row)
-        size = Int32(1) << (self.form & 3)
-        misfit = (Int32(start) & (2 * size - 1)) | (self.state.readable & 1) | (self.form & TABLED_COLUMNS)
-        return start, stride, (misfit == 0) & (stride == Int64(size))
-
-    def _addresses(self, start: Value, stride: Value, columns: Values) -> list[Value]:
-        def tabled() -> list[Value]:
-            # In place of a stride stands the position of the table, then that of the terms that index it.
-            words = self.launch.words
-            (terms,) = load(CONSTANT, words + Int64(self.position) + 8, Int32)
-            table = words + stride + offset_of(words, terms, self.state.row) * 8
-            return [start + load("global.nc", _at(table, column, 8), Int64)[0] for column in columns]
-
-        def strided() -> list[Value]:
-            return [start + joined(column, 0, Int64) * stride for column in columns]
-
-        return branch((self.form & TABLED_COLUMNS) != 0, tabled, strided, [start] * CELLS)
+    def _output(self) -> Access:
+        return Access(self.launch.words, self.state.place, self.launch.out, self.position)
 
     def _scalar(self, slot: Value) -> Value:
         (stored,) = load("shared", self.slots + select(slot == IMMEDIATE, 0, slot), Float64)
         return select(slot == IMMEDIATE, self.constant, stored)
 
-    def _vector(self) -> list[Value]:
-        return [cell for n in range(0, CELLS, 2) for cell in load("shared", self.slots + self.a + 8 * n, Float64, 2)]
+
+def _floats(read: Value, bits: Values) -> list[Value]:
+    return [bitcast(cell, Float64) for cell in widened(read, bits)]
 
 
-def _at(start: Value, column: Value, size: int) -> Value:
-    return instruction("mad.wide.s32", Int64, column, Int32(size), start)
+def _packed(truths: Values) -> Value:
+    return tree(operator.or_, [select(truth, Int32(1 << n), 0) for n, truth in enumerate(truths)])
 
 
-def _listed(function: Callable[..., Value], *arguments: Value) -> list[Value]:
-    return [function(*arguments)]
+def _interpret(launch: Launch, lean: bool) -> None:
+    known = [key for key, opcode in opcodes.OPCODES.items() if opcode < opcodes.LEAN_OPCODES or not lean]
 
-
-def _interpret(launch: Launch) -> None:
     def cycle(*values: Value) -> tuple[Value, list[Value]]:
         state = State.of(values)
         words = load(CONSTANT, launch.words + Int64(state.following), Int32, 4)
-        state = _Instruction(launch, state._replace(following=state.following + 16), words).run()
-        return state.following < launch.program_bytes, state.flat()
+        instruction = _Instruction(launch, state._replace(following=state.following + 16), words)
+        cases = {opcode: partial(instruction.run, *key) for opcode, key in enumerate(known)}
+        updated = switch(words[0] & 0xFFFF, cases, values)
+        return State.of(updated).following < launch.program_bytes, updated
 
     zero = Int32(0)
-    repeat(cycle, State(zero, zero, Int64(0), zero, zero, zero, (Float64(0),) * CELLS).flat())
+    repeat(cycle, State(zero, zero, zero, seek(launch, zero), [Float64(0)] * CELLS).flat())
 
 
-def make() -> Any:
+def make(lean: bool) -> Any:
     @cute.kernel
     def kernel(arguments: tuple) -> None:
-        _interpret(Launch(*arguments[:8], arguments[8:]))  # type: ignore[call-arg]
+        _interpret(Launch(*arguments[:8], arguments[8:]), lean)  # type: ignore[call-arg]
+
+    most_threads = opcodes.LEAN_THREADS if lean else opcodes.MAX_THREADS  # which sets the limit on registers
 
     @cute.jit
     def entry(lanes: Int32, block_rows: Int32, blocks: Int32, shared: Int32, *arguments: Any) -> None:
+        use_jump_tables()
         kernel(arguments[:-1]).launch(
             grid=(blocks, 1, 1),
             block=(lanes, block_rows, 1),
-            max_number_threads=(MAX_THREADS, 1, 1),
+            max_number_threads=(most_threads, 1, 1),
             min_blocks_per_mp=1,
             smem=shared,
             stream=arguments[-1],

@@ -25,7 +25,7 @@ from einquery_kernels.cute.trace import (
     least,
     load,
     loop,
-    ptx,
+    over_warp,
     repeat,
     select,
     shared_base,
@@ -101,7 +101,7 @@ def _select(
             hits = tree(
                 lambda a, b: a | b, [select(key_of(bits) < worst, Int32(1 << n), 0) for n, bits in enumerate(loaded)]
             )
-            (pending,) = ptx("redux.sync.or.b32 $0, $1, -1;", [Int32], hits, pure=False)
+            pending = over_warp("or.b32", hits)
             state = [select(count < kept, (1 << _LOADS) - 1, pending), count, worst]
             return branch(state[0] != 0, lambda: repeat(partial(offer, base), state), lambda: state, state)[1:]
 

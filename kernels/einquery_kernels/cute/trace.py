@@ -12,6 +12,8 @@ from typing import Any
 from cutlass import Boolean, Float32, Float64, Int16, Int32, Int64, cute
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import arith, llvm, scf
+from cutlass.base_dsl.compiler import ExtraCompilerOpts
+from cutlass.cutlass_dsl import CuTeDSL
 
 Value = Any  # a DSL number
 Values = Sequence[Value]
@@ -47,10 +49,7 @@ def branch(condition: Value, then: Callable[[], Values], otherwise: Callable[[],
 
 
 def when(condition: Value, then: Callable[[], Any]) -> None:
-    op = scf.IfOp(Boolean(condition).ir_value(), [], has_else=False)
-    with ir.InsertionPoint(op.then_block):
-        then()
-        scf.YieldOp([])
+    branch(condition, lambda: (then(), ())[1], tuple, ())
 
 
 def switch(key: Value, cases: Mapping[Any, Callable[[], Any]], like: Values = ()) -> list[Value]:
@@ -63,6 +62,12 @@ def switch(key: Value, cases: Mapping[Any, Callable[[], Any]], like: Values = ()
             _keep_apart()
             scf.YieldOp(_raw(cases[case]() or (), like))
     return _wrapped(list(op.results), like)
+
+
+def use_jump_tables() -> None:
+    """Make each `switch` of the entry being traced one jump, not a tree of branches. No compile flag says this."""
+    extra = CuTeDSL._get_dsl().compile_options.options[ExtraCompilerOpts]
+    extra.value = f"{extra.value} nvvm-options=-jump-table-density=0".strip()
 
 
 def repeat(body: Callable[..., tuple[Value, Values]], state: Values) -> list[Value]:
@@ -90,6 +95,8 @@ def loop(start: Value, stop: Value, step: Value, body: Callable[..., Any], state
 
 def select(condition: Value, a: Value, b: Value) -> Value:
     """Either of `a` and `b` may be a Python number."""
+    if isinstance(condition, bool):
+        return a if condition else b
     model = b if isinstance(a, int | float) else a
     return type(model)(arith.select(Boolean(condition).ir_value(), *_raw([a, b], [model, model])))
 
@@ -172,6 +179,11 @@ def exchange(value: Value, lane_mask: Value) -> Value:
 def thread_number(threads: int) -> Value:
     """In the whole of a one-dimensional grid."""
     return Int64(cute.arch.block_idx()[0]) * threads + Int64(cute.arch.thread_idx()[0])
+
+
+def over_warp(op: str, value: Value) -> Value:
+    """A `redux` of an Int32, such as "max.s32"."""
+    return ptx(f"redux.sync.{op} $0, $1, -1;", [Int32], value, pure=False)[0]
 
 
 def ballot(condition: Value) -> Value:

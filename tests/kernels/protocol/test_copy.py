@@ -34,7 +34,13 @@ def test_random_layouts(backend):
 @pytest.mark.parametrize("dtype", ["f8", "f4", "f2", "u1"])
 @pytest.mark.parametrize(
     ("shape", "order"),
-    [((1021, 523), (1, 0)), ((256, 512), (1, 0)), ((3, 67, 5, 129), (3, 0, 2, 1)), ((40, 33, 64), (1, 0, 2))],
+    [
+        ((1021, 523), (1, 0)),
+        ((256, 512), (1, 0)),
+        ((3, 48, 5, 112), (3, 0, 2, 1)),
+        ((3, 67, 5, 129), (3, 0, 2, 1)),
+        ((40, 33, 64), (1, 0, 2)),
+    ],
 )
 def test_large_transposes(backend, shape, order, dtype):
     array = random_array(np.random.default_rng(0), shape, dtype)

@@ -69,16 +69,24 @@ def test_special_values(backend, reduction, dtype):
             assert_close(run(backend, reduction, IDENTITY, [plain(backend, array, order)], 1), expected)
 
 
-@pytest.mark.parametrize(("i", "j", "k"), [(70, 131, 45), (3, 1000, 128), (257, 64, 3), (40, 33, 1500)])
+@pytest.mark.parametrize(("i", "j", "k"), [(70, 131, 45), (3, 300, 128), (257, 64, 3), (20, 9, 1501)])
 def test_a_function_of_two_inputs(backend, i, j, k):
     rng = np.random.default_rng(0)
     arrays = np.broadcast_arrays(random_array(rng, (i, 1, k), "f4"), random_array(rng, (1, j, k)))
+    single = (Op.TO_FLOAT32, (Op.SUB, "0", (Op.TO_FLOAT32, "1")))
     cases = [
         ("sum", SQUARED_DIFFERENCE),
         ("sum", formula_of((Op.POW, (Op.SUB, "1", "0"), 2))),
         ("sum", formula_of((Op.ABS, (Op.SUB, "0", "1")))),
         ("max", formula_of((Op.ABS, (Op.SUB, "0", "1")))),
         ("min", formula_of((Op.ADD, "0", "1"))),
+        ("max", formula_of((Op.ADD, "0", "1"))),
+        ("max", formula_of((Op.MUL, "0", "1"))),
+        ("sum", formula_of((Op.EQ, (Op.RINT, "0"), (Op.RINT, "1")))),
+        ("sum", formula_of((Op.POW, single, 2))),
+        ("sum", formula_of((Op.TO_FLOAT32, (Op.MUL, single, single)))),
+        ("sum", formula_of((Op.TO_FLOAT32, (Op.ABS, single)))),
+        ("sum", formula_of((Op.ABS, (Op.TO_FLOAT32, (Op.SUB, "0", "1"))))),
         ("sum", formula_of((Op.MIN, (Op.TANH, "0"), "1"))),
     ]
     for reduction, formula in cases:
@@ -86,6 +94,16 @@ def test_a_function_of_two_inputs(backend, i, j, k):
         for order in ((0, 1, 2), (2, 0, 1)):
             views = [plain(backend, array, order) for array in arrays]
             assert_close(run(backend, reduction, formula, views, 2), expected, atol=1e-11)
+
+
+def test_distances_in_batches_and_random_layouts(backend):
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        order = [*rng.permutation(4), *(4 + rng.permutation(2))]
+        parts = random_array(rng, (3, 4, 6, 1, 2, 5)), random_array(rng, (3, 1, 1, 70, 2, 5))
+        arrays = [array.transpose(order) for array in np.broadcast_arrays(*parts)]
+        result = run(backend, "sum", SQUARED_DIFFERENCE, [scrambled(backend, rng, array) for array in arrays], 4)
+        assert_close(result, ((arrays[0] - arrays[1]) ** 2).sum(axis=(4, 5)), label=seed)
 
 
 def test_the_same_call_gives_the_same_bits(backend):

@@ -30,7 +30,7 @@ def test_each_type_with_ties_and_extremes(backend, dtype):
         check(backend, scrambled(backend, rng, array), array, k)
 
 
-@pytest.mark.parametrize("shape", [(0, 5), (3, 0), (1,), (5, 31), (1001, 33), (2, 4097), (150_001,)])
+@pytest.mark.parametrize("shape", [(0, 5), (3, 0), (1,), (5, 31), (40, 12), (1001, 33), (2, 4097), (150_001,)])
 def test_sizes(backend, shape):
     array = np.round(random_array(np.random.default_rng(0), shape, "f4") * 40)
     view = plain(backend, array, lead=1)

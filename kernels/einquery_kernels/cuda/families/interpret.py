@@ -7,21 +7,26 @@ from collections.abc import Sequence
 
 from einquery_kernels.cuda.catalogue import Variant
 from einquery_kernels.cuda.device import Device, address
+from einquery_kernels.cuda.linker import Card, Program, Source
 from einquery_kernels.cuda.memory import DeviceBuffer
-from einquery_kernels.cuda.opcodes import POINTERS
-from einquery_kernels.cuda.programs import Card, Program, Source
+from einquery_kernels.cuda.opcodes import LEAN_POINTERS, POINTERS
 from einquery_kernels.cuda.words import on_device
 from einquery_kernels.formula import Formula, Op
 from einquery_kernels.layout import View
 
-INTERPRET = Variant("interpret", "interpret", "i32 i32 i32 i32 i64 i64 i32 i64 i64 i64 i32 i32" + " i64" * POINTERS)
-VARIANTS = (INTERPRET,)
+_SIGNATURE = "i32 i32 i32 i32 i64 i64 i32 i64 i64 i64 i32 i32"
+LEAN = Variant("interpret_lean", "interpret", _SIGNATURE + " i64" * LEAN_POINTERS, {"lean": True})
+FULL = Variant("interpret", "interpret", _SIGNATURE + " i64" * POINTERS, {"lean": False})
+VARIANTS = (LEAN, FULL)
 
 
-def run(device: Device, program: Program, inputs: Sequence[View], out: DeviceBuffer) -> None:
+def run(device: Device, program: Program, inputs: Sequence[View], out: DeviceBuffer) -> str:
+    """Gives the name of the variant that ran."""
+    variant, count = (LEAN, LEAN_POINTERS) if program.lean else (FULL, POINTERS)
     words = on_device(device, program)
-    pointers = [address(view) for view in inputs] + [0] * (POINTERS - len(inputs))
-    device.launch(INTERPRET, *program.shape, words.pointer, out.pointer, *program.counts, *pointers)
+    pointers = [address(view) for view in inputs[:count]] + [0] * (count - len(inputs))
+    device.launch(variant, *program.shape, words.pointer, out.pointer, *program.counts, *pointers)
+    return variant.name
 
 
 def card_of(device: Device) -> Card:

@@ -29,7 +29,7 @@ def map_cells(device: Device, formula: Formula, inputs: Sequence[View], dtype: n
     program = _plans(interpret.signs_of(formula), card, formula, sources, dtype, row_modes)
     if program is NO_PROGRAM:
         formula, inputs = reduce_rows_first(partial(reduce, device), formula, inputs, row_modes)
-        return map_cells(device, formula, inputs, dtype, 0)._replace(kernel=f"{interpret.INTERPRET.name}+passes")
+        view, kernel = map_cells(device, formula, inputs, dtype, 0)
+        return Computed(view, f"{kernel}+passes")
     out = device.empty(math.prod(shape), dtype)
-    interpret.run(device, program, inputs, out)
-    return Computed(View(out, row_major(shape)), interpret.INTERPRET.name)
+    return Computed(View(out, row_major(shape)), interpret.run(device, program, inputs, out))

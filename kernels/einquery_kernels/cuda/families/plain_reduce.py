@@ -8,13 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from einquery_kernels.axes import Axis, Step, is_tabled
+from einquery_kernels.axes import Axis, Step, cell_count, is_tabled
 from einquery_kernels.cuda.assembler import COMBINING
 from einquery_kernels.cuda.blocks import REDUCE_THREADS
 from einquery_kernels.cuda.catalogue import Variant
 from einquery_kernels.cuda.device import Device, address
+from einquery_kernels.cuda.linker import Card, Source
 from einquery_kernels.cuda.memory import DeviceBuffer
-from einquery_kernels.cuda.programs import Card, Source, cell_count, reduction_axes
+from einquery_kernels.cuda.programs import reduction_axes
 from einquery_kernels.cuda.words import Words, on_device
 from einquery_kernels.formula import Formula, Op, Reduction
 from einquery_kernels.layout import View

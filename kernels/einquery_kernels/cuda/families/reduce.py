@@ -8,12 +8,12 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from einquery_kernels.backend import Computed
-from einquery_kernels.cuda.assembler import simplified
 from einquery_kernels.cuda.device import Device, address
-from einquery_kernels.cuda.families import interpret, plain_reduce
-from einquery_kernels.cuda.programs import Card, Program, Source, plan_reduce
+from einquery_kernels.cuda.families import interpret, pairs, plain_reduce
+from einquery_kernels.cuda.linker import Card, Program, Source
+from einquery_kernels.cuda.programs import plan_reduce
 from einquery_kernels.cuda.words import PlanCache
-from einquery_kernels.formula import EMPTY_REDUCTIONS, IDENTITY, Formula, Reduction
+from einquery_kernels.formula import EMPTY_REDUCTIONS, IDENTITY, Formula, Reduction, simplified
 from einquery_kernels.layout import Strided, View, row_major
 
 _FLOAT64 = np.dtype(np.float64)
@@ -30,8 +30,7 @@ def reduce(device: Device, reduction: Reduction, formula: Formula, inputs: Seque
     strides = (1, size) if isinstance(plan, Program) else plan.strides
     out = device.empty((size - 1) * strides[0] + (plan.splits - 1) * strides[1] + 1, _FLOAT64)
     if isinstance(plan, Program):
-        interpret.run(device, plan, inputs, out)
-        kernel = interpret.INTERPRET.name
+        kernel = interpret.run(device, plan, inputs, out)
     else:
         plan.run(device, inputs, out)
         kernel = plan.variant.name
@@ -49,9 +48,13 @@ def _plan(
     sources: tuple[Source, ...],
     kept: int,
     skews: tuple[int, ...],
-) -> Program | plain_reduce.Plan:
-    plain = plain_reduce.plan(card, reduction, simplified(formula), sources, kept, skews)
-    return plain or plan_reduce(card, reduction, formula, sources, kept)
+) -> Program | plain_reduce.Plan | pairs.Plan:
+    formula = simplified(formula)
+    return (
+        plain_reduce.plan(card, reduction, formula, sources, kept, skews)
+        or pairs.plan(card, reduction, formula, sources, kept)
+        or plan_reduce(card, reduction, formula, sources, kept)
+    )
 
 
 _plans = PlanCache(_plan)

@@ -1,0 +1,84 @@
+"""What only a card can show of the streaming kernels: which variant runs, rounding, and offsets past 32 bits."""
+
+import numpy as np
+import pytest
+
+from einquery_kernels.formula import IDENTITY, Op, formula_of
+from einquery_kernels.layout import Strided, View, row_major
+from support.backend_oracles import FLOATS, evaluated, plain, random_array
+from support.gpu import open_cuda
+
+pytestmark = pytest.mark.gpu
+F64 = np.dtype(np.float64)
+
+
+@pytest.fixture(scope="module")
+def backend():
+    opened = open_cuda()
+    yield opened
+    opened.close()
+
+
+def test_common_work_takes_the_fast_variants(backend):
+    rng = np.random.default_rng(0)
+    for dtype in [*FLOATS, np.dtype(bool)]:
+        array = random_array(rng, (96, 144), dtype)
+        for order, side in (((0, 1), "inner"), ((1, 0), "outer")):
+            view = plain(backend, array, order, lead=1)
+            assert backend.reduce("max", IDENTITY, [view], 1).kernel == f"reduce_{side}_{dtype.name}"
+        expected = "interpret" if dtype.itemsize == 8 else f"transpose_{8 * dtype.itemsize}"
+        assert backend.copy(plain(backend, array, (1, 0)), dtype).kernel == expected
+    pair = np.broadcast_arrays(random_array(rng, (20, 1, 9), "f4"), random_array(rng, (30, 9), "f4"))
+    views, difference = [plain(backend, array) for array in pair], (Op.SUB, "0", "1")
+    assert backend.reduce("sum", formula_of((Op.POW, difference, 2)), views, 2).kernel == "pairs_f64"
+    assert backend.reduce("sum", formula_of((Op.POW, (Op.TO_FLOAT32, difference), 2)), views, 2).kernel == "pairs_f32"
+    assert backend.map(formula_of((Op.DIV, "0", (Op.ROW_SUM, "1"))), views, F64, 1).kernel == "interpret_lean"
+
+
+def test_division_is_correctly_rounded(backend):
+    rng = np.random.default_rng(0)
+    near_powers = np.concatenate([2 - np.arange(1, 33) * 2.0**-52, 1 + np.arange(32) * 2.0**-52])
+    a, b = (np.concatenate([near_powers, np.arange(1, 449), rng.standard_normal(1536) * 10.0**e]) for e in (9, -30))
+    for arrays in (np.meshgrid(a, b), np.broadcast_arrays(a, b[:, None])):
+        result = backend.map(formula_of((Op.DIV, "0", "1")), [plain(backend, array) for array in arrays], F64)
+        np.testing.assert_array_equal(backend.download(result.view), arrays[0] / arrays[1])
+
+
+@pytest.mark.parametrize(("op", "ulps"), [(Op.EXP, 2), (Op.TANH, 4)])
+def test_functions_are_accurate_over_their_range(backend, op, ulps):
+    rng = np.random.default_rng(0)
+    array = np.concatenate([rng.uniform(-limit, min(limit, 709.7), 200_000) for limit in (1e-9, 1, 25, 746)])
+    result = backend.download(backend.map(formula_of((op, "0")), [plain(backend, array)], F64).view)
+    np.testing.assert_array_max_ulp(result, evaluated(formula_of((op, "0")), [array]), ulps)
+
+
+def test_more_than_2_to_the_32_cells(backend):
+    rows, length = 2**16 + 16, 2**16
+    starts = np.arange(rows) % 7
+    row_starts = View(backend.upload(starts.astype(np.uint8)), (Strided((rows,), (1,)), Strided((length,), (0,))))
+    columns = View(
+        backend.upload(np.arange(length, dtype=np.int32)), (Strided((rows,), (0,)), Strided((length,), (1,)))
+    )
+    mask = backend.map(formula_of((Op.LT, "1", "0")), [row_starts, columns], np.dtype(bool)).view
+    flat, transposed = View(mask.buffer, row_major([rows * length])), View(mask.buffer, mask.modes[::-1])
+    by_column = (np.arange(8)[:, None] < starts).sum(axis=1)
+
+    def fetched(computed):
+        return backend.download(computed.view)
+
+    for formula in (IDENTITY, formula_of((Op.ABS, "0"))):
+        np.testing.assert_array_equal(fetched(backend.reduce("sum", formula, [mask], 1)), starts)
+        np.testing.assert_array_equal(fetched(backend.reduce("sum", formula, [transposed], 1))[:8], by_column)
+        assert fetched(backend.reduce("sum", formula, [flat], 0)) == starts.sum()
+    np.testing.assert_array_equal(fetched(backend.top_k(mask, 1, False))[:, 0], starts)
+    turned = backend.copy(transposed, np.dtype(bool)).view
+    np.testing.assert_array_equal(
+        fetched(backend.reduce("sum", IDENTITY, [View(turned.buffer, turned.modes[::-1])], 1)), starts
+    )
+    del turned
+    last = backend.map(
+        formula_of((Op.EQ, (Op.ADD, (Op.MUL, "0", length), "1"), 6 * length + 5)), [row_starts, columns], mask.dtype
+    ).view
+    expected = np.flatnonzero(starts == 6) * length + 5
+    np.testing.assert_array_equal(fetched(backend.top_k(View(last.buffer, flat.modes), 200, True)), expected[:200])
+    assert fetched(backend.reduce("sum", IDENTITY, [last], 0)) == len(expected)

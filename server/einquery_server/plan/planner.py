@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from einquery_kernels.backend import Precision, Reduction
-from einquery_server.execute.program import Step
+from einquery_server.execute.program import Load, Step
 from einquery_server.plan import terms
 from einquery_server.plan.declined import Declined
 from einquery_server.plan.frame import Column, Labelled, Numeric
@@ -17,7 +17,7 @@ from einquery_server.plan.sql import expressions as e
 from einquery_server.plan.terms import TRUE, Axis, Const, Position, Read, Term
 from einquery_server.plan.views import host_cells, is_on_host
 from einquery_server.tensor.grid import Labels
-from einquery_server.tensor.host import from_numbers
+from einquery_server.tensor.host import HostTensor, from_numbers
 
 MAX_HOST_CELLS = 1 << 26
 
@@ -43,6 +43,7 @@ class Planner:
     max_host_cells: int = MAX_HOST_CELLS  # of a table of positions or labels
     evaluated: list[str] = field(default_factory=list)  # the expressions over cell values that DuckDB computed
 
+    inspected: set[HostTensor] = field(default_factory=set)  # tensors whose values, not just layouts, shaped the plan
     reductions: dict[Step, Reduced] = field(default_factory=dict)  # for rules that look through several
 
     def require_room(self, cells: int, what: str, on_host: bool = False) -> None:
@@ -50,6 +51,9 @@ class Planner:
             raise Declined(
                 f"{what} would take a dense array of {cells:,} cells, which is more than memory or time allows"
             )
+
+    def inspect(self, term: Term) -> None:
+        self.inspected.update(source.step.tensor for source in term.reads if isinstance(source.step, Load))
 
     def note(self, result: Term, reduction: Reduction, term: Term, masks: Sequence[Term], over: Sequence[Axis]) -> None:
         if isinstance(result, Read) and result is not term and result.at == result.axes:
@@ -86,6 +90,7 @@ class Planner:
             )
         axes = column.axes
         self.require_room(terms.cells(axes), f"using {column.name or 'a value'} as a key", on_host=True)
+        self.inspect(column.value)
         values, valid = (
             np.broadcast_to(t.value if isinstance(t, Const) else host_cells(t, axes), terms.extents(axes)).ravel()
             for t in (column.value, column.valid)

@@ -54,6 +54,7 @@ class StatementPlanner:
         self._largest_table = 0
         self.declined: list[str] = []
         self.cacheable = True
+        self.inspected = self._planner.inspected
         self._met(0)
 
     def plan(self, names: Sequence[str]) -> StatementPlan:

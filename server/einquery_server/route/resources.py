@@ -8,15 +8,17 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from einquery_kernels.layout import Tabled
 from einquery_server.database import Session, TableName
 from einquery_server.execute.blocks.choose import NO_WISHES, Wishes
 from einquery_server.execute.devices import Devices
 from einquery_server.execute.explain import layout_text
-from einquery_server.execute.program import Step
+from einquery_server.execute.program import Load, Step
 from einquery_server.execute.run import Program
 from einquery_server.plan import cost
 from einquery_server.plan.declined import Declined
@@ -58,6 +60,12 @@ class Resources:
         self.devices.close()
 
 
+class Loaded(NamedTuple):
+    table: TableName
+    columns: Mapping[str, Role]
+    grid: Grid
+
+
 @dataclass
 class Request:
     resources: Resources
@@ -65,7 +73,7 @@ class Request:
     options: Options
     stats: Stats
     explain: bool = False
-    loaded_tables: set[TableName] = field(default_factory=set)
+    loads: list[Loaded] = field(default_factory=list)
     _private: dict[TableName, Tensors] = field(default_factory=dict)  # of tables that must not enter the cache
 
     def planner(self) -> Planner:
@@ -88,12 +96,13 @@ class Request:
     def load_table(self, table: TableName, columns: Mapping[str, Role], every_key: bool = False) -> Grid:
         tensors, source = self.tensors(table), TableSource(self.session, table)
         source.rows = self.rows(table)
-        self.loaded_tables.add(table)
         if tensors.holds(columns, every_key):
-            return tensors.load(source, columns, 0, every_key)
-        grid = self.load(tensors, source, columns, every_key)
-        if (version := self.session.version(table)) is not None:
-            self.resources.cache.put((table, version), tensors, [table], tensors.nbytes)
+            grid = tensors.load(source, columns, 0, every_key)
+        else:
+            grid = self.load(tensors, source, columns, every_key)
+            if (version := self.session.version(table)) is not None:
+                self.resources.cache.put((table, version), tensors, [table], tensors.nbytes)
+        self.loads.append(Loaded(table, columns, grid))
         return grid
 
     def load(self, tensors: Tensors, source: Source, columns: Mapping[str, Role], every_key: bool = False) -> Grid:
@@ -132,6 +141,6 @@ class Request:
 
 def planned_bytes(steps: Sequence[Step]) -> int:
     """The host memory that a plan holds beyond the tensors of its tables."""
-    tables = sum(getattr(mode, "table", np.empty(0)).nbytes for s in steps for o in s.operands for mode in o.modes)
-    own = sum(s.nbytes for s in steps if not s.operands and not getattr(s, "tensor").name)  # noqa: B009
+    tables = sum(m.table.nbytes for s in steps for o in s.operands for m in o.modes if isinstance(m, Tabled))
+    own = sum(s.nbytes for s in steps if isinstance(s, Load) and not s.tensor.name)
     return 4096 + 1024 * len(steps) + tables + own

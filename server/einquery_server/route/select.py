@@ -23,7 +23,9 @@ from einquery_server.route import admit
 from einquery_server.route.einsum import einsum_columns
 from einquery_server.route.plan_statement import Abandoned, StatementPlanner
 from einquery_server.route.resources import Request, planned_bytes
+from einquery_server.route.reuse import MAX_STALE_BYTES, Template, Versions
 from einquery_server.route.statement_plan import Routed, StatementPlan
+from einquery_server.tensor.host import HostTensor
 
 logger = logging.getLogger(__name__)
 Params = list[Any] | dict[str, Any] | None
@@ -41,6 +43,7 @@ class _Parsed:
     blocks: list[r.Block] = field(default_factory=list)
     tables: tuple[TableName, ...] = ()
     refusal: str = ""
+    versions: Versions | None = None  # of the tables, when it was last planned
 
 
 class Selects:
@@ -94,22 +97,11 @@ class Selects:
         return parsed
 
     def _route(self, request: Request, parsed: _Parsed, sql: str, params: Params) -> Routed | None:
-        session, stats, cache = request.session, request.stats, request.resources.cache
         if parsed.root is None and not _split(request, parsed, sql, params):
             return None
-        versions = tuple((table, session.version(table)) for table in parsed.tables)
-        key = parsed, request.options.route, request.options.precision, versions
-        plan: StatementPlan | None = cache.get(key)
-        if plan is None:
-            plan, cacheable = _plan(request, parsed, sql, params)
-            if cacheable and session.catalog_version is not None and all(v is not None for _, v in versions):
-                tables = sum(getattr(part.rows, "nbytes", 0) for part in plan.parts)
-                cache.put(key, plan, parsed.tables, tables + planned_bytes(plan.program.steps))
-        else:
-            for computed in plan.evaluated:
-                stats.step("sql", "duckdb", computes=computed, cached=True)
+        plan = _find_plan(request, parsed, sql, params)
         for reason in plan.declined:
-            stats.decline(reason)
+            request.stats.decline(reason)
         if plan.select:
             return plan.run(request)
         if any(block.einsum for block in parsed.blocks):
@@ -142,23 +134,55 @@ def _split(request: Request, parsed: _Parsed, sql: str, params: Params) -> bool:
     return True
 
 
-def _plan(request: Request, parsed: _Parsed, sql: str, params: Params) -> tuple[StatementPlan, bool]:
-    """A plan, and whether it holds for as long as the tables do not change."""
+def _find_plan(request: Request, parsed: _Parsed, sql: str, params: Params) -> StatementPlan:
+    session, cache = request.session, request.resources.cache
+    versions = {table: session.version(table) for table in parsed.tables}
+    if session.catalog_version is None or None in versions.values():
+        return _plan(request, parsed, sql, params)[0]
+    kind = parsed, request.options.route, request.options.precision, session.in_user_transaction
+    key = *kind, *versions.values()
+    if plan := cache.get(key):
+        for resident in versions.items():
+            cache.get(resident)  # its tensors are in use too
+        for computed in plan.evaluated:
+            request.stats.step("sql", "duckdb", computes=computed, cached=True)
+        return plan  # type: ignore[no-any-return]
+    template: Template | None = cache.get(kind)
+    plan, lasting, inspected = template and template.reuse(request, versions), True, None
+    if plan is None:
+        plan, lasting, inspected = _plan(request, parsed, sql, params)
+    if lasting and all(cache.holds((load.table, versions[load.table])) for load in request.loads):
+        size = planned_bytes(plan.program.steps) + sum(getattr(part.rows, "nbytes", 0) for part in plan.parts)
+        cache.put(key, plan, parsed.tables, size)
+        changing = {table for table, version in (parsed.versions or versions).items() if versions[table] != version}
+        if changing and inspected is not None:
+            template = Template(plan, versions, tuple(request.loads), inspected)
+            if (stale := template.stale_bytes(changing)) <= MAX_STALE_BYTES:
+                cache.put(kind, template, versions.keys() - changing, size + stale)
+    parsed.versions = versions
+    return plan
+
+
+def _plan(
+    request: Request, parsed: _Parsed, sql: str, params: Params
+) -> tuple[StatementPlan, bool, set[HostTensor] | None]:
+    """A plan; whether it holds while the tables do not change; and if it could be a template, what it looked into."""
     assert parsed.root is not None
     has_einsum = any(block.einsum for block in parsed.blocks)
     if request.options.route == "auto" and not has_einsum:
         reason, lasting = admit.why_not_load(request, parsed.blocks, parsed.tables, sql, params)
         if reason is not None:
-            return StatementPlan(declined=[reason] if reason else []), lasting
+            return StatementPlan(declined=[reason] if reason else []), lasting, None
     if parsed.names is None:
         parsed.names = _column_names(request, parsed.root, None if has_einsum else sql, params)
+    request.loads.clear()
     planner = StatementPlanner(request, parsed.root)
     try:
         plan = planner.plan(parsed.names)
     except Abandoned:
-        return StatementPlan(declined=planner.declined), not request.explain
-    loaded = [(table, request.session.version(table)) for table in request.loaded_tables]
-    return plan, planner.cacheable and all(map(request.resources.cache.holds, loaded))
+        request.loads.clear()
+        return StatementPlan(declined=planner.declined), not request.explain, None
+    return plan, planner.cacheable, None if plan.evaluated or has_einsum else planner.inspected
 
 
 def _column_names(request: Request, root: r.Block, sql: str | None, params: Params) -> tuple[str, ...]:

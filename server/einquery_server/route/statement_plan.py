@@ -41,11 +41,12 @@ class StatementPlan:
     whole: Output | None = None
     declined: Sequence[str] = ()
     evaluated: Sequence[str] = ()  # what DuckDB computed while planning, and the plan has kept
-    program: Program = field(init=False)
+    program: Program = field(init=False)  # may be swapped for one with the same results over other tensors
 
     def __post_init__(self) -> None:
         outputs = [part.rows for part in self.parts if isinstance(part.rows, Output)]
-        self.program = Program(list(dict.fromkeys(step for output in outputs for step in output.steps)))
+        self._results = list(dict.fromkeys(step for output in outputs for step in output.steps))
+        self.program = Program(self._results)
 
     def run(self, request: Request) -> Routed:
         if request.explain:
@@ -53,7 +54,7 @@ class StatementPlan:
             tables = [part.rows.schema.empty_table() for part in self.parts]
             dense = Dense(self.whole.schema, (0,), ()) if self.whole and self.whole.is_dense else None
             return Routed(dense, lambda: self._text(request, tables))
-        arrays = request.run(self.program)
+        arrays = dict(zip(self._results, request.run(self.program).values(), strict=True))
         if self.whole and self.whole.is_dense:
             dense = self.whole.dense(arrays)
             return Routed(dense, lambda: self._text(request, [dense.to_table()]))

@@ -40,7 +40,7 @@ def normalise_last(planner: Planner, term: Term) -> Term | None:
     return None
 
 
-def prefix_lengths(mask: Term, along: Axis) -> tuple[tuple[Axis, ...], np.ndarray] | None:
+def prefix_lengths(planner: Planner, mask: Term, along: Axis) -> tuple[tuple[Axis, ...], np.ndarray] | None:
     """For a mask that passes just the first few positions of an axis: its other axes, and how many for each cell."""
     others = tuple(axis for axis in mask.axes if axis is not along)
     if is_on_host(mask):
@@ -50,6 +50,7 @@ def prefix_lengths(mask: Term, along: Axis) -> tuple[tuple[Axis, ...], np.ndarra
         return None
     if mask.args[0].axes != (along,) or along in mask.args[1].axes:
         return None
+    planner.inspect(mask)
     keys, limits = host_cells(mask.args[0], [along]), host_cells(mask.args[1], others)
     if not (keys[1:] >= keys[:-1]).all():
         return None
@@ -78,7 +79,7 @@ def _attention(planner: Planner, weight: Term, value: Term, masks: Sequence[Term
         batch = [axis for axis in score.axes if axis not in (*rows, *over)]
         limits = None
         if masks:
-            prefix = prefix_lengths(masks[0], over[0]) if len(masks) == len(over) == 1 else None
+            prefix = prefix_lengths(planner, masks[0], over[0]) if len(masks) == len(over) == 1 else None
             if not prefix or not set(prefix[0]) <= set(rows):
                 return None
             limits = np.broadcast_to(terms.spread(prefix[1], prefix[0], rows), terms.extents(rows)).ravel()

@@ -69,7 +69,7 @@ class Summer:
         if (
             len(inner) == len(along) == 1
             and not is_on_host(inner[0])
-            and (prefix := prefix_lengths(inner[0], along[0]))
+            and (prefix := prefix_lengths(self._planner, inner[0], along[0]))
         ):
             return all_of([*outer, _known(prefix[1] > 0, prefix[0])])
         if all(map(is_on_host, inner)) and (len(inner) == 1 or terms.cells(axes) <= _MASKS_ON_HOST):

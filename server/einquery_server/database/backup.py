@@ -24,8 +24,9 @@ _COPY_BYTES = 8 << 20
 def write_backup(session: Session) -> BinaryIO:
     """Returns the file, open and already unlinked."""
     database = session.database
-    # An export ends in a checkpoint, which no writer may overlap. A file's copy only keeps other backups waiting.
-    claim = database.locks.acquire(None if database.file is None else frozenset({BACKUP_CATALOG}), session.context)
+    # An export ends in a checkpoint, which no writer may overlap. A file's copy keeps only other backups waiting.
+    locks = database.locks if database.file is None else database.backups
+    claim = locks.acquire(None, session.context)
     try:
         database.spill.mkdir(exist_ok=True)  # the one folder where the locked DuckDB may write
         with tempfile.TemporaryDirectory(prefix=BACKUP_PREFIX, dir=database.spill) as folder:
@@ -38,7 +39,7 @@ def write_backup(session: Session) -> BinaryIO:
     except OSError as error:
         raise RequestError("disk_error", f"cannot write the backup: {error}", 507) from None
     finally:
-        database.locks.release(claim)
+        locks.release(claim)
 
 
 def _copy(database: Database, path: Path, context: Context) -> None:

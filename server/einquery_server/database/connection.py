@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
+import threading
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -45,7 +46,9 @@ class Database:
         self.parser = Parser(max_sql_bytes, max_sql_depth)
         self.versions = Versions()
         self.locks = WriteLocks()
+        self.backups = WriteLocks()
         self.failure: str | None = None  # why DuckDB gave the database up, if it has
+        self._root_lock = threading.Lock()
         self._root = self._connect()
         # For backups. It stays open, because closing any handle on a file drops the process's lock on that file.
         self.raw_file = None if self.file is None else self.file.open("rb", buffering=0)
@@ -67,7 +70,8 @@ class Database:
         )
 
     def cursor(self) -> duckdb.DuckDBPyConnection:
-        return self._root.cursor()
+        with self._root_lock:  # a connection that is busy refuses a second caller
+            return self._root.cursor()
 
     def owns(self, path: Path) -> bool:
         """Whether a resolved path is the database, its log or its spill folder, which DuckDB lets SQL open."""
@@ -81,7 +85,8 @@ class Database:
         return [*logs, f"{self.spill}/duckdb_temp_storage_DEFAULT-0.tmp", f"{self.spill}/duckdb_temp_block-0.block"]
 
     def close(self) -> None:
-        self._root.close()
+        with self._root_lock:
+            self._root.close()
         if self.raw_file is not None:
             self.raw_file.close()
         else:

@@ -13,7 +13,7 @@ from einquery.dense import Cells, Dense, Labels
 
 from ..errors import RequestError
 from ..requests import Mode
-from .mentions import RESERVED_NAMES
+from .lookup import check_name
 from .meta import TableMeta
 from .names import TableName, fold, literal, quote
 from .policy import check_written_table
@@ -86,15 +86,6 @@ def _checked_casts(session: Session, table: TableName, schema: pa.Schema) -> str
             item = f"CASE WHEN {name} <> floor({name}) THEN error({message} || {name}) ELSE {name} END AS {name}"
         items.append(item)
     return ", ".join(items)
-
-
-def check_name(name: str, what: str) -> None:
-    if not name or "\0" in name or fold(name) in RESERVED_NAMES:
-        raise RequestError("invalid_name", f"{name!r} cannot be the name of a {what}")
-    try:
-        name.encode()
-    except UnicodeEncodeError:
-        raise RequestError("invalid_name", f"the name of a {what} must be valid Unicode, not {name!a}") from None
 
 
 def _check_columns(schema: pa.Schema) -> None:

@@ -13,10 +13,11 @@ import pyarrow as pa
 from einquery.dense import Dense
 
 from ..context import Context
-from ..database import Database, Session
+from ..database import Database, Session, lookup
 from ..database.backup import write_backup
 from ..database.failures import DUCKDB_ERRORS, read_only, request_error
 from ..database.ingest import store
+from ..database.lookup import Name
 from ..database.names import fold
 from ..database.parameters import Params
 from ..database.versions import Changes, State
@@ -28,7 +29,6 @@ from ..stats import Stats
 from . import tables
 from .explain import column_types, explain_sql, result_schema
 from .script import Script
-from .tables import Name
 
 log = logging.getLogger(__name__)
 
@@ -68,8 +68,8 @@ class Engine:
             if request.into is None:
                 session.begin()
                 return Result.of_dense(self._router.einsum(session, request, stats), stats)
-            session.begin(writable=True, claims=tables.claims(request.into))
-            table = tables.target(session, request.into)
+            session.begin(writable=True, claims=lookup.claims(request.into))
+            table = lookup.target(session, request.into)
             count = store(session, table, self._router.einsum(session, request, stats), "replace", None)
             session.commit()
             return Result.of_count(count, stats)
@@ -93,8 +93,8 @@ class Engine:
         self, name: Name, data: Dense | pa.RecordBatchReader, mode: Mode, dims: list[str] | None, context: Context
     ) -> int:
         with self._session(context) as session:
-            session.begin(writable=True, claims=tables.claims(name))
-            count = store(session, tables.target(session, name), data, mode, dims)
+            session.begin(writable=True, claims=lookup.claims(name))
+            count = store(session, lookup.target(session, name), data, mode, dims)
             session.commit()
             return count
 
@@ -109,9 +109,9 @@ class Engine:
         """Store several tables in one schema, which is made if need be: all of them, or none."""
         with self._session(context) as session:
             session.begin(writable=True, claims=frozenset(map(fold, [schema, *members])))
-            tables.ensure_schema(session, schema)
+            lookup.ensure_schema(session, schema)
             count = sum(
-                store(session, tables.target(session, (schema, member)), data, mode, dims)
+                store(session, lookup.target(session, (schema, member)), data, mode, dims)
                 for member, (data, dims) in zip(members, uploads, strict=True)
             )
             session.commit()

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 COMMANDS = {
     "serve": "start the server",
     "sql": "run a statement, a file of them, or a shell",
+    "load": "store a data file as a table",
     "demo": "start a server, load data, and time a query beside plain DuckDB",
     "kernels": "compile the GPU kernels ahead of time",
 }

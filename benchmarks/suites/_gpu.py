@@ -75,12 +75,15 @@ class Card:
         events[-1].synchronize()
         return statistics.median(events[i].elapsed_time(events[i + 1]) for i in range(repeats)) / 1e3
 
-    def race(self, ours: Callable[[], object], peer: Callable[[], object], rounds: int = 3, repeats: int = 3) -> Any:
-        """Both median times. The two take turns, since the card slows as it warms."""
-        times = [(self.seconds(ours, repeats), self.seconds(peer, repeats)) for _ in range(rounds)]
-        return tuple(statistics.median(column) for column in zip(*times, strict=True))
+    def race(self, ours: Callable[[], object], peer: Callable[[], object], rounds: int = 4, repeats: int = 3) -> Any:
+        """Both median times. The card slows as it warms, so the two take turns, and turns at going first."""
+        times: list[list[float]] = [[], []]
+        for turn in range(rounds):
+            for side in (0, 1) if turn % 2 else (1, 0):
+                times[side].append(self.seconds((ours, peer)[side], repeats))
+        return statistics.median(times[0]), statistics.median(times[1])
 
-    def compare(self, equation: str, extents: dict[str, int], dtype: str, rounds: int = 3) -> tuple[float, float, str]:
+    def compare(self, equation: str, extents: dict[str, int], dtype: str, rounds: int = 4) -> tuple[float, float, str]:
         """Our seconds, those of `torch.einsum`, and our kernel, on random data. Raises if our answer is wrong."""
         terms = equation.partition("->")[0].split(",")
         a, b = (self.random(tuple(extents[index] for index in term), dtype) for term in terms)

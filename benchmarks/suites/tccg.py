@@ -21,7 +21,7 @@ def run(bench: Bench) -> Iterator[Row]:
         for case in cases:
             if bench.wants(work := f"{dtype} {case[0]} {case[1]}"):
                 extents = {pair[0]: int(pair[2:]) for pair in case[column].split(",")}
-                ours, peer, kernel = card.compare(case[1], extents, dtype, rounds=1 if bench.quick else 2)
+                ours, peer, kernel = card.compare(case[1], extents, dtype, rounds=2)
                 rows.append(Row(work, ours * 1e6, "us", PEER, peer * 1e6, note=kernel))
                 yield rows[-1]
         if len(rows) == len(cases):

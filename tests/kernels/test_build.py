@@ -1,4 +1,4 @@
-"""Kernels compile, are cached and load, all with no GPU."""
+"""Kernels compile, are cached and are found again, all with no GPU."""
 
 import dataclasses
 import shutil
@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from einquery_kernels.backend import DeviceUnavailable
-from einquery_kernels.cuda import build, catalogue, store
+from einquery_kernels.cuda import build, catalogue, loader, store
 from einquery_kernels.cuda.families import direct
 from einquery_kernels.cuda.loader import KernelPool
 
@@ -68,8 +68,9 @@ def test_a_kernel_folder_serves_with_no_compiler(tmp_path, monkeypatch):
     build.export([present], "sm_90a", tmp_path / "kernels")
     monkeypatch.setattr(store, "installed_version", lambda: None)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "empty"))
+    monkeypatch.setattr(loader, "Kernel", lambda runtime, variant, blob: blob)  # loading itself needs a driver
     pool = KernelPool("sm_90a", tmp_path / "kernels")
-    pool.get(present)
+    assert present.name.encode() in pool.get(present)
     assert pool.loaded() == (present.name,)
     with pytest.raises(build.BuildError, match=f"lacks kernel {missing.name}"):
         pool.get(missing)

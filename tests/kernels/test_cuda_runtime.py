@@ -42,6 +42,17 @@ def test_round_trips(opened, monkeypatch, pinned_limit):
         np.testing.assert_array_equal(result, array)
 
 
+def test_strided_panels_travel_up_across_and_down(opened):
+    first, second = opened(), opened()
+    whole = np.random.default_rng(0).standard_normal((1500, 2000))
+    for panel in np.s_[::-1, 300:1700], np.s_[3:5, ::7], np.s_[:0]:
+        target, expected = np.zeros_like(whole), np.zeros_like(whole)
+        expected[panel] = whole[panel]
+        buffer = second.receive(first.upload(whole[panel]), first)
+        second.download_into(View(buffer, row_major(target[panel].shape)), target[panel])
+        np.testing.assert_array_equal(target, expected)
+
+
 def test_the_budget_counts_live_buffers_and_the_device_survives_it(opened):
     backend = opened(memory_budget=10 << 20)
     held = backend.upload(np.zeros(1 << 20))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from einquery_kernels.cpu import CpuBackend
-from einquery_kernels.cuda import geometry, tiling, tuning
+from einquery_kernels.cuda import catalogue, geometry, tiling, transfer, tuning
 from einquery_kernels.cuda.families import direct, tiled
 from einquery_kernels.cuda.fold import Axis, extent, fold, offsets
 from einquery_kernels.cuda.operands import Operand
@@ -15,6 +15,7 @@ from einquery_kernels.cuda.plans import Call, Plan, Problem
 from einquery_kernels.cuda.selection import Choice
 from einquery_kernels.layout import Strided, View, row_major
 from support.backend_oracles import plain, scrambled
+from support.contraction_cases import CASES, TYPES
 from support.gpu import contraction_of
 
 CPU = CpuBackend()
@@ -128,6 +129,17 @@ def test_the_heuristic(equation, extents, wanted):
     assert wanted in best(problem_of(equation, extents))
 
 
+@pytest.mark.parametrize("arch", catalogue.ARCHITECTURES)
+def test_the_cases_that_run_on_a_gpu_reach_every_variant(arch):
+    offered = set()
+    for (a, b, out), slow_float64 in [*((dtypes, False) for dtypes in TYPES), (TYPES[1], True)]:
+        for equation, extents in CASES[:6]:
+            problem = problem_of(equation, extents, a, out, (3, 3) if a == "int32" else None)
+            problem, device = problem._replace(b_dtype=np.dtype(b)), card(arch, slow_float64)
+            offered |= {p.name.partition("+")[0] for family in (tiled, direct) for p in family.plans(device, problem)}
+    assert offered == {v.name for v in catalogue.variants(arch) if v.source in ("tiled", "direct")}
+
+
 def test_arithmetic_suits_the_card_and_the_precision():
     cube = "ik,kj->ij", dict.fromkeys("ijk", 512)
     assert "dmma8" in best(problem_of(*cube), card("sm_80"))
@@ -160,3 +172,19 @@ def test_tuning_records_survive_a_restart_and_a_spoilt_file(tmp_path):
     assert tuning.Records(tmp_path, "Some GPU/80GB", "v2").at_start == {}
     next(tmp_path.iterdir()).write_text("[1")
     assert tuning.Records(tmp_path, "Some GPU/80GB", "v1").at_start == {}
+
+
+@pytest.mark.parametrize("limit", [8, 24, 100, 10_000])
+def test_transfer_chunks_cover_an_array_in_order(limit):
+    base = np.arange(4 * 6 * 10.0).reshape(4, 6, 10)
+    for array in base, base.T, base[::-1, 1:4, ::3], base[1, 2, 3, ...], base[:, :0]:
+        flat = np.full(array.size, np.nan)
+        for start, part in transfer.chunks(array, limit):
+            assert part.nbytes <= limit and np.shares_memory(part, base)
+            flat[start // 8 : start // 8 + part.size] = part.ravel()
+        np.testing.assert_array_equal(flat, array.ravel())
+
+
+def test_short_accumulators_never_take_a_very_long_sum():
+    problem = problem_of("ik,kj->ij", {"i": 64, "j": 64, "k": 2**26}, "float16")
+    assert all(int(plan.name.partition("+split")[2]) >= 2**12 for plan in tiled.plans(card(), problem))

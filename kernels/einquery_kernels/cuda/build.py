@@ -14,8 +14,9 @@ from pathlib import Path
 
 from einquery_kernels.cuda import catalogue, store
 from einquery_kernels.cuda.catalogue import Variant
+from einquery_kernels.cuda.driver import INSTALL_HINT
 
-NO_COMPILER = "the kernel compiler is not installed: pip install 'einquery[gpu]'"
+NO_COMPILER = f"the kernel compiler is not installed: {INSTALL_HINT}"
 
 _MAX_PROCESSES = 8
 _VARIANTS_PER_PROCESS = 3  # starting the compiler costs about as much as two variants

@@ -39,7 +39,9 @@ class Device:
         self.cuda = cuda = driver.load()
         if not 0 <= index < (count := driver.device_count()):
             raise DeviceUnavailable(f"there is no cuda:{index}: this machine has {count} GPUs")
-        handle = check(cuda.cuDeviceGet(index))
+        self._index = index
+        self._handle = handle = check(cuda.cuDeviceGet(index))
+        self._peers = {index}
 
         def attribute(name: str) -> int:
             code = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -109,9 +111,8 @@ class Device:
         check(self.cuda.cuMemsetD8Async(buffer.pointer, byte, buffer.nbytes, self.stream))
 
     def upload(self, array: np.ndarray) -> DeviceBuffer:
-        array = np.ascontiguousarray(array)
         buffer = self.pool.allocate(array.size, array.dtype)
-        self.transfers.to_device(buffer.pointer, array.reshape(-1).view(np.uint8))
+        self.transfers.to_device(buffer.pointer, array)
         return buffer
 
     def download(self, buffer: DeviceBuffer, start: int = 0, size: int | None = None) -> np.ndarray:
@@ -119,6 +120,17 @@ class Device:
         itemsize = buffer.dtype.itemsize
         nbytes = (buffer.size - start if size is None else size) * itemsize
         return self.transfers.to_host(buffer.pointer + start * itemsize, nbytes).view(buffer.dtype)
+
+    def receive(self, buffer: DeviceBuffer, source: Device) -> DeviceBuffer:
+        """A copy of another device's buffer, whose work on it must have finished."""
+        if source._index not in self._peers:
+            self._peers.add(source._index)
+            if check(self.cuda.cuDeviceCanAccessPeer(self._handle, source._handle)):
+                source.pool.share_with(self._index)  # without this the copy goes through the host
+        copy = self.pool.allocate(buffer.size, buffer.dtype)
+        if copy.nbytes:
+            self.transfers.from_peer(copy.pointer, self._context, buffer.pointer, source._context, copy.nbytes)
+        return copy
 
     def table(self, key: Hashable, make: Callable[[], np.ndarray]) -> DeviceBuffer:
         """A constant array, uploaded once and then found by its key while it stays in use."""

@@ -7,6 +7,8 @@ from typing import Any
 
 from einquery_kernels.backend import DeviceFailed, DeviceUnavailable, OutOfMemory
 
+INSTALL_HINT = "install the gpu extra, with pip install '.[gpu]' in the checkout"
+
 _OUT_OF_MEMORY = 2
 _OLDEST_DRIVER = 13000
 
@@ -17,7 +19,7 @@ def load() -> Any:
     try:
         from cuda.bindings import driver
     except ImportError as error:
-        raise DeviceUnavailable("cuda-python is not installed: pip install 'einquery[gpu]'") from error
+        raise DeviceUnavailable(f"cuda-python is not installed: {INSTALL_HINT}") from error
     try:
         (status,) = driver.cuInit(0)
     except Exception as error:  # each release of the bindings has its own class for a missing library

@@ -37,6 +37,7 @@ class DevicePool:
         self._cuda = cuda = driver.load()
         self._stream = stream
         self.budget = budget
+        self.peak = 0  # the most bytes that were ever live
         self._used = 0
         self._lock = threading.Lock()
         self._dropped: deque[tuple[int, int]] = deque()
@@ -59,6 +60,7 @@ class DevicePool:
             padded = -(-max(nbytes, 1) // 16) * 16  # kernels may read the whole of a buffer's last 16-byte vector
             pointer = check(self._cuda.cuMemAllocFromPoolAsync(padded, self._pool, self._stream))
             self._used += nbytes
+            self.peak = max(self.peak, self._used)
         return DeviceBuffer(int(pointer), size, dtype, self._dropped)
 
     def used(self) -> int:
@@ -66,10 +68,22 @@ class DevicePool:
         with self._lock:
             return self._used - sum(nbytes for _, nbytes in self._dropped.copy())
 
-    def trim(self) -> None:
-        """Hand unused memory back to the driver."""
+    def share_with(self, index: int) -> None:
+        """Let another card read this pool's memory directly."""
+        access = self._cuda.CUmemAccessDesc()
+        access.location.type = self._cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        access.location.id = index
+        access.flags = self._cuda.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        check(self._cuda.cuMemPoolSetAccess(self._pool, [access], 1))
+
+    def reclaim(self) -> None:
+        """Free the dropped buffers now, which would otherwise fall to the next allocation."""
         with self._lock:
             self._free_dropped()
+
+    def trim(self) -> None:
+        """Hand unused memory back to the driver."""
+        self.reclaim()
         check(self._cuda.cuStreamSynchronize(self._stream))
         check(self._cuda.cuMemPoolTrimTo(self._pool, 0))
 

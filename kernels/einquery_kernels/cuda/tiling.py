@@ -17,13 +17,12 @@ from einquery_kernels.cuda.operands import Operand, Side
 ALONG_K, IN_VECTORS = 1, 2
 STORE_ALONG_M, STORE_ALONG_N, STORE_PAIRS = range(3)
 
-_SECTOR = 32
 _LONG_SUM = 1024  # past this, the time to store a tile is lost in the time to compute it
 
 
 class Access(NamedTuple):
     mode: int
-    efficiency: float  # the share of the bytes moved that are wanted
+    run: int  # the bytes that lie together, within one tile
 
 
 def arrange(fold: Fold, free: Sequence[Side], piece: int) -> tuple[Fold, int]:
@@ -51,18 +50,18 @@ def read_access(rows: Group, fold: Fold, side: Side, operand: Operand, tile: tup
     size = operand.dtype.itemsize
     vectors = operand.alignment == 16 and _in_vectors(group, others, side, 16 // size)
     run = max(_run(rows, side, tile[0]), _run(fold.k, side, tile[1]))
-    return Access(ALONG_K * along_k + IN_VECTORS * vectors, min(1, run * size / _SECTOR))
+    return Access(ALONG_K * along_k + IN_VECTORS * vectors, run * size)
 
 
 def store_access(fold: Fold, itemsize: int, plain: bool, tile: tuple[int, int], cut: int) -> Access:
     """`plain` says that the result is an unscaled float32 or float64."""
     rows = fold.m[1:] if cut > 1 else fold.m
     runs = _run(rows, "out", tile[0] // cut), _run(fold.n, "out", tile[1])
-    efficiency = min(1, max(runs) * itemsize / _SECTOR)
+    run = max(runs) * itemsize
     if plain and runs[1] >= 8 and _in_vectors(fold.n, fold.m + fold.batch, "out", 2):
-        return Access(STORE_PAIRS, efficiency)
+        return Access(STORE_PAIRS, run)
     along_m = cut > 1 or (runs[0], extent(fold.m)) > (runs[1], extent(fold.n))
-    return Access(STORE_ALONG_M if along_m else STORE_ALONG_N, efficiency)
+    return Access(STORE_ALONG_M if along_m else STORE_ALONG_N, run)
 
 
 def row_order(rows: int, cut: int) -> list[int]:
@@ -122,7 +121,7 @@ def _in_vectors(group: Group, others: Group, tensor: Tensor, width: int) -> bool
     return all(step % width == 0 if isinstance(step, int) else not (step.offsets() % width).any() for step in steps)
 
 
-def _run(group: Group, tensor: Tensor, length: int) -> float:
+def _run(group: Group, tensor: Tensor, length: int) -> int:
     """How many adjacent cells lie among the first `length` positions of a group."""
     run, spanned = 1, 1
     for axis in group:

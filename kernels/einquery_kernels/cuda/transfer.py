@@ -20,7 +20,23 @@ from einquery_kernels.cuda.driver import check
 _SMALL = 1 << 18  # below this the driver's own staging is as fast as ours
 _CHUNK = 4 << 20
 _LANES = 4  # one thread's memcpy is a quarter of the bus's speed
+_WORKERS = 12  # several transfers may run at once
 _PINNED_LIMIT = 2 << 30
+
+
+def chunks(array: np.ndarray, limit: int, start: int = 0) -> Iterator[tuple[int, np.ndarray]]:
+    """Views of at most `limit` bytes that cover an array in C order, each with the number of bytes before it."""
+    if array.nbytes == 0:
+        return
+    if array.flags.c_contiguous:
+        array = array.reshape(-1)
+    row_bytes = array.nbytes // len(array)
+    step = max(1, limit // row_bytes)
+    for row in range(0, len(array), step):
+        if row_bytes > limit:
+            yield from chunks(array[row], limit, start + row * row_bytes)
+        else:
+            yield start + row * row_bytes, array[row : row + step]
 
 
 class PinnedPool:
@@ -43,7 +59,7 @@ class PinnedPool:
             return None
         block = (ctypes.c_uint8 * size).from_address(pointer)
         weakref.finalize(block, self._returned.append, (size, pointer))
-        return np.frombuffer(block, np.uint8, nbytes)
+        return np.frombuffer(memoryview(block), np.uint8, nbytes)
 
     def trim(self) -> None:
         with self._lock:
@@ -87,14 +103,15 @@ class Transfers:
         self._bind = bind
         self._pinned = PinnedPool(_PINNED_LIMIT)
         self._idle_streams: list[tuple[Any, Any]] = []
-        self._workers = ThreadPoolExecutor(_LANES, thread_name_prefix="einquery-copy")
+        self._workers = ThreadPoolExecutor(_WORKERS, thread_name_prefix="einquery-copy")
 
     def to_device(self, pointer: int, source: np.ndarray) -> None:
+        """The cells of an array with any strides, in C order."""
         if source.nbytes >= _SMALL:
             self._in_lanes(self._send, pointer, source)
         elif source.nbytes:
             # From pageable memory, the driver has taken its copy by the time this returns.
-            pageable = source.copy()
+            pageable = source.copy(order="C")
             check(self._cuda.cuMemcpyHtoDAsync(pointer, pageable.ctypes.data, source.nbytes, self._stream))
 
     def to_host(self, pointer: int, nbytes: int) -> np.ndarray:
@@ -111,12 +128,21 @@ class Transfers:
             self._in_lanes(self._fetch, pointer, target)
         return target
 
+    def into_host(self, pointer: int, target: np.ndarray) -> None:
+        """Fill an array with any strides, in C order."""
+        self._in_lanes(self._fetch, pointer, target)
+
+    def from_peer(self, pointer: int, context: Any, source: int, source_context: Any, nbytes: int) -> None:
+        with self._side_stream() as stream:
+            check(self._cuda.cuMemcpyPeerAsync(pointer, context, source, source_context, nbytes, stream))
+            check(self._cuda.cuStreamSynchronize(stream))
+
     def close(self) -> None:
         self._workers.shutdown()
         self._pinned.trim()
 
     def _in_lanes(self, move: Callable[..., None], pointer: int, host: np.ndarray) -> None:
-        starts = range(0, host.nbytes, _CHUNK)
+        parts = list(chunks(host, _CHUNK))
 
         def lane(first: int) -> None:
             self._bind()
@@ -124,11 +150,10 @@ class Transfers:
             if stage is None:
                 stage = np.empty(_CHUNK, np.uint8)
             with self._side_stream() as stream:
-                for start in starts[first::_LANES]:
-                    part = host[start : start + _CHUNK]
-                    move(pointer + start, part, stage[: len(part)], stream)
+                for start, part in parts[first::_LANES]:
+                    move(pointer + start, part, stage[: part.nbytes].view(part.dtype).reshape(part.shape), stream)
 
-        others = [self._workers.submit(lane, first) for first in range(1, min(_LANES, len(starts)))]
+        others = [self._workers.submit(lane, first) for first in range(1, min(_LANES, len(parts)))]
         try:
             lane(0)
         finally:
@@ -138,10 +163,10 @@ class Transfers:
 
     def _send(self, pointer: int, part: np.ndarray, stage: np.ndarray, stream: Any) -> None:
         np.copyto(stage, part)
-        self._copy(self._cuda.cuMemcpyHtoDAsync, pointer, stage.ctypes.data, len(part), stream)
+        self._copy(self._cuda.cuMemcpyHtoDAsync, pointer, stage.ctypes.data, part.nbytes, stream)
 
     def _fetch(self, pointer: int, part: np.ndarray, stage: np.ndarray, stream: Any) -> None:
-        self._copy(self._cuda.cuMemcpyDtoHAsync, stage.ctypes.data, pointer, len(part), stream)
+        self._copy(self._cuda.cuMemcpyDtoHAsync, stage.ctypes.data, pointer, part.nbytes, stream)
         np.copyto(part, stage)
 
     def _copy(self, start: Callable[..., Any], target: int, source: int, nbytes: int, stream: Any) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import json
 import os
+import platform
 import sys
 import tempfile
 import traceback
@@ -29,6 +30,7 @@ def compile_variant(name: str, source: str, signature: str, options: dict[str, A
     entry = family.make(**{key: _frozen(value) for key, value in options.items()})
     arguments = [_example(word) for word in signature.split()]
     flags = f"--gpu-arch {arch} --divmod-semantics=legacy"
+    flags += f" --host-target 'llvm -mtriple={platform.machine()}-unknown-linux-gnu'"  # not just this very processor
     compiled = cute.compile(entry, *arguments, cute.runtime.make_fake_stream(), options=flags)
     # Renaming means that a reader, or a second build, never sees half an object.
     with tempfile.TemporaryDirectory(dir=Path(path).parent) as scratch:

@@ -19,17 +19,17 @@ def make(a_element: str, b_element: str, accumulator: str) -> Any:
     types = TYPES[a_element], TYPES[b_element], TYPES[accumulator]
 
     @cute.jit
-    def entry(  # fmt: skip
+    def entry(
         a: Int64, b: Int64, out: Int64, kind: Int32, scaled: Int32, alpha: Int64, beta: Int64, c: Int64,
         geometry: Int64, run_axis: Int32, end_axis: Int32, cells: Int64,
         run: Int64, a_step: Int64, b_step: Int64, piece: Int32, runs: Int64, runs_per_split: Int32,
         inner_bits: Int32, lane_bits: Int32, pieces: Int32, run_splits: Int32, stream: CUstream,
     ) -> None:  # fmt: skip
-        blocks = Int32(((cells << Int64(lane_bits)) + (THREADS - 1)) // THREADS)
+        grid = [Int32(((cells << Int64(lane_bits)) + (THREADS - 1)) // THREADS), pieces, run_splits]
         kernel(
             types, (a, b), Output(out, kind, scaled, alpha, beta, c), (geometry, run_axis, end_axis), cells,
             (run, a_step, b_step, piece), (runs, runs_per_split), (inner_bits, lane_bits),
-        ).launch(grid=[blocks, pieces, run_splits], block=[THREADS, 1, 1], min_blocks_per_mp=4, stream=stream)  # fmt: skip
+        ).launch(grid=grid, block=[THREADS, 1, 1], min_blocks_per_mp=4, stream=stream)  # fmt: skip
 
     return entry
 

@@ -36,12 +36,13 @@ _BY_ELEMENTS = {
 VARIANTS = tuple(_BY_ELEMENTS.values())
 
 _NAMES = {dtype: name for name, dtype in ELEMENTS.items()}
+_THREADS_PER_BLOCK = 256
 _THREADS_PER_SM = 2048
 _LEAST_TERMS = 32  # for one thread, when a sum is split
 _MOST_TERMS = 2**30
 _MAX_GRID = 65535
-_TERMS_PER_SECOND = 1.5e12
-_AXES_PER_SECOND = 5e11
+_TERMS_PER_SECOND = 1.2e12
+_AXES_PER_SECOND = 4e11
 _L2_BYTES_PER_SECOND = 6e12
 
 
@@ -83,8 +84,10 @@ def partial_sums(device: Device, size: int, splits: int, dtype: np.dtype) -> Cal
     given = Operand(dtype, 16)
     schedule = _schedule(fold, given, given, 0)
     # Few cells leave the card idle, and then latency counts for more than coalescing.
-    bits = min(_bits_for(splits // 8), _bits_for(device.sm_count * 256 // size))
+    bits = min(_bits_for(splits // 8), _bits_for(device.sm_count * _THREADS_PER_BLOCK // size))
     schedule = schedule._replace(inner_bits=bits, lane_bits=bits)
+    if splits >> bits > 4 * _LEAST_TERMS and size << bits < device.sm_count * _THREADS_PER_BLOCK:
+        schedule = schedule._replace(pieces=min(-(-splits // (_LEAST_TERMS << bits)), _MAX_GRID))
     runner = _runner(device, _BY_ELEMENTS[_NAMES[dtype], _NAMES[dtype]], schedule, (given, given), False)
     one = View(device.table(("one", dtype), lambda: np.ones(1, dtype)), ())
 
@@ -114,7 +117,8 @@ def _schedule(fold: Fold, a: Operand, b: Operand, threads: int) -> Schedule:
     lane_bits = 0
     nearest_cell = pitch(cells[0], larger) if cells and extent(cells) >= 16 else float("inf")
     if terms and pitch(terms[0], larger) <= nearest_cell:
-        lane_bits = _bits_for(k // 4)
+        lane_bits = _bits_for(k // 8)
+    lane_bits = max(lane_bits, min(_bits_for(k // 8), _bits_for(_THREADS_PER_BLOCK // extent(cells))))
     strided = [axis for axis in terms if isinstance(axis.a, int) and isinstance(axis.b, int)]
     if lane_bits and strided and strided[0] is terms[0] and terms[0].extent >= 8:
         run = terms[0]

@@ -9,76 +9,23 @@ from typing import NamedTuple
 import numpy as np
 
 from einquery_kernels.cuda import catalogue, geometry, operands, tiling
-from einquery_kernels.cuda.catalogue import ARCHITECTURES, Variant
 from einquery_kernels.cuda.device import Device
 from einquery_kernels.cuda.families import direct
 from einquery_kernels.cuda.fold import Fold, extent
 from einquery_kernels.cuda.geometry import ELEMENTS
 from einquery_kernels.cuda.operands import Operand, Side
 from einquery_kernels.cuda.plans import BYTES_PER_SECOND, LAUNCH_SECONDS, Plan, Problem, Runner
+from einquery_kernels.cuda.tiles import KERNELS, Kernel
 from einquery_kernels.cuda.tiling import IN_VECTORS, Access
 
-_SIGNATURE = (
-    f"{geometry.OPERANDS_SIGNATURE} i64 i32 i32 i32 i32 i64 i64 i64 i32 i32 i32 i32 i32 i64 i32 i32 i32 i32 i32"
-)
+VARIANTS = tuple(kernel.variant for kernel in KERNELS)
+
 _BAND_ROWS = 2048
 _LEAST_SPLIT = 64
 _MOST_TERMS = 2**30
-_L2_BYTES_PER_SECOND = 5e12
+_MOST_FLOAT32_TERMS = 2**14
+_MOST_PARTIALS = 2**26
 _CACHED_BYTES = 16 << 20
-
-
-class Kernel(NamedTuple):
-    variant: Variant
-    rate: float  # operations a second on whole tiles
-
-    @property
-    def arithmetic(self) -> tuple[str, str]:
-        return self.variant.options["product"].removesuffix("8"), self.variant.options["element"]
-
-
-def _kernel(
-    product: str,
-    element: str,
-    tile: tuple[int, int, int],
-    warps: tuple[int, int],
-    stages: int,
-    blocks: int,
-    teraops: float,
-    reads: tuple[int, int] | None = None,
-    architectures: tuple[str, ...] | None = None,
-) -> Kernel:
-    name = f"tiled_{product}_{element}_{tile[0]}x{tile[1]}"
-    options = {"product": product, "element": element, "tile": tile, "warps": warps, "stages": stages, "blocks": blocks}
-    if reads:
-        name += "_" + "".join("k" if read & tiling.ALONG_K else side for read, side in zip(reads, "mn", strict=True))
-    return Kernel(Variant(name, "tiled", _SIGNATURE, {**options, "reads": reads}, architectures), teraops * 1e12)
-
-
-_HOPPER, _AMPERE = ("sm_90a",), ("sm_80",)
-_NEWER = tuple(arch for arch in ARCHITECTURES if arch not in _AMPERE)
-KERNELS = [
-    *(_kernel("dmma", "f64", (128, 64, 16), (2, 2), 3, 2, 58, (a, b), _HOPPER) for a in (2, 3) for b in (2, 3)),
-    *(
-        kernel
-        for product, cards in (("dmma", _NEWER), ("dmma8", _AMPERE))
-        for kernel in (
-            _kernel(product, "f64", (128, 64, 16), (2, 2), 3, 2, 52, None, cards),
-            _kernel(product, "f64", (64, 64, 16), (2, 2), 2, 4, 46, None, cards),
-            _kernel(product, "f64", (128, 24, 16), (4, 1), 2, 4, 42, None, cards),
-            _kernel(product, "f32", (128, 64, 16), (2, 2), 3, 2, 52, None, cards),
-            _kernel(product, "f32", (64, 64, 16), (2, 2), 3, 4, 46, None, cards),
-            _kernel(product, "f32", (128, 24, 16), (4, 1), 3, 4, 42, None, cards),
-            _kernel(product, "i32", (64, 64, 16), (2, 2), 3, 3, 44, None, cards),
-        )
-    ),
-    _kernel("hmma", "f16", (128, 128, 32), (2, 2), 3, 2, 250),
-    _kernel("hmma", "bf16", (128, 128, 32), (2, 2), 3, 2, 250),
-    _kernel("scalar", "f32", (128, 64, 16), (2, 2), 3, 3, 30),
-    _kernel("scalar", "i32", (64, 64, 16), (2, 2), 3, 3, 12),
-    _kernel("scalar", "i64", (64, 64, 16), (2, 2), 2, 3, 6),
-]
-VARIANTS = tuple(kernel.variant for kernel in KERNELS)
 
 
 class Layout(NamedTuple):
@@ -130,7 +77,7 @@ def _arithmetic(problem: Problem, slow_float64: bool) -> list[tuple[str, str]]:
     if slow_float64 and (narrow or problem.precision != "full"):
         return [("scalar", "f32")]
     # Widening first pays only when each cell is used many times.
-    return [("dmma", "f32"), *[("dmma", "f64")] * (min(problem.fold.extents[:2]) >= 1024)]
+    return [("dmma", "f32"), *[("dmma", "f64")] * (min(problem.fold.extents[:3]) >= 256)]
 
 
 def _layouts(problem: Problem, dtype: np.dtype) -> Iterator[Layout]:
@@ -149,7 +96,7 @@ def _layouts(problem: Problem, dtype: np.dtype) -> Iterator[Layout]:
                 if (other := _layout(fold, given, dtype, swap, (), piece)).cut not in (1, plain.cut):
                     yield other._replace(label=f"{other.label}+piece{piece}")
         # An input that is used many times is worth a copy, if it then reads in vectors and frees the order of axes.
-        reused: list[Side] = [side for side, uses in (("a", n), ("b", m)) if uses >= 512]  # type: ignore[misc]
+        reused: list[Side] = [side for side, uses in (("a", n), ("b", m)) if uses >= 256]  # type: ignore[misc]
         free, _ = tiling.arrange(fold, reused, 16)
         awkward = [side for side in reused if not _reads_well(free, side, given[side]._replace(dtype=dtype))]
         if awkward and m * n * k >= 2**26:
@@ -158,7 +105,7 @@ def _layouts(problem: Problem, dtype: np.dtype) -> Iterator[Layout]:
 
 def _reads_well(fold: Fold, side: Side, operand: Operand) -> bool:
     access = tiling.read_access(fold.m if side == "a" else fold.n, fold, side, operand, (64, 16))
-    return access.efficiency == 1 and bool(access.mode & IN_VECTORS)
+    return access.run >= 32 and bool(access.mode & IN_VECTORS)
 
 
 def _layout(
@@ -186,13 +133,20 @@ def _launches(device: Device, problem: Problem, layout: Layout, kernel: Kernel) 
         tiling.read_access(fold.m, fold, "a", layout.inputs[0], (tile_m, tile_k)),
         tiling.read_access(fold.n, fold, "b", layout.inputs[1], (tile_n, tile_k)),
     )
-    if options["reads"] not in (None, (reads[0].mode, reads[1].mode)):
-        return
+    if fixed := options["reads"]:
+        # Cells that could be read in vectors can also be read one by one.
+        if any(mode not in (read.mode, read.mode & ~IN_VECTORS) for mode, read in zip(fixed, reads, strict=True)):
+            return
+        reads = reads[0]._replace(mode=fixed[0]), reads[1]._replace(mode=fixed[1])
     m, n, k, batch = fold.extents
     tiles = -(-m // tile_m) * -(-n // tile_n) * batch
     slots = device.sm_count * options["blocks"]
-    wanted = {1, *(min(waves * slots // tiles, k // _LEAST_SPLIT) for waves in (1, 2, 4))}
-    lengths = {min(-(-k // (splits * tile_k)) * tile_k, _MOST_TERMS) for splits in wanted if splits}
+    wanted = {1, *(min(waves * slots // tiles, k // _LEAST_SPLIT) for waves in (1, 2, 3, 4))}
+    longest = _MOST_TERMS
+    if _partial_dtype(kernel, problem.dtype) == ELEMENTS["f32"]:
+        # A float32 accumulator drifts over a long sum, so such sums are split while the parts fit a little memory.
+        longest = min(longest, max(_MOST_FLOAT32_TERMS, k * m * n * batch // _MOST_PARTIALS))
+    lengths = {-(-min(-(-k // splits), longest) // tile_k) * tile_k for splits in wanted if splits}
     for splits, length in sorted({-(-k // length): length for length in sorted(lengths, reverse=True)}.items()):
         stored = problem.dtype if splits == 1 else _partial_dtype(kernel, problem.dtype)
         plain = stored.kind == "f" and stored.itemsize >= 4 and (splits > 1 or not problem.scaled)
@@ -206,27 +160,41 @@ def _partial_dtype(kernel: Kernel, dtype: np.dtype) -> np.dtype:
 
 
 def _seconds(device: Device, launch: Launch, dtype: np.dtype) -> float:
-    layout, options = launch.layout, launch.kernel.variant.options
+    """A smooth maximum of the times spent on arithmetic, on memory and on L2. The constants are fitted to an H100."""
+    layout, options, splits = launch.layout, launch.kernel.variant.options, launch.splits
     m, n, k, batch = layout.fold.extents
     tile_m, tile_n, tile_k = options["tile"]
-    blocks = -(-m // tile_m) * -(-n // tile_n) * batch * launch.splits
+    blocks = -(-m // tile_m) * -(-n // tile_n) * batch * splits
     size = layout.inputs[0].dtype.itemsize
     terms = min(k, launch.split_length)
+    staged = launch.store.mode != tiling.STORE_PAIRS
 
     turns = -(-blocks // device.sm_count)
-    crowding = 1 if turns > 1 else 1.4  # a block alone on its multiprocessor hides no latency
-    arithmetic = turns * device.sm_count * crowding * 2 * tile_m * tile_n * (terms + tile_k) / launch.kernel.rate
-    memory = cache = 0.0
-    for rows, tile_rows, access in (m, tile_m, launch.reads[0]), (n, tile_n, launch.reads[1]):
+    unit = tile_k // 2 if options.get("trim") else tile_k
+    busy = turns * device.sm_count * 2 * tile_m * tile_n * (-(-terms // unit) * unit + 16) / launch.kernel.rate
+    if not options["reads"]:
+        busy *= 1 + 0.08 * sum(not read.mode & IN_VECTORS for read in launch.reads)
+    ends = -(-turns // options["blocks"]) * (1.85e-6 + staged * tile_m * tile_n * 5e-11)
+    # Blocks that share a multiprocessor hide each other's start and finish, and one meant to share is slow alone.
+    arithmetic = busy + ends if options["blocks"] == 1 else _smooth_max(1.5, busy, ends) * (1.25 if turns == 1 else 1)
+
+    memory = batch * m * n * (dtype.itemsize if splits == 1 else 8 * splits)
+    memory *= (1 + 34 / launch.store.run) * (1.33 if staged else 1)
+    cache = 0.0
+    for rows, tile_rows, read in (m, tile_m, launch.reads[0]), (n, tile_n, launch.reads[1]):
         nbytes = batch * rows * k * size
-        memory += nbytes / (1 if nbytes < _CACHED_BYTES else access.efficiency**0.5)
-        cache += blocks * tile_rows * terms * size / access.efficiency * (1 if access.mode & IN_VECTORS else 1.5)
-    stored = batch * m * n * (dtype.itemsize if launch.splits == 1 else 16 * launch.splits)
-    memory += stored / launch.store.efficiency
-    cache += stored / launch.store.efficiency * (1 if launch.store.mode == tiling.STORE_PAIRS else 1.5)
-    times = arithmetic, memory / BYTES_PER_SECOND, cache / _L2_BYTES_PER_SECOND
-    launches = LAUNCH_SECONDS * (2 if launch.splits > 1 else 1)
-    return sum(time**3 for time in times) ** (1 / 3) + launches + sum(operand.seconds for operand in layout.inputs)
+        memory += nbytes * (1 if nbytes < _CACHED_BYTES else 1 + 41 / read.run)
+        scatter = (1 + 57 / read.run + (17 / read.run) ** 2) * (1 if read.mode & IN_VECTORS else 1.35)
+        cache += blocks * min(rows, tile_rows) * terms * size * scatter
+
+    seconds = _smooth_max(3, arithmetic, memory / 3.47e12, cache / 12.4e12) + LAUNCH_SECONDS
+    if splits > 1:
+        seconds += batch * m * n * (8 * splits + dtype.itemsize) / BYTES_PER_SECOND + LAUNCH_SECONDS
+    return seconds + sum(operand.seconds for operand in layout.inputs)
+
+
+def _smooth_max(power: float, *times: float) -> float:
+    return float(sum(time**power for time in times) ** (1 / power))
 
 
 def _runner(device: Device, launch: Launch, dtype: np.dtype) -> Runner:

@@ -15,6 +15,7 @@ from einquery_server.plan.rules.evaluate_expression import Evaluator
 from einquery_server.plan.rules.join_rows import is_listed, join_rows, mark_rows
 from einquery_server.plan.rules.order_rows import LeftToDuckDB, order_rows
 from einquery_server.plan.rules.scan_grid import scan_range
+from einquery_server.plan.rules.store_shared import store_normalised
 from einquery_server.plan.sql import expressions as e
 from einquery_server.plan.sql import relations as r
 
@@ -47,6 +48,7 @@ class Lowering:
         self._planner = planner
         self._inputs = inputs
         self._decline = decline
+        self._summed: set[r.Relation] = set()
         self.duckdb_seconds = 0.0  # what DuckDB would have spent on the operators lowered
 
     def lower(self, relation: r.Relation, wanted: bool = True) -> r.Relation:
@@ -54,6 +56,8 @@ class Lowering:
         if not (wanted or has_work(relation)):
             return relation
         children, conditions = _inner_join(relation)
+        if isinstance(relation, r.Aggregate):
+            self._summed.add(children[0])
         try:
             _check(relation)
         except Declined as reason:
@@ -103,11 +107,11 @@ class Lowering:
                 found = join_rows(planner, [marked], [e.Ref(marked.columns[-1].type, (), len(relation.types))])
                 return replace(found, columns=found.columns[:-1])
             case r.Join() | r.Filter():
-                return join_rows(planner, frames, conditions)
+                return join_rows(planner, frames, conditions, summed=relation in self._summed)
             case r.Project():
                 evaluator = Evaluator(planner, frames[0])
                 columns = tuple(evaluator.column(output) for output in relation.outputs)
-                return replace(evaluator.frame, columns=columns)
+                return store_normalised(replace(evaluator.frame, columns=columns))
             case r.Aggregate():
                 return aggregate_rows(planner, frames[0], relation.keys, relation.calls)
             case r.Window():

@@ -14,6 +14,7 @@ from einquery_server.plan import steps, terms
 from einquery_server.plan.declined import Declined
 from einquery_server.plan.frame import Column, Frame, Labelled, RowOrder
 from einquery_server.plan.planner import Planner
+from einquery_server.plan.rules.flatten_keys import flatten_keys
 from einquery_server.plan.terms import TRUE, Const, Read, Term
 
 Arrays = Mapping[Step, np.ndarray]
@@ -35,6 +36,7 @@ class Output:
         if not all(column.type.portable for column in frame.columns):
             raise Declined("a column is of a type that does not pass through Arrow unchanged; cast it")
         planner.require_room(terms.cells(frame.axes), "its result")
+        frame = flatten_keys(frame)
         self._planner, self._axes = planner, frame.axes
         self._shape = list(terms.extents(frame.axes))
         self._stored: dict[tuple[Term, np.dtype], Step] = {}

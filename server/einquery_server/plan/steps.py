@@ -55,7 +55,7 @@ def whole(term: Term, axes: Sequence[Axis], dtype: np.dtype) -> Step:
             return operand.step
         return Copy(shape, dtype, (operand,))
     formula, operands = _compile(term, axes)
-    return fuse_rows(Map(shape, dtype, operands, formula))
+    return _shared(fuse_rows(Map(shape, dtype, operands, formula)))
 
 
 def reduce(reduction: Reduction, term: Term, kept: Sequence[Axis]) -> Term:
@@ -65,7 +65,7 @@ def reduce(reduction: Reduction, term: Term, kept: Sequence[Axis]) -> Term:
     if not over:
         return term
     formula, operands = _compile(term, (*own, *over))
-    return read(Reduce(extents(own), FLOAT64, operands, reduction, formula), own)
+    return read(_shared(Reduce(extents(own), FLOAT64, operands, reduction, formula)), own)
 
 
 def contract(
@@ -109,6 +109,13 @@ def memory_order(term: Term, axes: Iterable[Axis]) -> tuple[Axis, ...]:
         if isinstance(mode, Strided) and mode.stride
     }
     return tuple(sorted(axes, key=lambda axis: -strides.get(axis, np.inf)))
+
+
+def _shared(step: Map | Reduce) -> Step:
+    """An equal step that is already in the program, if there is one."""
+    operands = tuple((id(operand.step), operand.modes, operand.offset) for operand in step.operands)
+    kind = step.reduction if isinstance(step, Reduce) else step.row_modes
+    return terms.intern((kind, step.shape, step.dtype, repr(step.formula), operands), step)
 
 
 def _compile(term: Term, axes: Sequence[Axis]) -> tuple[Formula, tuple[Operand, ...]]:

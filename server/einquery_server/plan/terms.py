@@ -82,7 +82,7 @@ def index(axes: Sequence[Axis], table: np.ndarray) -> Index:
 def _shared_index(axes: tuple[Axis, ...], table: np.ndarray) -> Index:
     """Interned, so that terms which reach equal positions by different routes are still the same term."""
     content = table.astype(np.int64).tobytes() if table.size <= _LONGEST_COMPARED else id(table)
-    return _intern((Index, *map(id, axes), content), Index(axes, table))
+    return intern((Index, *map(id, axes), content), Index(axes, table))
 
 
 class Term:
@@ -139,12 +139,13 @@ T = TypeVar("T")
 _interned: weakref.WeakValueDictionary[Hashable, object] = weakref.WeakValueDictionary()
 
 
-def _intern(key: Hashable, made: T) -> T:
+def intern(key: Hashable, made: T) -> T:
+    """The living object that was made for this key before, or else this one."""
     return _interned.setdefault(key, made)  # type: ignore[return-value]
 
 
 def const(value: float) -> Const:
-    return _intern(float(value).hex(), Const(float(value)))
+    return intern(float(value).hex(), Const(float(value)))
 
 
 TRUE, FALSE = const(1), const(0)
@@ -152,16 +153,16 @@ TRUE, FALSE = const(1), const(0)
 
 def read(step: Step, at: Iterable[Position]) -> Read:
     at = tuple(at)
-    return _intern((id(step), *map(id, at)), Read(step, at))
+    return intern((id(step), *map(id, at)), Read(step, at))
 
 
 def read_tensor(tensor: HostTensor, at: Iterable[Position]) -> Read:
-    return read(_intern(id(tensor), Load.of(tensor)), at)
+    return read(intern(id(tensor), Load.of(tensor)), at)
 
 
 def apply(op: Op, *args: Term) -> Term:
     simpler = _simplify(op, args)
-    return simpler if simpler is not None else _intern((op, *map(id, args)), Apply(op, args))
+    return simpler if simpler is not None else intern((op, *map(id, args)), Apply(op, args))
 
 
 def _simplify(op: Op, args: tuple[Term, ...]) -> Term | None:

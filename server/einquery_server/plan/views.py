@@ -8,7 +8,7 @@ import numpy as np
 
 from einquery_kernels.layout import Mode, Strided, Tabled
 from einquery_server.execute.program import Copy, Load, Operand
-from einquery_server.plan.terms import Axis, Position, Read, Term, extents, read, spread, union
+from einquery_server.plan.terms import Axis, Position, Read, Term, extents, intern, read, spread, union
 
 _DEEPEST_NESTING = 4
 
@@ -83,7 +83,8 @@ def as_mode(offsets: np.ndarray) -> Mode:
         run = int(breaks[0]) if len(breaks) else len(rest)
         lines = rest.reshape(-1, run) if len(rest) % run == 0 and len(shape) < _DEEPEST_NESTING else None
         if lines is None or not (lines - lines[:, :1] == lines[0]).all():
-            return Tabled(np.ascontiguousarray(offsets, np.int64))
+            table = np.ascontiguousarray(offsets, np.int64)
+            return intern((Tabled, table.tobytes()), Tabled(table)) if table.size <= 1 << 17 else Tabled(table)
         shape.append(run)
         stride.append(step)
         rest = lines[:, 0]

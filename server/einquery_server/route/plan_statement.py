@@ -18,6 +18,7 @@ from einquery_server.plan.output import Output
 from einquery_server.plan.planner import MAX_HOST_CELLS
 from einquery_server.plan.rules.keep_best import keep_best, rank_limits
 from einquery_server.plan.rules.scan_grid import scan_grid
+from einquery_server.plan.rules.store_shared import store_shared
 from einquery_server.plan.sql import relations as r
 from einquery_server.plan.sql import unparse
 from einquery_server.plan.sql.roles import find_roles
@@ -188,7 +189,9 @@ class StatementPlanner:
         reasons: list[str] = []
         lowering = Lowering(self._planner, self, reasons.append)
         lowered = lowering.lower(block.relation)
-        if not isinstance(lowered, Lowered):
+        if isinstance(lowered, Lowered) and self._readers[block] > 1:
+            lowered = replace(lowered, frame=store_shared(lowered.frame))
+        elif not isinstance(lowered, Lowered):
             lowered = keep_best(self._planner, lowered, self._rank_limits.get(block), lowering.save, reasons)
         self._duckdb_seconds[block] = lowering.duckdb_seconds
         if has_work(block.relation):

@@ -21,6 +21,7 @@ from einquery_server.plan.views import host_cells, is_on_host
 from einquery_server.tensor.grid import Labels
 from einquery_server.tensor.host import HostTensor
 from einquery_server.tensor.scatter import occurrences
+from einquery_server.tensor.source import encode
 
 
 def group_rows(planner: Planner, frame: Frame, keys: Sequence[Column]) -> tuple[Frame, list[Column], tuple[Axis, ...]]:
@@ -70,9 +71,30 @@ def _separate(planner: Planner, frame: Frame, number: int, kept: set[Axis]) -> F
     columns[number] = replace(key, labels=labels, at=made[0], is_key=True)
     axes = [new for axis in frame.axes for new in (made if axis is key.axes[0] else (axis,)) if new not in mapping]
     frame = replace(frame, columns=tuple(columns)).substitute(mapping, axes)
+    frame = replace(frame, columns=tuple(map(_by_value, frame.columns)))
     if not filled.all():
         frame = frame.masked(terms.read_tensor(HostTensor.of(filled), made), float(filled.mean()))
     return frame.take({axis: axis.table for axis in made})
+
+
+def factor_axis(planner: Planner, frame: Frame, number: int) -> Frame:
+    """Split a key's one axis in two, if each of the key's values has the same number of its positions."""
+    key = planner.labelled(frame.columns[number])
+    if len(key.axes) != 1 or not key.is_key:
+        return frame
+    counts = np.unique(planner.scratch.classes(key.labels.values, key.type)[key.at.table], return_counts=True)[1]
+    if len(counts) == 1 or counts[0] == 1 or (counts != counts[0]).any():
+        return frame
+    return tidy(_separate(planner, frame, number, set()))
+
+
+def _by_value(column: Column) -> Column:
+    """A key over just the axes that its values vary along: once `d` is split by `d // 32`, `d % 32` needs only one."""
+    if not (isinstance(column, Labelled) and column.is_key and len(column.axes) > 1):
+        return column
+    codes, distinct = encode(column.labels.values)
+    at = terms.index(column.axes, codes[column.at.table])
+    return replace(column, labels=Labels(distinct), at=at) if len(at.axes) < len(column.axes) else column
 
 
 def positions_of(planner: Planner, frame: Frame, axes: Sequence[Axis]) -> np.ndarray:

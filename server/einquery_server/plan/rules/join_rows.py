@@ -18,7 +18,7 @@ from einquery_server.plan.declined import Declined
 from einquery_server.plan.frame import Frame, Labelled, RowOrder
 from einquery_server.plan.planner import Planner, is_known
 from einquery_server.plan.rules.filter_rows import filter_rows, keep, tidy
-from einquery_server.plan.rules.group_rows import members, positions_of
+from einquery_server.plan.rules.group_rows import factor_axis, members, positions_of
 from einquery_server.plan.sql import expressions as e
 from einquery_server.plan.sql.types import BOOLEAN
 from einquery_server.plan.terms import Axis
@@ -27,8 +27,8 @@ from einquery_server.tensor.grid import Labels
 from einquery_server.tensor.host import HostTensor
 
 
-def join_rows(planner: Planner, inputs: Sequence[Frame], conditions: Sequence[e.Expr]) -> Frame:
-    """The inner join of any number of inputs. With one input, it is a filter."""
+def join_rows(planner: Planner, inputs: Sequence[Frame], conditions: Sequence[e.Expr], summed: bool = False) -> Frame:
+    """The inner join of any number of inputs. With one input, it is a filter. `summed` says that a sum follows."""
     frame = inputs[0] if len(inputs) == 1 else _cross(inputs)
     pending = [part for condition in conditions for part in e.conjuncts(condition)]
     while pending:
@@ -36,6 +36,12 @@ def join_rows(planner: Planner, inputs: Sequence[Frame], conditions: Sequence[e.
         pending.remove(condition)
         if sides := _separate_sides(frame, condition):
             left, right = (planner.evaluate(side, frame.columns) for side in sides)
+            if summed:  # a key such as `d // 32` must become an axis of its own for a contraction to batch over it
+                frame = replace(frame, columns=(*frame.columns, left, right))
+                for number in (len(frame.columns) - 2, len(frame.columns) - 1):
+                    frame = factor_axis(planner, frame, number)
+                left, right = map(planner.labelled, frame.columns[-2:])
+                frame = replace(frame, columns=frame.columns[:-2])
             frame = _equate(planner, frame, left, right, nulls_match=getattr(condition, "name", "") != "=")
         else:
             frame = filter_rows(planner, frame, condition)

@@ -12,7 +12,7 @@ endif
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo gpu)
 extras = $(addprefix $(VENV)/.has-,base $(1) $(GPU))
 
-.PHONY: offline soak fuzz load help demo serve test lint bench dev
+.PHONY: kills offline soak fuzz load help demo serve test lint bench dev
 .NOTPARALLEL:
 
 help:
@@ -31,6 +31,9 @@ test: dev ## Run the tests
 
 soak: dev ## Run 32 mixed clients for five minutes on the CPU, and two on a GPU
 	$(BIN)/python -m pytest tests/api/test_soak.py --full -s $(ARGS)
+
+kills: dev ## Kill a server 100 times during writes, and check what survives
+	$(BIN)/python -m pytest tests/database/test_kills.py --full -s $(ARGS)
 
 fuzz: dev ## Send Schemathesis's requests, random equations and damaged uploads
 	$(BIN)/python -m pytest tests/api/test_fuzz.py --full $(ARGS)

@@ -17,7 +17,7 @@ class Model(BaseModel):
 class Options(Model):
     route: Literal["auto", "always", "never"] = "auto"
     precision: Literal["full", "float32", "bfloat16"] = "full"
-    timeout_s: float | None = Field(None, gt=0, allow_inf_nan=False)
+    timeout_s: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     timezone: str = "UTC"
     block_size: Count | dict[str, Count] | None = None  # for every mode, or for some by name
     block_devices: Count | dict[str, Count] | None = None

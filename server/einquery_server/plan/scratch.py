@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import threading
 from collections.abc import Sequence
@@ -33,6 +32,9 @@ class Scratch:
         self.arrow_type = functools.lru_cache(1024)(self._arrow_type)
         self.type_names = functools.lru_cache(1024)(self._duckdb_types)
         self._check = functools.lru_cache(4096)(self._check_round_trip)
+        self._lock = threading.Lock()  # a connection takes one caller at a time, even to make a cursor
+        self._warming = threading.Thread(target=self._warm_up, name="warm-up")
+        self._warming.start()
 
     @functools.cached_property
     def aggregate_functions(self) -> frozenset[str]:
@@ -42,13 +44,13 @@ class Scratch:
     def _duckdb_types(self, types: tuple[SqlType, ...]) -> list[str]:
         return list(map(str, self._cursor("UTC").sql(unparse.null_row(map(str, range(len(types))), types)).types))
 
-    def warm_up(self) -> None:
+    def _warm_up(self) -> None:
         """Pay now what the first query would: Arrow imports pandas the first time that it builds an array."""
         pa.array([0]).to_numpy()
-        with contextlib.suppress(duckdb.ConnectionException):  # the server has stopped already
-            _ = self.aggregate_functions
+        _ = self.aggregate_functions
 
     def close(self) -> None:
+        self._warming.join()
         self._connection.close()
 
     def evaluate(self, expr: e.Expr, inputs: Sequence[pa.Array], types: Sequence[SqlType], timezone: str) -> pa.Array:
@@ -148,7 +150,8 @@ class Scratch:
     def _cursor(self, timezone: str) -> duckdb.DuckDBPyConnection:
         local = self._threads
         if not hasattr(local, "cursor"):
-            local.cursor, local.timezone = self._connection.cursor(), None
+            with self._lock:
+                local.cursor, local.timezone = self._connection.cursor(), None
         if local.timezone != timezone:
             local.cursor.execute(f"SET SESSION TimeZone = {literal(timezone)}")
             local.timezone = timezone

@@ -59,14 +59,15 @@ def run_einsum(request: Request, einsum: EinsumRequest) -> wire.Dense:
         if key and all(map(resources.cache.holds, versions)):
             resources.cache.put(key, plan, tables.values(), planned_bytes(plan.program.steps))
     if request.explain:
-        plan.program.explain(resources.devices, request.stats)
+        request.explain_steps(plan.program)
         return wire.Dense(plan.output.schema, (0,), ())
     arrays = request.run(plan.program)
     try:
         dense = plan.output.dense(arrays)
     except Declined:
         raise RequestError("overflow", "the result does not fit in int64; give the operands a float type") from None
-    keys = [replace(c, positional=p) for c, p in zip(dense.columns, plan.positional, strict=False)]  # type: ignore[call-arg]
+    labels = [column for column in dense.columns if isinstance(column, wire.Labels)]
+    keys = [replace(column, positional=flag) for column, flag in zip(labels, plan.positional, strict=True)]
     return replace(dense, columns=(*keys, dense.columns[-1]))
 
 

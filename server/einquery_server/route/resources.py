@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import os
-import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -47,7 +46,6 @@ class Resources:
             self.devices.join_cluster(settings)
         self.cache = Cache(host_memory)
         self.scratch = Scratch()
-        threading.Thread(target=self.scratch.warm_up, name="warm-up").start()
         self.max_bytes = min(settings.max_dense_bytes, host_memory)
 
     @property

@@ -71,16 +71,10 @@ class Router:
         return summarise(self._resources, tensors.grids[0], tensors) if tensors else {}
 
     def devices(self) -> list[dict[str, Any]]:
-        return [device.describe() for device in self._resources.devices.all]
+        return self._resources.devices.describe()
 
     def readiness(self) -> dict[str, Any]:
-        devices = self._resources.devices
-        failed = {device.name: device.failure for device in devices.all if device.failure}
-        return {
-            "ready": True,
-            "devices": [device.name for device in devices.working],
-            **({"failed": failed} if failed else {}),
-        }
+        return self._resources.devices.readiness()
 
     def counters(self) -> dict[str, float]:
         cache, devices = self._resources.cache, self._resources.devices.all

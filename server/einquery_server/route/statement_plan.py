@@ -50,7 +50,7 @@ class StatementPlan:
 
     def run(self, request: Request) -> Routed:
         if request.explain:
-            self.program.explain(request.resources.devices, request.stats)
+            request.explain_steps(self.program)
             tables = [part.rows.schema.empty_table() for part in self.parts]
             dense = Dense(self.whole.schema, (0,), ()) if self.whole and self.whole.is_dense else None
             return Routed(dense, lambda: self._text(request, tables))

@@ -12,7 +12,7 @@ endif
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo gpu)
 extras = $(addprefix $(VENV)/.has-,base $(1) $(GPU))
 
-.PHONY: kills offline soak fuzz load help demo serve test lint bench dev
+.PHONY: differential kills offline soak fuzz load help demo serve test lint bench dev
 .NOTPARALLEL:
 
 help:
@@ -37,6 +37,9 @@ kills: dev ## Kill a server 100 times during writes, and check what survives
 
 fuzz: dev ## Send Schemathesis's requests, random equations and damaged uploads
 	$(BIN)/python -m pytest tests/api/test_fuzz.py --full $(ARGS)
+
+differential: dev ## Compare 20,000 random queries and writes with plain DuckDB
+	PYTHONPATH=tests $(BIN)/python -m generate.run $(ARGS)
 
 load: ## Measure queries a second, cancellation, and /healthz under load
 	@$(MAKE) --no-print-directory bench ARGS="serving $(ARGS)"

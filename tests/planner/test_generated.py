@@ -1,4 +1,4 @@
-"""A sample of what `make fuzz` runs: random queries and writes, beside plain DuckDB."""
+"""A sample of what `make differential` runs: random queries and writes, beside plain DuckDB."""
 
 import pytest
 

@@ -102,6 +102,9 @@ class StandInRouter:
     def resident(self, table):
         return {}
 
+    def readiness(self):
+        return {"ready": True}
+
     def close(self):
         pass
 

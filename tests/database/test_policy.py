@@ -6,7 +6,7 @@ import pytest
 
 from einquery_server.context import Context
 from einquery_server.errors import RequestError
-from einquery_server.requests import QueryRequest
+from einquery_server.requests import EinsumRequest, QueryRequest
 
 PRIVATE = [
     "FROM _einquery.tables",
@@ -128,6 +128,7 @@ def test_every_way_in_is_checked(guarded, paths):
     engine = guarded.engine
     for attempt in (
         lambda: engine.explain(QueryRequest(sql="FROM planted"), Context()),
+        lambda: engine.einsum(EinsumRequest(equation="->", operands=["planted"]), Context()),
         lambda: engine.prepare("FROM planted", Context()),
         lambda: engine.describe("planted", Context()),
         lambda: engine.describe("_einquery.tables", Context()),

@@ -5,11 +5,12 @@ import threading
 
 import duckdb
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from einquery_server.context import Context
 from einquery_server.database import backup
-from einquery_server.errors import StartupError
+from einquery_server.errors import RequestError, StartupError
 
 OBJECTS = """
 CREATE TYPE mood AS ENUM ('up', 'down'); CREATE SEQUENCE ids; CREATE SCHEMA s; CREATE SCHEMA s.deeper;
@@ -38,12 +39,29 @@ def test_a_duckdb_file_opens_as_it_is_and_stays_one(open_engine, tmp_path):
     db.upload("a", np.ones((1, 2), np.float16))
     db.upload("b", np.ones((1, 2), np.float16))
     db.engine.close()
+    assert list(tmp_path.iterdir()) == [path]
     with duckdb.connect(path) as plain:
         assert plain.sql("FROM a").fetchall() == [(0, 0, 1.0), (0, 1, 1.0)]
         plain.execute("CREATE OR REPLACE TABLE b AS SELECT 1 AS other")
     db = open_engine(path)
     assert (db.describe("a")["dims"], db.describe("a")["element_types"]) == (["i", "j"], {"v": "float16"})
     assert (db.describe("b")["dims"], db.describe("b")["element_types"]) == (None, {})
+
+
+def test_a_fault_in_duckdb_stops_the_database_only_if_it_was_writing(open_engine, tmp_path):
+    db = open_engine(tmp_path / "db.duckdb", stand_in=True)
+    db.table("CREATE TABLE t AS SELECT 1")
+    too_wide = pa.Array.from_buffers(pa.decimal128(38, 0), 1, [None, pa.py_buffer(bytes(15) + b"\x80")])
+    db.router.look = lambda session, sql: session.cursor.register("bad", pa.table({"x": too_wide}))
+    assert db.error("SELECT x::VARCHAR FROM bad").code == "database_error"
+    assert db.rows("FROM t") == [(1,)]
+    assert db.error("CREATE TABLE u AS SELECT x::VARCHAR FROM bad").code == "database_error"
+    assert not db.engine.readiness()["ready"]
+    with pytest.raises(RequestError, match="must be restarted"):
+        db.engine.tables()
+    db.engine.close()
+    assert (tmp_path / "db.duckdb.wal").exists()  # nothing was written from the memory that is in doubt
+    assert open_engine(tmp_path / "db.duckdb").rows("FROM t") == [(1,)]
 
 
 def test_a_newer_format_is_refused(open_engine, tmp_path):

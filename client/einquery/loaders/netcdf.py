@@ -17,10 +17,8 @@ def read(path: Path, select: Sequence[str], group: str | None, raw_times: bool, 
 
     path = path.resolve()  # the library would take a name that looks like a URL for one
     with netCDF4.Dataset(path) as root:
-        if root.data_model.startswith("NETCDF3"):  # the library gives zeros for whatever is missing from these
-            wanted = sum(variable.size * variable.dtype.itemsize for variable in root.variables.values())
-            if path.stat().st_size < wanted:
-                raise Error(f"{path.name} is cut off: it is smaller than the {wanted:,} bytes of its variables")
+        if root.data_model.startswith("NETCDF3") and not _is_whole(path, root):
+            raise Error(f"{path.name} is cut off: it ends before its variables do", "incomplete_upload")
         chosen = choose.group(_filled_groups(root), group)
     if chosen == "/":
         dataset = opened.enter_context(xarray.open_dataset(path, engine="netcdf4", decode_cf=False, cache=False))
@@ -28,6 +26,19 @@ def read(path: Path, select: Sequence[str], group: str | None, raw_times: bool, 
         tree = opened.enter_context(xarray.open_datatree(path, engine="netcdf4", decode_cf=False, cache=False))
         dataset = tree[chosen].to_dataset()  # type: ignore[union-attr]
     return choose.decoded(dataset, select, raw_times)
+
+
+def _is_whole(path: Path, root: Any) -> bool:
+    """netCDF4 gives zeros for whatever is missing from a classic file. SciPy's reader maps each variable at once."""
+    import scipy.io
+
+    if root.data_model == "NETCDF3_64BIT_DATA":  # which SciPy cannot read
+        return path.stat().st_size > sum(each.size * each.dtype.itemsize for each in root.variables.values())
+    try:
+        scipy.io.netcdf_file(path, mmap=True).close()
+    except (ValueError, IndexError):
+        return False
+    return True
 
 
 def _filled_groups(group: Any) -> Iterator[str]:

@@ -26,10 +26,9 @@ def write_backup(session: Session) -> BinaryIO:
     database = session.database
     # An export ends in a checkpoint, which no writer may overlap. A file's copy keeps only other backups waiting.
     locks = database.locks if database.file is None else database.backups
-    claim = locks.acquire(None, session.context)
     try:
         database.spill.mkdir(exist_ok=True)  # the one folder where the locked DuckDB may write
-        with tempfile.TemporaryDirectory(prefix=BACKUP_PREFIX, dir=database.spill) as folder:
+        with locks.alone(session.context), tempfile.TemporaryDirectory(None, BACKUP_PREFIX, database.spill) as folder:
             path = Path(folder, "memory.duckdb" if database.file is None else database.file.name)
             if database.file is None:
                 _export(session, path)
@@ -38,8 +37,6 @@ def write_backup(session: Session) -> BinaryIO:
             return path.open("rb")
     except OSError as error:
         raise RequestError("disk_error", f"cannot write the backup: {error}", 507) from None
-    finally:
-        locks.release(claim)
 
 
 def _copy(database: Database, path: Path, context: Context) -> None:
@@ -87,7 +84,8 @@ def _export(session: Session, path: Path) -> None:
         cursor.execute(f"USE {BACKUP_CATALOG}")
         for (sql,) in triggers:
             cursor.execute(sql)
-        cursor.execute(f"COMMIT; CHECKPOINT {BACKUP_CATALOG}")
+        cursor.execute("COMMIT")
+        session.checkpoint(f"CHECKPOINT {BACKUP_CATALOG}")
     finally:
         with session.context.shielded():
             with contextlib.suppress(duckdb.TransactionException):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import tempfile
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import duckdb
 
-from ..errors import StartupError
+from ..errors import RequestError, StartupError
 from .catalog import Builtins, read_builtins
 from .locks import WriteLocks
 from .meta import prepare_database
@@ -31,6 +32,7 @@ _CONFIG: dict[str, str | bool | int | float | list[str]] = {
     "allow_community_extensions": False,
     "allow_persistent_secrets": False,
     "python_enable_replacements": False,
+    "disable_database_invalidation": True,  # see Database.note_error
 }
 _LEAST_EXPRESSION_DEPTH = 1000  # DuckDB's default, which the server's own queries may need
 _SET_BY_SESSIONS = ["TimeZone", "enable_progress_bar", "enable_progress_bar_print"]
@@ -47,7 +49,7 @@ class Database:
         self.versions = Versions()
         self.locks = WriteLocks()
         self.backups = WriteLocks()
-        self.failure: str | None = None  # why DuckDB gave the database up, if it has
+        self.failure: str | None = None  # why the database was given up, if it has been
         self._root_lock = threading.Lock()
         self._root = self._connect()
         # For backups. It stays open, because closing any handle on a file drops the process's lock on that file.
@@ -73,6 +75,19 @@ class Database:
         with self._root_lock:  # a connection that is busy refuses a second caller
             return self._root.cursor()
 
+    def note_error(self, error: BaseException, writing: bool) -> None:
+        """Give the database up if the error may have damaged what DuckDB holds in memory.
+
+        DuckDB would do so after any failed assertion. One in a read harms nothing, and must not stop a shared server.
+        """
+        if isinstance(error, duckdb.FatalException) or (writing and isinstance(error, duckdb.InternalException)):
+            cause = str(error).partition("\n")[0]
+            self.failure = f"DuckDB has failed, so the server must be restarted; committed data is safe. {cause}"
+
+    def check(self) -> None:
+        if self.failure is not None:
+            raise RequestError("database_failed", self.failure, 503)
+
     def owns(self, path: Path) -> bool:
         """Whether a resolved path is the database, its log or its spill folder, which DuckDB lets SQL open."""
         beside = self.file is not None and (path == self.file or str(path).startswith(f"{self.file}.wal"))
@@ -86,6 +101,9 @@ class Database:
 
     def close(self) -> None:
         with self._root_lock:
+            if self.failure is None and self.file is not None:
+                with contextlib.suppress(duckdb.Error):  # the log then stays, and is replayed at the next start
+                    self._root.execute("CHECKPOINT")
             self._root.close()
         if self.raw_file is not None:
             self.raw_file.close()
@@ -107,6 +125,7 @@ class Database:
             f"""SET GLOBAL TimeZone = 'UTC';
             SET GLOBAL immediate_transaction_mode = true; -- BEGIN takes the snapshot
             SET GLOBAL max_expression_depth = {max(max_sql_depth, _LEAST_EXPRESSION_DEPTH)};
+            PRAGMA disable_checkpoint_on_shutdown; -- close() decides
             SET temp_directory = {literal(str(self.spill))};
             SET allowed_directories = [{", ".join(literal(str(folder)) for folder in self.read_dirs)}];
             SET allowed_configs = [{", ".join(map(literal, _SET_BY_SESSIONS))}];

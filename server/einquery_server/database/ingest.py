@@ -16,7 +16,7 @@ from ..requests import Mode
 from .lookup import check_name
 from .meta import TableMeta
 from .names import TableName, fold, literal, quote
-from .policy import check_written_table
+from .policy import check_table
 from .session import Session
 from .statements import Definition
 from .writes import defining_table, wrote_rows
@@ -61,7 +61,7 @@ def _append(
     old = session.stored_meta(table)
     if dims is not None and old.dims is not None and {*map(fold, dims)} != {*map(fold, old.dims)}:
         raise RequestError("invalid_upload", f"the table {str(table)!r} has dims {list(old.dims)}, not {dims}")
-    targets = check_written_table(session, table).targets
+    targets = check_table(session, table, append=True).targets
     select = _checked_casts(session, table, data.schema)
     count = sum(
         _load(session, f"INSERT INTO {table.sql} BY NAME", chunk, select) for chunk in _chunks(session, data, meta)

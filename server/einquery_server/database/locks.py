@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..context import Context
@@ -37,6 +39,14 @@ class WriteLocks:
                 self.release(claim)
                 raise
         return claim
+
+    @contextlib.contextmanager
+    def alone(self, context: Context) -> Iterator[None]:
+        claim = self.acquire(None, context)
+        try:
+            yield
+        finally:
+            self.release(claim)
 
     def release(self, claim: Claim) -> None:
         with self._changed:

@@ -112,11 +112,15 @@ def check(session: Session, statement: Statement, params: Params) -> Reach:
     return walk.reach
 
 
-def check_written_table(session: Session, table: TableName) -> Reach:
-    """The same for an append, which fires the table's triggers."""
+def check_table(session: Session, table: TableName, append: bool = False) -> Reach:
+    """The same for a table that a request names outside SQL. It may be a view, and an append fires triggers."""
+    sql = f"INSERT INTO {table.sql}" if append else f"FROM {table.sql}"
+    if not append and session.view_sql(table) is not None:
+        return check(session, session.database.parser.parse(session.cursor, sql)[0], None)
     walk = _Walk(session, None)
-    walk.visit(body_mentions(f"INSERT INTO {table.sql}"))
-    walk.follow_names()
+    if append:
+        walk.visit(body_mentions(sql))
+        walk.follow_names()
     return walk.reach
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, Self
 
@@ -21,6 +22,8 @@ from .names import TableName, fold, literal
 from .statements import Statement
 from .versions import Changes, State
 
+_CHECKPOINT_WAIT_S = 10
+
 OnCommit = Callable[[Changes, State], None]
 
 
@@ -29,6 +32,7 @@ class Session:
         self, database: Database, context: Context, timezone: str = "UTC", on_commit: OnCommit | None = None
     ) -> None:
         context.check()
+        database.check()
         self.database = database
         self.context = context
         self.timezone = timezone
@@ -40,7 +44,7 @@ class Session:
         self.streaming = False  # a result is still being read from the cursor
         self._on_commit = on_commit
         self._state: State | None = None
-        self._writable = False
+        self.writable = False  # of the latest transaction
         self._claim: Claim | None = None
         self._temporary_parts: set[PartName] = set()  # those in which this session has made temporary objects
         self._own_parts: dict[PartName, tuple[Part | None, Part]] = {}  # the shared part, and ours in its place
@@ -65,25 +69,31 @@ class Session:
             raise read_only()
         if writable:
             self._claim = self.database.locks.acquire(claims, self.context)
-        self._writable = writable
+        self.writable = writable
         self._pin()
 
-    @contextlib.contextmanager
-    def alone(self) -> Iterator[None]:
-        """Outside any transaction, and with no writer at work, as a checkpoint needs."""
-        self.rollback()
-        claim = self.database.locks.acquire(None, self.context)
-        try:
-            yield
-        finally:
-            self.database.locks.release(claim)
+    def checkpoint(self, statement: duckdb.Statement | str) -> None:
+        """Run a CHECKPOINT, outside any transaction. Snapshots from before a recent commit hold it up."""
+        self.writable = True
+        deadline = time.monotonic() + _CHECKPOINT_WAIT_S
+        while True:
+            try:
+                self.cursor.execute(statement)
+                return
+            except duckdb.TransactionException:
+                self.context.check()
+                if time.monotonic() > deadline:
+                    message = "cannot checkpoint while a long query reads an older snapshot; try again when it ends"
+                    raise RequestError("busy", message, 409) from None
+                time.sleep(0.01)
 
     def commit(self) -> None:
         self.context.check()
+        self.database.check()
         changes, commit = self.changes, functools.partial(self.cursor.execute, self.database.commit)
         with self.context.shielded():
             try:
-                if not self._writable:
+                if not self.writable:
                     commit()
                     return
                 state = self.database.versions.commit(changes, commit, self.context)
@@ -113,7 +123,7 @@ class Session:
             self.context.attach(None)
             try:
                 # Closing rolls back too, and sooner, but only once nothing refers to the cursor's last result.
-                if self.in_transaction and (self._writable or self.streaming):
+                if self.in_transaction and (self.writable or self.streaming):
                     with contextlib.suppress(duckdb.Error):
                         self._undo()
                 self.cursor.close()
@@ -213,7 +223,7 @@ class Session:
                 raise RequestError("invalid_timezone", message) from None
 
     def _pin(self) -> None:
-        begin = self.database.begin if self._writable else self.database.begin_read_only
+        begin = self.database.begin if self.writable else self.database.begin_read_only
         self._state = self.database.versions.pin(lambda: self.cursor.execute(begin), self._undo)
 
     def _undo(self) -> None:

@@ -7,13 +7,12 @@ import logging
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
-import duckdb
 import pyarrow as pa
 
 from einquery.dense import Dense
 
 from ..context import Context
-from ..database import Database, Session, lookup
+from ..database import Database, Session, lookup, policy
 from ..database.backup import write_backup
 from ..database.failures import DUCKDB_ERRORS, read_only, request_error
 from ..database.ingest import store
@@ -21,7 +20,7 @@ from ..database.lookup import Name
 from ..database.names import fold
 from ..database.parameters import Params
 from ..database.versions import Changes, State
-from ..requests import EinsumRequest, Mode, Options, QueryRequest
+from ..requests import EinsumRequest, Mode, Options, QueryRequest, TableOperand
 from ..results import Result
 from ..route import Router
 from ..settings import Settings
@@ -46,7 +45,7 @@ class Engine:
         stats = Stats()
         session = self._open(context, request.options)
         try:
-            with self._failures(context):
+            with self._failures(context, session):
                 result = Script(session, self._router, request.options, stats).run(request.sql, request.params)
         except BaseException:
             session.close()
@@ -67,10 +66,10 @@ class Engine:
         with self._session(context, request.options) as session:
             if request.into is None:
                 session.begin()
-                return Result.of_dense(self._router.einsum(session, request, stats), stats)
+                return Result.of_dense(self._einsum(session, request, stats), stats)
             session.begin(writable=True, claims=lookup.claims(request.into))
             table = lookup.target(session, request.into)
-            count = store(session, table, self._router.einsum(session, request, stats), "replace", None)
+            count = store(session, table, self._einsum(session, request, stats), "replace", None)
             session.commit()
             return Result.of_count(count, stats)
 
@@ -81,7 +80,7 @@ class Engine:
                 columns = explain_sql(session, self._router, request, stats)
             else:
                 session.begin()
-                columns = column_types(session, self._router.einsum(session, request, stats, explain=True).schema)
+                columns = column_types(session, self._einsum(session, request, stats, explain=True).schema)
         return {**stats.to_json(), "columns": columns}
 
     def prepare(self, sql: str, context: Context) -> tuple[pa.Schema | None, int]:
@@ -159,6 +158,13 @@ class Engine:
         finally:
             self._database.close()
 
+    def _einsum(self, session: Session, request: EinsumRequest, stats: Stats, explain: bool = False) -> Dense:
+        for operand in request.operands if session.part("views") else ():
+            if isinstance(operand, str | TableOperand):
+                name = operand if isinstance(operand, str) else operand.table
+                policy.check_table(session, lookup.find(session, name).name)
+        return self._router.einsum(session, request, stats, explain=explain)
+
     def _open(self, context: Context, options: Options | None) -> Session:
         if options is not None:
             context.limit(options.timeout_s)
@@ -167,16 +173,15 @@ class Engine:
 
     @contextlib.contextmanager
     def _session(self, context: Context, options: Options | None = None) -> Iterator[Session]:
-        with self._open(context, options) as session, self._failures(context):
+        with self._open(context, options) as session, self._failures(context, session):
             yield session
 
     @contextlib.contextmanager
-    def _failures(self, context: Context) -> Iterator[None]:
+    def _failures(self, context: Context, session: Session | None = None) -> Iterator[None]:
         try:
             yield
         except DUCKDB_ERRORS as error:
-            if isinstance(error, duckdb.FatalException):
-                self._database.failure = f"DuckDB has failed, and the server must be restarted: {error}"
+            self._database.note_error(error, writing=session is not None and session.writable)
             raise request_error(error, context) from error
 
     def _committed(self, changes: Changes, state: State) -> None:

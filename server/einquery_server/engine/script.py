@@ -110,9 +110,12 @@ class Script:
         if not writable:
             session.begin()
             reach = policy.check(session, statement, params)
-            if writes.checkpoints(statement):
-                with session.alone():
-                    return self._run(statement.parsed, params, statement)
+            if statement.verb in ("checkpoint", "force") and not statement.wrapper:
+                session.rollback()
+                with session.database.locks.alone(session.context):
+                    session.checkpoint(statement.parsed)
+                self._stats.step("sql", "duckdb")
+                return Result.empty(self._stats)
             if not writes.advances_sequence(reach):
                 return self._execute(statement, params, reach)
             session.rollback()
@@ -260,8 +263,15 @@ def _rest(head: list[pa.RecordBatch], reader: pa.RecordBatchReader, context: Con
 
 
 def _sources(session: Session, reach: policy.Reach) -> list[dict[str, Any]]:
-    return [
-        {"table": name, "dims": None if meta.dims is None else list(meta.dims), "attrs": meta.attrs}
-        for name in sorted(reach.names)
-        if (meta := session.part("meta").get(("main", name))) is not None
-    ]
+    """The uploaded tables that a query seems to read, going by the names in it."""
+    stored = session.part("meta")
+    schemas = sorted(reach.names & session.part("schemas").keys() - {"main"}) if stored else []
+    sources = []
+    for name in sorted(reach.names) if stored else ():
+        for key in [(schema, name) for schema in schemas if (schema, name) in stored] or [("main", name)]:
+            if (meta := stored.get(key)) is not None:
+                table = name if key[0] == "main" else ".".join(key)
+                sources.append(
+                    {"table": table, "dims": None if meta.dims is None else list(meta.dims), "attrs": meta.attrs}
+                )
+    return sources

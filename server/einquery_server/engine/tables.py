@@ -11,7 +11,6 @@ from ..database.failures import read_only
 from ..database.lookup import Name, find
 from ..database.names import fold
 from ..route import Router
-from .script import only_statement
 
 
 def listing(session: Session, router: Router) -> list[dict[str, Any]]:
@@ -33,7 +32,7 @@ def listing(session: Session, router: Router) -> list[dict[str, Any]]:
 def describe(session: Session, router: Router, name: Name) -> dict[str, Any]:
     entry = find(session, name)
     table = entry.name
-    policy.check(session, only_statement(session, f"FROM {table.sql}", "describe"), None)
+    policy.check_table(session, table)
     relation = session.cursor.sql(f"FROM {table.sql}")
     columns = [{"name": name, "type": str(kind)} for name, kind in zip(relation.columns, relation.types, strict=True)]
     meta = session.meta(table)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import http.client
 import json
 import math
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from http.client import HTTPConnection, HTTPResponse
 from pathlib import Path
 from typing import Any, Self
 
@@ -27,32 +29,37 @@ class Http:
     """One kept-alive connection."""
 
     def __init__(self, server: LocalServer) -> None:
-        self._connection = http.client.HTTPConnection(HOST, server.port)
-        self._used = time.monotonic()
+        self._connection = HTTPConnection(HOST, server.port)
+        self._good_until = 0.0
 
     def ping(self) -> None:
-        self._send("GET", "/healthz", None, {})
+        with self._reply("GET", "/healthz", None, {}):
+            pass
 
     def query(self, sql: str, **options: Any) -> pa.Table:
-        return pa.ipc.open_stream(self._post(sql, options, ARROW)).read_all()
+        with self._post(sql, options, ARROW) as reply:
+            return pa.ipc.open_stream(reply).read_all()
 
     def query_json(self, sql: str, **options: Any) -> dict[str, Any]:
-        return json.loads(self._post(sql, options, "application/json"))
+        with self._post(sql, options, "application/json") as reply:
+            return json.load(reply)
 
-    def _post(self, sql: str, options: dict[str, Any], accept: str) -> bytes:
+    def _post(self, sql: str, options: dict[str, Any], accept: str) -> AbstractContextManager[HTTPResponse]:
         body = json.dumps({"sql": sql, "options": options}).encode()
-        return self._send("POST", "/v1/query", body, {"Content-Type": "application/json", "Accept": accept})
+        return self._reply("POST", "/v1/query", body, {"Content-Type": "application/json", "Accept": accept})
 
-    def _send(self, method: str, path: str, body: bytes | None, headers: dict[str, str]) -> bytes:
-        if time.monotonic() - self._used > 2:  # the server may have closed an idle connection
+    @contextmanager
+    def _reply(self, method: str, path: str, body: bytes | None, headers: dict[str, str]) -> Iterator[HTTPResponse]:
+        if time.monotonic() > self._good_until:  # the server may have closed an idle connection
             self._connection.close()
+        self._good_until = 0
         self._connection.request(method, path, body, headers)
         response = self._connection.getresponse()
-        content = response.read()
-        self._used = time.monotonic()
         if response.status != 200:
-            raise Refused(json.loads(content)["error"]["message"])
-        return content
+            raise Refused(json.load(response)["error"]["message"])
+        yield response
+        response.read()
+        self._good_until = time.monotonic() + 2
 
 
 def stats_of(table: pa.Table) -> dict[str, Any]:

@@ -23,7 +23,7 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
-from benchmarks.harness import Bench, Row, median_ms, once_ms
+from benchmarks.harness import Bench, Row, median_ms
 from benchmarks.suites._server import Http, MemoryWatch, Refused, plain_duckdb, ran_on, stats_of
 from einquery_server.cli.launch import LocalServer, local_server
 
@@ -98,16 +98,18 @@ def _compare(server: LocalServer, work: str, setup: str, query: str) -> Row:
     note = f"on {ran_on(stats_of(ours.answer))}; first runs {', '.join(f'{ms:.1f}' for ms in ours.early_ms)}"
     if theirs is None:
         return Row(work, ours.warm_ms, "ms", peer, note=f"{note}; unchecked; {their_failure}")
-    if not _same(ours.answer, theirs.answer):
+    if not same_rows(ours.answer, theirs.answer):
         return Row(work, None, "ms", peer, floor=1, note=f"WRONG ANSWER {note}")
     note += f"; DuckDB cold {theirs.early_ms[0]:.1f}, warm {theirs.warm_ms:.1f}"
     return Row(work, ours.warm_ms, "ms", peer, 1.2 * theirs.warm_ms + 10, floor=1, note=note)
 
 
 def _time(ask: Callable[[], pa.Table], warmups: int) -> Timing:
-    start = time.perf_counter()
-    answer = ask()
-    early_ms = [(time.perf_counter() - start) * 1e3, *(once_ms(ask) for _ in range(warmups))]
+    early_ms = []
+    for _ in range(1 + warmups):
+        start = time.perf_counter()
+        answer = ask()
+        early_ms.append((time.perf_counter() - start) * 1e3)
     return Timing(answer, early_ms, median_ms(ask, repeats=7, budget_s=1, warmups=0))
 
 
@@ -141,13 +143,13 @@ def _on_server(server: LocalServer, setup: str, query: str) -> Timing:
             for statement in duckdb.extract_statements(setup):
                 client.query(statement.query, timeout_s=SETUP_CAP_S)
             return _time(lambda: client.query(query, timeout_s=CAP_S), warmups=2)
-        except (OSError, http.client.HTTPException) as error:
+        except (OSError, http.client.HTTPException, pa.ArrowInvalid) as error:
             raise Capped(
                 f"hit the cap of {CAP_MB} MB" if memory.capped else f"the reply broke off: {error!r}"
             ) from None
 
 
-def _same(got: pa.Table, want: pa.Table) -> bool:
+def same_rows(got: pa.Table, want: pa.Table) -> bool:
     """Whether the tables hold the same rows, in any order, floats to within rounding."""
     if got.schema.types != want.schema.types or got.num_rows != want.num_rows:
         return False

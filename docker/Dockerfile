@@ -7,7 +7,7 @@ COPY pyproject.toml README.md /src/
 COPY client /src/client
 COPY kernels /src/kernels
 COPY server /src/server
-RUN pip install --no-cache-dir "/src[gpu]" && rm -r /src
+RUN pip install --no-cache-dir "/src[gpu,cluster]" && rm -r /src
 
 # Compiling needs no GPU. At run time the NVIDIA Container Toolkit supplies the driver.
 ARG CUDA_ARCH=sm_90a

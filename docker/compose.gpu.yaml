@@ -1,6 +1,6 @@
 # EINQUERY_TOKEN=... docker compose -f docker/compose.yaml -f docker/compose.gpu.yaml up
 services:
-  einquery:
+  einquery: &gpu
     environment:
       EINQUERY_DEVICE: cuda:0 # named, so that a card that cannot be used is an error at start
     deploy:
@@ -10,3 +10,4 @@ services:
             - driver: nvidia
               count: 1
               capabilities: [gpu]
+  worker: *gpu

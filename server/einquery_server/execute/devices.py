@@ -12,6 +12,7 @@ from einquery_kernels.backend import Backend, DeviceFailed, DeviceUnavailable, O
 from einquery_kernels.cpu import CpuBackend
 from einquery_kernels.cuda import CudaBackend, device_count
 from einquery_kernels.layout import Buffer
+from einquery_server.errors import StartupError
 from einquery_server.execute.residency import Residency
 from einquery_server.settings import Settings
 from einquery_server.tensor.host import HostTensor
@@ -138,15 +139,15 @@ class Devices:
         return cls(chosen or [cpu], cpu)
 
     def join_cluster(self, settings: Settings) -> None:
-        """Raises DeviceUnavailable, having closed the devices, if the cluster cannot be used."""
+        """Raises StartupError, having closed the devices, if the cluster cannot be used."""
         try:
             from einquery_server.execute.cluster.connection import Cluster
 
             self.cluster = Cluster(settings, self.all)
         except ImportError as error:
             self.close()
-            raise DeviceUnavailable(f'--cluster needs Dask, from the extra "cluster": {error}') from error
-        except DeviceUnavailable:
+            raise StartupError(f'--cluster needs Dask, from the extra "cluster": {error}') from error
+        except StartupError:
             self.close()
             raise
 

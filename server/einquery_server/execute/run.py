@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -24,6 +25,7 @@ from einquery_server.execute.program import Either, Load, Step, in_order
 from einquery_server.execute.whole import NeedsBlocks, run_whole
 from einquery_server.stats import Stats
 
+logger = logging.getLogger(__name__)
 _PLANS_KEPT = 8
 _BUDGET_DIVISORS = (1, 4)  # other requests may hold much of a device, so a second try counts on less of it
 _RELOADS = 3
@@ -98,6 +100,7 @@ class Program:
             try:
                 return self._run_on_cluster(devices, stats, check, wishes)
             except (ClusterUnusable, OutOfMemory) as error:
+                logger.warning("a program runs on the server, not the cluster: %s", error)
                 stats.decline(f"ran on the server, not the cluster: {error}")
         while True:
             del stats.steps[mark:]

@@ -12,12 +12,13 @@ import numpy as np
 
 from einquery_kernels.backend import Computed
 from einquery_kernels.layout import View, row_major
-from einquery_server.execute.blocks.stage import RESULTS_IN_FLIGHT, Launch, Read, Task
+from einquery_server.execute.blocks.stage import RESULTS_IN_FLIGHT, Launch, Read, Stage, Task
 from einquery_server.execute.devices import Device
 from einquery_server.execute.launch import accumulate
 
 _LAUNCHES_AHEAD = 64
 _LOADERS = 2
+_BRIEF_S = 5e-5  # a kernel that takes less is not worth waiting for
 
 
 class Stopped(Exception):
@@ -33,10 +34,11 @@ class Held:
 
 
 class Lane:
-    """It holds the inputs of the next few launches, within `room` bytes, which keeps them safe from eviction."""
+    """It holds the inputs of the next few launches, within the stage's room, which keeps them safe from eviction."""
 
-    def __init__(self, device: Device, room: int, load: Callable[[Read], View], stop: threading.Event) -> None:
-        self._device, self._room, self._load, self._stop = device, room, load, stop
+    def __init__(self, device: Device, stage: Stage, load: Callable[[Read], View], stop: threading.Event) -> None:
+        self._device, self._room, self._load, self._stop = device, stage.input_room, load, stop
+        self._paced = stage.space.seconds(stage.blocking.sizes, on_gpu=True) > _BRIEF_S
         self._loaders = ThreadPoolExecutor(_LOADERS, thread_name_prefix="einquery-block-in")
         self._writers = ThreadPoolExecutor(RESULTS_IN_FLIGHT - 1, thread_name_prefix="einquery-block-out")
         self._ahead: deque[tuple[Task, Launch]] = deque()
@@ -59,6 +61,7 @@ class Lane:
                 self._launch_next(result)
             for write in self._writes:
                 write.result()
+            self._device.backend.synchronize()
             return self._done
         finally:
             self._loaders.shutdown(cancel_futures=True)
@@ -86,8 +89,8 @@ class Lane:
             self._done.append((computed.kernel, Held(self._device, computed.view) if result is None else None))
             if result is not None:
                 self._writes.append(self._writers.submit(write, self._device, computed.view, result[task.slices]))
-        # A copy waits for the kernels that were launched before it, so no more than one is ever queued.
-        self._device.backend.synchronize()
+        if self._paced:  # a copy waits for the kernels that were launched before it, so they must not queue up
+            self._device.backend.synchronize()
         while len(self._writes) >= RESULTS_IN_FLIGHT:
             self._writes.popleft().result()
         for read in launch.reads:

@@ -90,7 +90,7 @@ class LocalSite:
                 raise Stopped
         device.users.append(None)
         try:
-            return Lane(device, stage.input_room, functools.partial(self._load, device), stop).run(tasks, result)
+            return Lane(device, stage, functools.partial(self._load, device), stop).run(tasks, result)
         finally:
             device.users.pop()
             if streamed:

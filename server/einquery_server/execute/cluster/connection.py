@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from distributed import Client, Future, Security, SpecCluster
 
-from einquery_kernels.backend import DeviceUnavailable
+from einquery_server.errors import StartupError
 from einquery_server.execute.cluster import worker
 from einquery_server.execute.cluster.local import local_cluster
 from einquery_server.execute.cluster.site import ClusterSite
@@ -40,7 +40,7 @@ class Cluster:
     """Dask's client lives on an event loop of its own. Requests wait for it in short spells, and so never hang."""
 
     def __init__(self, settings: Settings, devices: Sequence[Device]) -> None:
-        """Raises DeviceUnavailable if the scheduler cannot be reached."""
+        """Raises StartupError if the scheduler cannot be reached."""
         self.client: Client = None  # type: ignore[assignment]
         self.workers: dict[str, Worker] = {}  # those that can take tasks; replaced, never changed
         self.blocks: Residency[Future] = Residency()
@@ -57,7 +57,7 @@ class Cluster:
         except Exception as error:
             self.close()
             reason = str(error) or type(error).__name__
-            raise DeviceUnavailable(f"the cluster {settings.cluster} cannot be used: {reason}") from error
+            raise StartupError(f"cannot use the cluster {settings.cluster}: {reason}") from error
         logger.info("the cluster %s has %d workers", settings.cluster, len(self.workers))
 
     def begin(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
@@ -103,7 +103,7 @@ class Cluster:
         await asyncio.gather(*self._probes.values())
         await self.refresh()
         if self._own and len(self.workers) < len(self._own.workers):
-            raise DeviceUnavailable("a worker could not open its device; the log says why")
+            raise StartupError("a worker could not open its device; the log says why")
         self._watcher = asyncio.create_task(self._watch())
 
     async def _connect(self) -> Client:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Sequence
 
@@ -45,7 +46,7 @@ def local_cluster(settings: Settings, devices: Sequence[Device]) -> SpecCluster:
         }
         variables = {f"EINQUERY_{name.upper()}": str(value or "") for name, value in own.items()}
         variables |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(max(1, CORES // len(devices))))
-        options = {"nthreads": _THREADS, "memory_limit": memory, "env": variables, "silence_logs": "error"}
+        options = {"nthreads": _THREADS, "memory_limit": memory, "env": variables, "silence_logs": logging.ERROR}
         return {"cls": Nanny, "options": shared | options}
 
     return SpecCluster(

@@ -157,8 +157,12 @@ class ClusterSite:
         return self._client.map(worker.made, blocks, pure=False)
 
     def _fetch(self, blocks: list[Future]) -> list[worker.Block]:
-        self._wait(_finished(blocks))
+        self._wait(self._finished(blocks))
         return self._wait(self._gather(blocks, direct=True), self._cluster.workers.keys())
+
+    async def _finished(self, futures: Sequence[Future]) -> None:
+        with self._client.as_current():
+            await wait(futures)
 
     async def _gather(self, futures: list[Future], direct: bool) -> list[Any]:
         return await self._client.gather(futures, direct=direct)
@@ -187,10 +191,6 @@ async def _reported(work: Coroutine[Any, Any, T], cluster: Cluster, expected: se
         if isinstance(error, concurrent.futures.CancelledError) or not expected <= cluster.workers.keys():
             raise BlocksLost from None
         raise ClusterUnusable(f"a worker reported {type(error).__name__}: {error}") from None
-
-
-async def _finished(futures: Sequence[Future]) -> None:
-    await wait(futures)
 
 
 def _done(made: tuple[str, str, str], block: Future | None) -> Done:

@@ -46,6 +46,13 @@ class Strided:
             table = np.add.outer(np.arange(extent, dtype=np.int64) * stride, table).ravel()
         return table
 
+    def offsets_at(self, positions: np.ndarray) -> np.ndarray:
+        total, rest = np.zeros(positions.shape, np.int64), positions.astype(np.int64)
+        for extent, stride in zip(self.shape, self.stride, strict=True):
+            rest, digit = np.divmod(rest, max(extent, 1))
+            total += digit * stride
+        return total
+
 
 @dataclass(frozen=True, eq=False)
 class Tabled:
@@ -59,6 +66,9 @@ class Tabled:
 
     def offsets(self) -> np.ndarray:
         return self.table
+
+    def offsets_at(self, positions: np.ndarray) -> np.ndarray:
+        return self.table[positions]
 
 
 Mode = Strided | Tabled

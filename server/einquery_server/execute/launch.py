@@ -45,7 +45,7 @@ def launch(step: Step, views: Sequence[View], backend: Backend) -> Computed:
             return backend.top_k(views[0], step.shape[-1], step.largest)
         case Gather():
             source, positions = views
-            offsets = source.modes[-1].offsets()[backend.download(positions)]
+            offsets = source.modes[-1].offsets_at(backend.download(positions))
             for number, mode in enumerate(source.modes[:-1]):
                 offsets += mode.offsets().reshape(-1, *[1] * (len(source.modes) - number - 1))
             return backend.copy(View(source.buffer, (Tabled(offsets.ravel()),), source.offset), step.dtype)

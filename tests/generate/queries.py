@@ -307,8 +307,18 @@ class Query:
         tests += [f"img.{name} = f.{name}" for name in channels]
         keys = {name: (f"img.{name}", index) for name, index in image.keys.items() if name not in channels}
         keys[x] = "o", Index(x, "bigint", 4)
+        source = f"range(4) r(o), {taps.sql} f, {image.sql} img"
+        if (form := rng.random()) < 0.3:
+            keys[x] = f"(img.{x} - f.{p} + 1)::BIGINT", keys[x][1]
+            source, tests[0] = f"{taps.sql} f, {image.sql} img", f"{keys[x][0]} BETWEEN 0 AND {rng.randint(2, 6)}"
+        elif form < 0.6:
+            lookup = (
+                "SELECT o, tap, o + tap - 1 AS place FROM range(5) a(o), range(3) b(tap) WHERE place BETWEEN 0 AND 4"
+            )
+            source = source.replace("range(4) r(o)", f"({lookup} {rng.choice(['', 'ORDER BY ALL LIMIT 99'])}) r")
+            tests[0] = f"img.{x} = place AND f.{p} = tap"
         total = Value("SUM(img.v * f.v)", image.values[0].bits + taps.values[0].bits + 12)
-        rest = f"FROM range(4) r(o), {taps.sql} f, {image.sql} img WHERE {' AND '.join(tests)} GROUP BY ALL"
+        rest = f"FROM {source} WHERE {' AND '.join(tests)} GROUP BY ALL"
         return self.selected(keys, [total], rest, True)
 
 

@@ -160,3 +160,22 @@ def test_tables_from_xarray_sql(cpu_twins, chunks, repacked):
         "SELECT a.lat, b.lat, SUM(a.q * b.q) FROM grid a JOIN grid b USING (time, lon, lead) GROUP BY ALL",
     ]:
         assert cpu_twins.kernels(sql)
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        PRODUCT,
+        "SELECT i, j, SUM(a.v * b.v) FROM a JOIN b USING (k) WHERE a.v > b.v OR j < 2 GROUP BY ALL",
+        "SELECT i, j, SUM(a.v * b.v) FROM a JOIN b USING (k) WHERE b.v > 0 GROUP BY ALL",
+        "SELECT i, b.v, SUM(a.v) FROM a JOIN b USING (k) GROUP BY ALL",
+        "SELECT i, j, SUM(a.v * atan(b.v)) FROM a JOIN b USING (k) GROUP BY ALL",
+    ],
+)
+def test_a_plan_reused_over_new_values_sees_them(twins, sql):
+    twins.grid("a", i=6, k=8)
+    twins.grid("b", k=8, j=3)
+    changes = ["v + 1 AS v", "v * v AS v", "-v AS v", "1 / v AS v", "floor(v) AS v", "7 - k AS k", "nullif(v, 1) AS v"]
+    for change in changes:
+        twins.run(f"CREATE OR REPLACE TABLE b AS SELECT * REPLACE ({change}) FROM b")
+        twins.check(sql)

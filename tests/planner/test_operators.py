@@ -71,6 +71,49 @@ def test_convolution_makes_no_unrolled_copy(twins, stride, dilation, padding):
     assert sum("shape" in step for step in before) == bool(padding)
 
 
+@pytest.mark.parametrize("padding", [0, 1])
+@pytest.mark.parametrize(
+    "join",
+    [
+        "JOIN line a ON a.i = y JOIN line b ON b.i = x JOIN taps ON taps.c = image.c AND p = a.tap AND q = b.tap",
+        "JOIN (SELECT a.at AS a, b.at AS b, a.tap AS p, b.tap AS q, a.i AS y, b.i AS x FROM line a, line b) "
+        "USING (y, x) JOIN taps USING (c, p, q)",
+        "JOIN plane USING (y, x) JOIN taps USING (c, p, q)",
+    ],
+)
+def test_convolution_by_tap_tables_makes_no_unrolled_copy(twins, join, padding):
+    twins.grid("image", c=3, y=9, x=9)
+    twins.grid("taps", o=4, c=3, p=3, q=3)
+    twins.run(
+        f'CREATE OR REPLACE TABLE line AS SELECT n AS "at", tap, n + tap - {padding} AS i '
+        f"FROM range({7 + 2 * padding}) a(n), range(3) b(tap) WHERE i BETWEEN 0 AND 8 ORDER BY ALL; "
+        "CREATE OR REPLACE TABLE plane AS "
+        "SELECT a.at AS a, b.at AS b, a.tap AS p, b.tap AS q, a.i AS y, b.i AS x FROM line a, line b ORDER BY ALL"
+    )
+    where = "a.at, b.at" if join.startswith("JOIN line") else "a, b"
+    steps = twins.check(f"SELECT o, {where}, SUM(image.v * taps.v) FROM image {join} GROUP BY ALL")["steps"]
+    made = [step for step in steps if "shape" in step]
+    assert [step["op"] for step in made][: 1 + padding] == ["map"] * padding + ["contract"]
+    assert not padding or sorted(made[0]["shape"]) == [3, 11, 11]
+
+
+def test_convolution_grouped_by_a_difference_makes_no_unrolled_copy(twins):
+    twins.grid("image", c=3, y=9, x=9)
+    twins.grid("taps", o=4, c=3, p=3, q=3)
+    steps = twins.check(
+        "SELECT o, y - p + 1 AS oy, x - q + 1 AS ox, SUM(image.v * taps.v) FROM image JOIN taps USING (c) "
+        "WHERE oy BETWEEN 0 AND 8 AND ox BETWEEN 0 AND 8 GROUP BY ALL"
+    )["steps"]
+    pad, contract, *_ = (step for step in steps if "shape" in step)
+    assert (sorted(pad["shape"]), contract["op"]) == ([3, 11, 11], "contract")
+
+
+def test_pooling_reads_in_place(twins):
+    twins.grid("image", c=3, y=8, x=8)
+    steps = twins.check("SELECT c, y // 2, x // 2, MAX(v) FROM image GROUP BY ALL")["steps"]
+    assert [step["op"] for step in steps if "shape" in step] == ["reduce"]
+
+
 def test_distances_do_not_cancel(twins):
     twins.run("CREATE OR REPLACE TABLE far AS SELECT t, d, 1e9 + v / 1024 AS v FROM x")
     sql = "SELECT a.t, b.t, 1e6 * SUM(power(a.v - b.v, 2)) FROM far a JOIN far b USING (d) GROUP BY ALL"

@@ -145,6 +145,17 @@ def test_the_rest_is_declined_with_a_reason(twins, sql, reason):
     assert reason is None or any(reason in declined for declined in stats["declined"])
 
 
+@pytest.mark.parametrize("rows", ["true", "v > 1.5", "v > 99", "v IS NULL"])
+def test_every_aggregate_over_nulls_and_over_no_rows(twins, rows):
+    calls = (
+        "count_if(v > 0), sum(v > 0), min(v > 0), avg(i), avg(v::DECIMAL(9, 3)), variance(v), stddev_pop(v), mean(v)"
+    )
+    source = f"(SELECT i, CASE WHEN i > 0 AND k > i THEN v END AS v FROM a) WHERE {rows}"
+    twins.check(f"SELECT {calls} FROM {source}")
+    twins.check(f"SELECT i, {calls} FROM {source} GROUP BY i")
+    assert twins.kernels(f"SELECT i, count_if(v > 0), variance(v), any_value(i + 1) FROM {source} GROUP BY i")
+
+
 def test_errors_are_duckdbs(twins):
     twins.run("CREATE OR REPLACE TABLE tiny AS SELECT i, k, 100::TINYINT AS v FROM a")
     for sql, message in [

@@ -42,14 +42,11 @@ def in_duckdb(relation: r.Relation, inputs: Sequence[float], rows: float) -> flo
             return 5e-4 + inputs[0] * per_row + rows * 3e-8
         case r.Window():
             return 1e-3 + inputs[0] * 8e-8 * len(relation.calls)
+        case r.Limit():
+            return inputs[0] * 5e-9
         case r.Order():
             return rows * 4e-8
     return sum(inputs) * calls * 1.5e-9
-
-
-def ranking(rows: float, windowed: bool) -> float:
-    """DuckDB's time to pick the best rows."""
-    return rows * (5e-8 if windowed else 5e-9)
 
 
 def duckdb_threads(largest_table: int) -> float:

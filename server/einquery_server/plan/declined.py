@@ -3,3 +3,7 @@
 
 class Declined(Exception):
     """Kernels will not do this, so DuckDB must. The message tells the user why, and what would change that."""
+
+
+class LeftToDuckDB(Declined):
+    """Not array work, so there is nothing to tell the user."""

@@ -91,6 +91,11 @@ class Frame:
     def rows(self) -> float:
         return terms.cells(self.axes) * self.density
 
+    @property
+    def has_picked_labels(self) -> bool:
+        """Whether a key is known only once a top-k has run."""
+        return any(isinstance(column, Numeric) and column.dictionary is not None for column in self.columns)
+
     def substitute(self, mapping: Mapping[Axis, Position], axes: Iterable[Axis]) -> Frame:
         """The frame over new axes, of which the old ones are functions."""
         substitution = Substitution(mapping)
@@ -128,4 +133,3 @@ class Lowered(Leaf):
 
     frame: Frame
     original: Relation
-    pruned: bool = False  # it lacks rows that the operators above it would drop

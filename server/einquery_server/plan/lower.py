@@ -4,20 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Protocol
 
 from einquery_server.plan import cost
-from einquery_server.plan.declined import Declined
+from einquery_server.plan.declined import Declined, LeftToDuckDB
 from einquery_server.plan.frame import Frame, Lowered
 from einquery_server.plan.planner import Planner
 from einquery_server.plan.rules.aggregate_rows import aggregate_rows, broadcast_windows, check_call
 from einquery_server.plan.rules.evaluate_expression import Evaluator
 from einquery_server.plan.rules.join_rows import is_listed, join_rows, mark_rows
-from einquery_server.plan.rules.order_rows import LeftToDuckDB, order_rows
+from einquery_server.plan.rules.keep_best import keep_best, limit_rows
+from einquery_server.plan.rules.order_rows import order_rows
 from einquery_server.plan.rules.scan_grid import scan_range
 from einquery_server.plan.rules.store_shared import store_normalised
 from einquery_server.plan.sql import expressions as e
 from einquery_server.plan.sql import relations as r
+from einquery_server.plan.sql.limits import Limits, input_limits
 
 
 class Inputs(Protocol):
@@ -48,36 +51,65 @@ class Lowering:
         self._planner = planner
         self._inputs = inputs
         self._decline = decline
+        self._limits: dict[r.Relation, Limits] = {}
         self._summed: set[r.Relation] = set()
         self.duckdb_seconds = 0.0  # what DuckDB would have spent on the operators lowered
 
-    def lower(self, relation: r.Relation, wanted: bool = True) -> r.Relation:
+    def lower(self, relation: r.Relation, limits: Limits) -> r.Relation:
         """A `Lowered`, or the operators that are left for DuckDB over any that are."""
+        stack = [(relation, limits)]
+        while stack:
+            part, limits = stack.pop()
+            self._limits[part] = limits
+            stack += zip(part.inputs, input_limits(part, limits), strict=True)
+        return self._lower(relation, wanted=True)
+
+    def _lower(self, relation: r.Relation, wanted: bool) -> r.Relation:
         if not (wanted or has_work(relation)):
             return relation
-        children, conditions = _inner_join(relation)
-        if isinstance(relation, r.Aggregate):
-            self._summed.add(children[0])
         try:
-            _check(relation)
+            self._check(relation)
         except Declined as reason:
             self._report(reason)
-            return replace(relation, inputs=tuple(self.lower(child, _ranks(relation)) for child in relation.inputs))
+            return replace(relation, inputs=tuple(self._lower(child, wanted=False) for child in relation.inputs))
+        children, conditions = _inner_join(relation)
+        if isinstance(relation, r.Limit):
+            children = list(children[0].inputs)
+        elif isinstance(relation, r.Aggregate):
+            self._summed.add(children[0])
         lowered: list[r.Relation] = []
         for child in children:
-            lowered.append(self.lower(child, all(isinstance(done, Lowered) for done in lowered)))
+            lowered.append(self._lower(child, wanted=all(isinstance(done, Lowered) for done in lowered)))
             if len(children) > 1 and isinstance(child, r.Join | r.Filter) and not isinstance(lowered[-1], Lowered):
-                lowered[-1] = self._attempt(child, lambda child=child: self._inputs.rows(child)) or lowered[-1]  # type: ignore[misc]
+                lowered[-1] = self._attempt(child, partial(self._inputs.rows, child)) or lowered[-1]
         frames = [child.frame for child in lowered if isinstance(child, Lowered)]
         if len(frames) == len(children) and (
-            done := self._attempt(relation, lambda: self._apply(relation, frames, conditions))
+            done := self._attempt(relation, partial(self._apply, relation, frames, conditions))
         ):
             self.duckdb_seconds += cost.in_duckdb(relation, [frame.rows for frame in frames], done.frame.rows)
             return done
         return _rebuilt(relation, dict(zip(children, lowered, strict=True)))
 
-    def save(self, seconds: float) -> None:
-        self.duckdb_seconds += seconds
+    def _check(self, relation: r.Relation) -> None:
+        """Decline what no data would make routable, before any is loaded."""
+        if isinstance(relation, r.Aggregate | r.Window) and self._rank_limit(relation) is None:
+            for call in relation.calls:
+                check_call(call)
+        elif isinstance(relation, r.Join) and relation.kind not in ("INNER", "MARK", "SEMI"):
+            raise Declined(f"a {relation.kind} JOIN runs in DuckDB; if every row has a match, write an inner join")
+        elif isinstance(relation, r.With | r.Named):
+            raise Declined("a correlated subquery runs in DuckDB; write it as a join")
+        elif isinstance(relation, r.Leaf) and not all(t.portable and not t.collation for t in relation.types):
+            raise Declined("a column has a collation, or a type that does not pass through Arrow unchanged; cast it")
+        unordered = isinstance(relation, r.Limit) and not (relation.count and isinstance(relation.inputs[0], r.Order))
+        if unordered or isinstance(relation, r.Distinct) or type(relation) is r.Extend:
+            raise LeftToDuckDB
+
+    def _rank_limit(self, relation: r.Relation) -> int | None:
+        """The bound on a window's one call, if that is `row_number()`."""
+        if isinstance(relation, r.Window) and [(c.name, c.order) for c in relation.calls] == [("row_number", ())]:
+            return self._limits[relation].get(len(relation.types) - 1)
+        return None
 
     def _attempt(self, relation: r.Relation, rule: Callable[[], Frame]) -> Lowered | None:
         try:
@@ -114,33 +146,15 @@ class Lowering:
                 return store_normalised(replace(evaluator.frame, columns=columns))
             case r.Aggregate():
                 return aggregate_rows(planner, frames[0], relation.keys, relation.calls)
+            case r.Window(calls=[call]) if (count := self._rank_limit(relation)) is not None:
+                return keep_best(planner, frames[0], call.partition, call.window_order, count)
+            case r.Limit(inputs=[r.Order(order=order)], count=int(count)):
+                return limit_rows(planner, frames[0], order, count, relation.offset)
             case r.Window():
                 return broadcast_windows(planner, frames[0], relation.calls)
             case r.Order():
                 return order_rows(planner, frames[0], relation.order)
         raise TypeError(relation)
-
-
-def _ranks(relation: r.Relation) -> bool:
-    """Whether kernels could still cut down the rows that DuckDB gets for this operator."""
-    if isinstance(relation, r.Window):
-        return [call.name for call in relation.calls] == ["row_number"]
-    return isinstance(relation, r.Limit) and isinstance(relation.inputs[0], r.Order)
-
-
-def _check(relation: r.Relation) -> None:
-    """Decline what no data would make routable, before any is loaded."""
-    if isinstance(relation, r.Aggregate | r.Window):
-        for call in relation.calls:
-            check_call(call)
-    elif isinstance(relation, r.Join) and relation.kind not in ("INNER", "MARK", "SEMI"):
-        raise Declined(f"a {relation.kind} JOIN runs in DuckDB; if every row has a match, write an inner join")
-    elif isinstance(relation, r.With | r.Named):
-        raise Declined("a correlated subquery runs in DuckDB; write it as a join")
-    elif isinstance(relation, r.Limit | r.Distinct) or type(relation) is r.Extend:
-        raise LeftToDuckDB
-    if isinstance(relation, r.Leaf) and not all(t.portable and not t.collation for t in relation.types):
-        raise Declined("a column has a collation, or a type that does not pass through Arrow unchanged; cast it")
 
 
 def _inner_join(relation: r.Relation) -> tuple[list[r.Relation], list[e.Expr]]:

@@ -26,6 +26,12 @@ class _Cells:
     valid: Step | np.ndarray | None = None
     dictionary: pa.Array | None = None  # if set, the values are positions in it
 
+    @property
+    def needs_rows(self) -> bool:
+        """Whether its values are of a kind that the dense form cannot hold as cells."""
+        labels = self.dictionary
+        return labels is not None and not (pa.types.is_integer(labels.type) and not labels.null_count)
+
 
 class Output:
     def __init__(
@@ -47,7 +53,7 @@ class Output:
         self.schema = pa.schema(list(zip(names, types, strict=True)))
         self.steps = (*self._stored.values(), *frame.guards)
         self.cells = terms.cells(frame.axes)
-        self.is_dense = not any(isinstance(c, _Cells) and c.dictionary is not None for c in self._columns)
+        self.is_dense = not any(isinstance(c, _Cells) and c.needs_rows for c in self._columns)
         del self._planner
 
     def dense(self, arrays: Arrays) -> wire.Dense:
@@ -70,14 +76,16 @@ class Output:
         ]
         schema = self.schema
         for n, column in enumerate(self._columns):
-            if isinstance(column, _Cells) and column.dictionary is not None:
+            if isinstance(column, _Cells) and column.needs_rows:
                 schema = schema.set(n, schema.field(n).with_type(pa.int64()))
+            elif isinstance(column, _Cells) and column.dictionary is not None:
+                columns[n] = wire.Cells(column.dictionary.to_numpy()[filled(column.values)])
         return wire.Dense(schema, shape, tuple(columns), mask(self._present))
 
     def table(self, arrays: Arrays) -> pa.Table:
         table = self.dense(arrays).to_table()
         for n, column in enumerate(self._columns):
-            if isinstance(column, _Cells) and column.dictionary is not None:
+            if isinstance(column, _Cells) and column.dictionary is not None and column.needs_rows:
                 table = table.set_column(n, self.schema.field(n), column.dictionary.take(table.column(n)))
         return table
 
@@ -94,10 +102,10 @@ class Output:
             if not column.type.is_numeric or not _fits_64_bits(column):
                 dictionary = planner.scratch.as_result(column.labels.values, column.type, planner.timezone)
                 return _Cells(terms.table_over(column.at, self._axes), None, dictionary)
+        elif column.dictionary is not None:
+            dictionary = planner.scratch.as_result(column.dictionary.values, column.type, planner.timezone)
+            return _Cells(self._values(column.value, INT64), None, dictionary)
         number = planner.numeric(column)
-        if number.dictionary is not None:
-            dictionary = planner.scratch.as_result(number.dictionary.values, number.type, planner.timezone)
-            return _Cells(self._values(number.value, INT64), None, dictionary)
         if number.is_wide and not isinstance(number.value, Read):
             raise Declined("integers past 2^53 can be multiplied and summed, but no more; cast them to DOUBLE")
         return _Cells(self._values(number.value, dtype or number.type.dtype), self._mask(number.valid))

@@ -10,7 +10,7 @@ import numpy as np
 from einquery_kernels.backend import Precision, Reduction
 from einquery_server.execute.program import Load, Step
 from einquery_server.plan import terms
-from einquery_server.plan.declined import Declined
+from einquery_server.plan.declined import Declined, LeftToDuckDB
 from einquery_server.plan.frame import Column, Labelled, Numeric
 from einquery_server.plan.scratch import Scratch
 from einquery_server.plan.sql import expressions as e
@@ -62,6 +62,8 @@ class Planner:
     def numeric(self, column: Column) -> Numeric:
         """A column as kernels read it."""
         if isinstance(column, Numeric):
+            if column.dictionary is not None:
+                raise LeftToDuckDB
             return column
         if not column.type.is_numeric:
             raise Declined(f"kernels compute on numbers, and {column.name or 'an operand'} is {column.type.sql}")

@@ -105,13 +105,7 @@ def _groups(source: Read) -> list[tuple[tuple[Axis, ...], list[tuple[Mode, Posit
 def _offsets(dims: list[tuple[Mode, Position]], axes: Sequence[Axis]) -> np.ndarray:
     total = np.zeros(extents(axes), np.int64)
     for mode, at in dims:
-        rest = spread(at.table, at.axes, axes).astype(np.int64)
-        if isinstance(mode, Tabled):
-            total += mode.table[rest]
-            continue
-        for extent, stride in zip(mode.shape, mode.stride, strict=True):
-            total += rest % max(extent, 1) * stride
-            rest = rest // max(extent, 1)
+        total += mode.offsets_at(spread(at.table, at.axes, axes))
     return total
 
 

@@ -16,11 +16,11 @@ from einquery_server.plan.frame import Frame, Lowered
 from einquery_server.plan.lower import Lowering, has_work
 from einquery_server.plan.output import Output
 from einquery_server.plan.planner import MAX_HOST_CELLS
-from einquery_server.plan.rules.keep_best import keep_best, rank_limits
 from einquery_server.plan.rules.scan_grid import scan_grid
 from einquery_server.plan.rules.store_shared import store_shared
 from einquery_server.plan.sql import relations as r
 from einquery_server.plan.sql import unparse
+from einquery_server.plan.sql.limits import block_limits
 from einquery_server.plan.sql.roles import find_roles
 from einquery_server.plan.sql.trees.bound_plan import Unbound, bind
 from einquery_server.route.einsum import einsum_in_sql
@@ -45,7 +45,7 @@ class StatementPlanner:
         self._blocks = r.ancestry([root])
         self._readers = Counter(read for block in self._blocks for read in block.inputs)
         self._roles = find_roles(self._blocks)
-        self._rank_limits = rank_limits(self._blocks, self._readers)
+        self._limits = block_limits(self._blocks, self._readers)
         self._planner = request.planner()
         self._lowered: dict[r.Block, r.Relation | None] = {}  # None where DuckDB runs the block as it was written
         self._rows: dict[r.Block, pa.Table] = {}  # blocks that DuckDB has run
@@ -82,7 +82,7 @@ class StatementPlanner:
 
     def block(self, block: r.Block) -> Frame:
         self._lower(block)
-        if isinstance(lowered := self._lowered[block], Lowered):
+        if isinstance(lowered := self._lowered[block], Lowered) and not lowered.frame.has_picked_labels:
             return lowered.frame.renamed()
         if block not in self._loaded:
             roles = self._roles.get(block) or [Role.OTHER] * len(block.types)
@@ -167,7 +167,7 @@ class StatementPlanner:
 
     def _computed(self, block: r.Block) -> bool:
         lowered = self._lowered.get(block)
-        return isinstance(lowered, Lowered) and lowered.frame.computed
+        return isinstance(lowered, Lowered) and lowered.frame.computed and not lowered.frame.has_picked_labels
 
     def _lower(self, wanted: r.Block) -> None:
         # Blocks that only pass rows on are lowered when something reads them. Going through them in order here
@@ -188,11 +188,9 @@ class StatementPlanner:
             return None
         reasons: list[str] = []
         lowering = Lowering(self._planner, self, reasons.append)
-        lowered = lowering.lower(block.relation)
+        lowered = lowering.lower(block.relation, self._limits.get(block, {}))
         if isinstance(lowered, Lowered) and self._readers[block] > 1:
             lowered = replace(lowered, frame=store_shared(lowered.frame))
-        elif not isinstance(lowered, Lowered):
-            lowered = keep_best(self._planner, lowered, self._rank_limits.get(block), lowering.save, reasons)
         self._duckdb_seconds[block] = lowering.duckdb_seconds
         if has_work(block.relation):
             for reason in reasons:
@@ -244,9 +242,7 @@ class StatementPlanner:
         def cut(relation: r.Relation) -> r.Relation:
             if not isinstance(relation, Lowered):
                 return replace(relation, inputs=tuple(map(cut, relation.inputs)))
-            if not (
-                relation.frame.computed and (relation is lowered or relation.pruned or has_work(relation.original))
-            ):
+            if not (relation.frame.computed and (relation is lowered or has_work(relation.original))):
                 return relation.original
             columns = names if relation is lowered else [unparse.column(n) for n in range(len(relation.types))]
             own.append(Part(f"{block.name}_{len(own)}", relation.types, Output(self._planner, relation.frame, columns)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import combinations
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from einquery_server.tensor.grid import Grid, Key, Labels, TooLarge
 from einquery_server.tensor.host import HostTensor, Raw, blocks, from_numbers
 from einquery_server.tensor.source import encode
 
+_SAMPLE = 1 << 16  # rows
+_MOST_KEYS_SEARCHED = 8
 _OPTIONAL_GROWTH = 2  # a key that nothing asks for may make the grid this much larger
 
 
@@ -52,6 +55,8 @@ def scattered_grid(
     A key that an axis already determines becomes a second set of labels for it, and one that is not needed to tell
     rows apart stays a value, unless `every_key` asks for an axis for each.
     """
+    if not every_key and (enough := _dense_subset(rows, wanted)):
+        wanted, optional = enough, {**{n: coded for n, coded in wanted.items() if n not in enough}, **optional}
     axes: list[Coded] = []
     follows: dict[str, tuple[Coded | None, Labels]] = {}
     depth = rows  # the most rows that share a cell
@@ -72,7 +77,7 @@ def scattered_grid(
                 follows[column], depth = (coded, coded.labels), new_depth
     if _size(axes) * depth > max_cells:
         raise TooLarge(name, list(follows), rows, _size(axes) * depth)
-    axes.sort(key=lambda axis: np.count_nonzero(np.diff(axis.codes[:65536])))  # the slowest to change comes first
+    axes.sort(key=_changes)
     keys = {
         column: Key(next((n for n, axis in enumerate(axes) if axis is leader), None), labels)
         for column, (leader, labels) in follows.items()
@@ -86,6 +91,24 @@ def scattered_grid(
     ascending = bool((offsets[1:] > offsets[:-1]).all())
     present = None if cells == rows else HostTensor(place(np.broadcast_to(True, rows), offsets, cells), modes, name)
     return Grid(rows, modes, keys, None if ascending and cells == rows else offsets, present, ascending)
+
+
+def _dense_subset(rows: int, keys: Mapping[str, Coded]) -> dict[str, Coded] | None:
+    """Some of the keys that tell the rows apart in a nearly full grid, as (output, tap) does in a table of taps."""
+    if not 2 < len(keys) <= _MOST_KEYS_SEARCHED or _size(list(keys.values())) <= 2 * rows:
+        return None
+    slowest_first = sorted(keys, key=lambda name: _changes(keys[name]))
+    subsets = [names for count in range(2, len(keys)) for names in combinations(slowest_first, count)]
+    sizes = {names: _size([keys[name] for name in names]) for names in subsets}
+
+    def disorder(names: tuple[str, ...]) -> tuple[int, int]:
+        sample = [Coded(keys[name].codes[:_SAMPLE], keys[name].labels) for name in names]
+        return sizes[names], int(np.count_nonzero(np.diff(_offsets(sample, min(rows, _SAMPLE))) <= 0))
+
+    for names in sorted((names for names in subsets if rows <= sizes[names] <= 2 * rows), key=disorder)[:8]:
+        if _depth(_offsets([keys[name] for name in names], rows), sizes[names]) == 1:
+            return {name: keys[name] for name in names}
+    return None
 
 
 def place(column: np.ndarray, offsets: np.ndarray, cells: int) -> np.ndarray:
@@ -108,6 +131,10 @@ def occurrences(codes: np.ndarray) -> np.ndarray:
     counts = np.empty(len(codes), np.int64)
     counts[order] = steps - np.maximum.accumulate(steps * starts)
     return counts
+
+
+def _changes(coded: Coded) -> int:
+    return int(np.count_nonzero(np.diff(coded.codes[:_SAMPLE])))
 
 
 def _size(axes: list[Coded]) -> int:
@@ -136,7 +163,7 @@ def _determined_by(axes: list[Coded], coded: Coded) -> tuple[Coded, Labels] | No
         if len(axis.labels) < len(coded.labels):
             continue
         table = np.zeros(len(axis.labels), coded.codes.dtype)
-        for part in (slice(0, 65536), slice(None)):  # most columns fail on the first few rows
+        for part in (slice(0, _SAMPLE), slice(None)):  # most columns fail on the first few rows
             table[axis.codes[part]] = coded.codes[part]
             if not (table[axis.codes[part]] == coded.codes[part]).all():
                 break

@@ -15,6 +15,7 @@ from einquery_server.plan import terms
 from einquery_server.plan.declined import Declined
 from einquery_server.plan.frame import Column, Frame, Labelled
 from einquery_server.plan.planner import Planner, is_known
+from einquery_server.plan.rules.extend_taps import affine_fill, drop_implied_masks, extend_taps
 from einquery_server.plan.rules.filter_rows import tidy
 from einquery_server.plan.terms import Axis
 from einquery_server.plan.views import host_cells, is_on_host
@@ -39,7 +40,7 @@ def group_rows(planner: Planner, frame: Frame, keys: Sequence[Column]) -> tuple[
         if not set(frame.columns[number].axes) <= axes:
             frame = _separate(planner, frame, number, axes)
         settled.add(number)
-    frame = tidy(frame)
+    frame = drop_implied_masks(tidy(frame))
     return replace(frame, columns=frame.columns[:width]), list(frame.columns[width:]), kept()
 
 
@@ -50,22 +51,27 @@ def _difficulty(key: Column, kept: set[Axis]) -> tuple[bool, bool, bool, int]:
 
 def _separate(planner: Planner, frame: Frame, number: int, kept: set[Axis]) -> Frame:
     """Make a key's axes such that no two cells of them are in the same group."""
-    key = planner.labelled(frame.columns[number])
-    codes = planner.scratch.classes(key.labels.values, key.type)[key.at.table]
+    key = extend_taps(frame, planner.labelled(frame.columns[number]))
+    ascending = len(key.axes) > 1 and key.type.is_integer  # so that the groups of `y - p` follow one another evenly
+    codes = (planner.scratch.ranks if ascending else planner.scratch.classes)(key.labels.values, key.type)[key.at.table]
     for axis in (axis for axis in key.axes if axis in kept):
         codes = codes * axis.extent + terms.table_over(axis, key.axes)
     flat = positions_of(planner, frame, key.axes)
     _, first, groups = np.unique(codes.ravel()[flat], return_index=True, return_inverse=True)
     columns = list(frame.columns)
-    if len(first) == codes.size:
+    if len(first) == codes.size or not key.axes:
         columns[number] = key
         return replace(frame, columns=tuple(columns))
-    order = np.argsort(first)
+    order = np.arange(len(first)) if ascending else np.argsort(first)
     depth = int(np.bincount(groups).max())
     planner.require_room(len(first) * depth, f"grouping by {key.name or 'a computed key'}", on_host=True)
-    table, filled = members(np.argsort(order)[groups], flat, len(first))
+    groups = np.argsort(order)[groups]
+    table, filled = members(groups, flat, len(first))
     made = Axis(key.name or "group", len(first)), Axis(f"{key.name}#", depth)
-    parts = np.unravel_index(table, terms.extents(key.axes))
+    parts: Sequence[np.ndarray] = np.unravel_index(table, terms.extents(key.axes))
+    mask: terms.Term = terms.read_tensor(HostTensor.of(filled), made)
+    if not filled.all() and not kept & set(key.axes):
+        parts, mask = _as_padding(key.axes, made, groups, flat) or (parts, mask)
     mapping = {axis: terms.index(made, part) for axis, part in zip(key.axes, parts, strict=True)}
     labels = Labels(key.labels.values.take(key.at.table.ravel()[table[:, 0]]))
     columns[number] = replace(key, labels=labels, at=made[0], is_key=True)
@@ -73,8 +79,27 @@ def _separate(planner: Planner, frame: Frame, number: int, kept: set[Axis]) -> F
     frame = replace(frame, columns=tuple(columns)).substitute(mapping, axes)
     frame = replace(frame, columns=tuple(map(_by_value, frame.columns)))
     if not filled.all():
-        frame = frame.masked(terms.read_tensor(HostTensor.of(filled), made), float(filled.mean()))
+        frame = frame.masked(mask, float(filled.mean()))
     return frame.take({axis: axis.table for axis in made})
+
+
+def _as_padding(
+    axes: Sequence[Axis], made: Sequence[Axis], groups: np.ndarray, flat: np.ndarray
+) -> tuple[list[np.ndarray], terms.Term] | None:
+    """Groups such as those of `y - p` are short at the edges. Read them as whole ones that run off the long axis."""
+    if len(axes) != 2 or min(terms.extents(axes)) != made[1].extent:
+        return None
+    long = int(axes[1].extent > axes[0].extent)
+    where = np.unravel_index(flat, terms.extents(axes))
+    table, present = np.zeros(terms.extents(made), np.int64), np.zeros(terms.extents(made), bool)
+    table[groups, where[1 - long]], present[groups, where[1 - long]] = where[long], True
+    line = affine_fill(table, present) if np.count_nonzero(present) == len(flat) else None
+    if line is None or (present != ((line >= 0) & (line < axes[long].extent))).any():
+        return None
+    inside = np.arange(line.min(), line.max() + 1)
+    mask = HostTensor.of((inside >= 0) & (inside < axes[long].extent))
+    parts = [np.clip(line, 0, axes[long].extent - 1), np.indices(line.shape)[1]]
+    return parts[:: 1 - 2 * long], terms.read_tensor(mask, [terms.Index(tuple(made), line - line.min())])
 
 
 def factor_axis(planner: Planner, frame: Frame, number: int) -> Frame:

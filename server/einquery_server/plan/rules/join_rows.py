@@ -17,6 +17,7 @@ from einquery_server.plan import terms
 from einquery_server.plan.declined import Declined
 from einquery_server.plan.frame import Frame, Labelled, RowOrder
 from einquery_server.plan.planner import Planner, is_known
+from einquery_server.plan.rules.extend_taps import drop_implied_masks, extend_taps
 from einquery_server.plan.rules.filter_rows import filter_rows, keep, tidy
 from einquery_server.plan.rules.group_rows import factor_axis, members, positions_of
 from einquery_server.plan.sql import expressions as e
@@ -35,7 +36,7 @@ def join_rows(planner: Planner, inputs: Sequence[Frame], conditions: Sequence[e.
         condition = min(pending, key=lambda condition: _urgency(frame, condition))
         pending.remove(condition)
         if sides := _separate_sides(frame, condition):
-            left, right = (planner.evaluate(side, frame.columns) for side in sides)
+            left, right = (extend_taps(frame, planner.evaluate(side, frame.columns)) for side in sides)
             if summed:  # a key such as `d // 32` must become an axis of its own for a contraction to batch over it
                 frame = replace(frame, columns=(*frame.columns, left, right))
                 for number in (len(frame.columns) - 2, len(frame.columns) - 1):
@@ -45,7 +46,7 @@ def join_rows(planner: Planner, inputs: Sequence[Frame], conditions: Sequence[e.
             frame = _equate(planner, frame, left, right, nulls_match=getattr(condition, "name", "") != "=")
         else:
             frame = filter_rows(planner, frame, condition)
-    return tidy(frame)
+    return drop_implied_masks(tidy(frame))
 
 
 def is_listed(frame: Frame) -> bool:

@@ -7,16 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from einquery_server.plan.declined import Declined
+from einquery_server.plan.declined import LeftToDuckDB
 from einquery_server.plan.frame import Frame, Labelled, RowOrder
 from einquery_server.plan.planner import Planner
 from einquery_server.plan.rules.evaluate_expression import Evaluator
 from einquery_server.plan.sql import expressions as e
 from einquery_server.plan.terms import Axis
-
-
-class LeftToDuckDB(Declined):
-    """Not array work, so there is nothing to tell the user."""
 
 
 def order_rows(planner: Planner, frame: Frame, order: Sequence[e.Ordering]) -> Frame:

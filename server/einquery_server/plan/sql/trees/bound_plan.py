@@ -28,6 +28,7 @@ _PLAIN_TYPES = {
 }
 _UNPORTABLE_TYPES = {"UHUGEINT", "BIT", "BIGNUM", "TIME WITH TIME ZONE", "TIME_NS", "VARIANT"}
 _TIME_UNITS: dict[str, Any] = {"DATE": "D", "TIMESTAMP": "us", "TIMESTAMP WITH TIME ZONE": "us", "TIMESTAMP_NS": "ns"}
+_INTERVAL_PARTS = {"months": "months", "days": "days", "micros": "microseconds"}
 _PURE_TABLE_FUNCTIONS = {"seq_scan", "range", "generate_series", "unnest", "repeat"}
 _FORMS = {
     "COMPARE_EQUAL": "=",
@@ -197,6 +198,9 @@ def _constant(node: Json) -> e.Expr:
     if sql_type.id == "LIST" and value and value.get("children"):
         items = (_constant({"type": node["type"]["type_info"]["child_type"], **item}) for item in value["children"])
         return e.Call(sql_type, tuple(items), "list_value")
+    if sql_type.id == "INTERVAL":
+        parts = (f"{value.get(unit, 0)} {word}" for unit, word in _INTERVAL_PARTS.items())
+        return e.Constant(sql_type, (), " ".join(parts))
     if sql_type.id in _TIME_UNITS and isinstance(value, int):
         moment = np.datetime64(value, _TIME_UNITS[sql_type.id])
         if np.datetime64("1700") < moment.astype("M8[Y]") < np.datetime64("2200"):
@@ -268,7 +272,7 @@ def _get(node: Json) -> r.Relation:
     function, parameters = node["qname"]["path"][-1], node.get("parameters") or []
     indices = [column["index"] for column in node["column_indexes"]]
     if not indices or any(index >= len(node["names"]) for index in indices):
-        raise Declined("rowid and other virtual columns are not planned for")
+        raise Declined("it reads no column of one of its tables, or reads rowid")
     types = tuple(_type(node["returned_types"][index]) for index in indices)
     if table := _table(node):
         return r.Scan((), types, table, tuple(node["names"][index] for index in indices))

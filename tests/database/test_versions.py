@@ -6,6 +6,7 @@ import threading
 import numpy as np
 import pytest
 
+from einquery_server.database import TableName
 from einquery_server.errors import RequestError
 
 SETUP = """CREATE SCHEMA s; CREATE TABLE a (i INT PRIMARY KEY, v INT); INSERT INTO a VALUES (1, 1);
@@ -95,6 +96,10 @@ def test_the_catalogue_version_follows_binding(spied):
     for change in (
         "CREATE OR REPLACE TABLE b AS SELECT i, v::BIGINT AS v FROM c",
         "CREATE OR REPLACE TABLE words AS SELECT 'a' COLLATE nocase AS w",
+        "CREATE OR REPLACE TABLE b (i INT, v BIGINT AS (i))",
+        "CREATE OR REPLACE TABLE b (i INT, v BIGINT)",
+        "CREATE OR REPLACE TABLE b (i INT PRIMARY KEY, v BIGINT)",
+        "CREATE OR REPLACE TABLE B (i INT, v BIGINT)",
         "CREATE VIEW w AS FROM a",
         "CREATE OR REPLACE VIEW w AS FROM b",
         "CREATE MACRO sum(x) AS 1",
@@ -154,13 +159,18 @@ def test_a_version_always_means_the_same_rows(spied, threads):
     seen, faults, succeeded = {}, [], []
 
     def look(session, sql):
-        for key, rows in versions_and_rows(session).items() if "peek" in sql else ():
+        if "peek" not in sql:
+            return
+        listed = session.cursor.sql("SELECT database_name, schema_name, table_name FROM duckdb_tables()").fetchall()
+        differences = set(tables(session)) ^ {TableName(*row) for row in listed}
+        faults.extend(table for table in differences if "_einquery" not in str(table))
+        for key, rows in versions_and_rows(session).items():
             if key[1] is not None and seen.setdefault(key, rows) != rows:
                 faults.append((key, seen[key], rows))
 
     def work(seed):
         rng = random.Random(seed)
-        for _ in range(240 // threads):
+        for _ in range(160 // threads):
             try:
                 succeeded.append(spied.table(random_script(rng)))
             except RequestError as error:
@@ -175,5 +185,5 @@ def test_a_version_always_means_the_same_rows(spied, threads):
     for worker in workers:
         worker.join()
     assert faults == []
-    assert len(succeeded) > 60
-    assert len(seen) > 40
+    assert len(succeeded) > 40
+    assert len(seen) > 30

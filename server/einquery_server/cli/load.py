@@ -43,6 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     given = {field.name: getattr(args, field.name) for field in dataclasses.fields(loaders.CsvOptions)}
+    given.update(null=tuple(args.null), text=tuple(args.text))
     with connected(args) as db:
         loaded = loaders.load(
             db,
@@ -55,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
             group=args.group,
             keep_nan=args.keep_nan,
             raw_times=args.raw_times,
-            csv_options=loaders.CsvOptions(**given | {"null": tuple(args.null), "text": tuple(args.text)}),
+            csv_options=loaders.CsvOptions(**given),
             note=lambda message: print(f"note: {message}", file=sys.stderr),
         )
     print(f"Loaded {loaded.rows:,} {'row' if loaded.rows == 1 else 'rows'} into {', '.join(loaded.tables)}")

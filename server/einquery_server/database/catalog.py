@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import duckdb
@@ -24,21 +24,26 @@ class Entry:
     """A table or a view."""
 
     name: TableName
-    sql: str
-    is_view: bool
+    view_sql: str | None = None
     nested: bool = False  # in a schema within a schema, which a TableName cannot spell
+    memo: dict[str, Any] = field(default_factory=dict, compare=False)
+
+    @property
+    def is_view(self) -> bool:
+        return self.view_sql is not None
 
 
 Entries = dict[str, list[Entry]]  # by folded name
+Edit = tuple[Entry | None, Entry | None]  # a table that went, and one that came
 Bodies = dict[str, list[str]]  # SQL that runs when a folded name is used
 
 
 class Part:
     """One part of the catalogue. Any session whose snapshot holds this object may read it in, for them all."""
 
-    def __init__(self, name: PartName) -> None:
+    def __init__(self, name: PartName, loaded: Any = None) -> None:
         self._name = name
-        self.loaded: Any = None
+        self.loaded = loaded
 
     def get(self, cursor: Cursor, catalog: str, with_temporary: bool) -> Any:
         if self.loaded is None:
@@ -46,6 +51,17 @@ class Part:
             where = f"database_name IN ({catalogs}) AND schema_name <> '{PRIVATE_SCHEMA}'"
             self.loaded = read_meta(cursor, catalog) if self._name == "meta" else _READERS[self._name](cursor, where)
         return self.loaded
+
+
+def edited(tables: Entries, edits: Iterable[Edit]) -> Part:
+    """The tables after some were created or dropped. Reading them all again takes time in proportion to them."""
+    tables = dict(tables)
+    for old, new in edits:
+        if old is not None and (others := [entry for entry in tables.pop(old.name.key[1], ()) if entry != old]):
+            tables[old.name.key[1]] = others
+        if new is not None:
+            tables[new.name.key[1]] = [*tables.get(new.name.key[1], ()), new]
+    return Part("tables", tables)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -67,13 +83,13 @@ def _read_schemas(cursor: Cursor, where: str) -> dict[str, str]:
 def _read_entries(cursor: Cursor, where: str, kind: str) -> Entries:
     rows = _rows(
         cursor,
-        f"""SELECT database_name, schema_name, {kind}_name, sql,
+        f"""SELECT database_name, schema_name, {kind}_name, {"sql" if kind == "view" else "NULL"},
                 schema_oid IN (SELECT oid FROM system.main.duckdb_schemas() WHERE parent_schema IS NOT NULL)
             FROM system.main.duckdb_{kind}s() WHERE {where} AND NOT internal""",
     )
     entries: Entries = defaultdict(list)
     for catalog, schema, name, sql, nested in rows:
-        entries[fold(name)].append(Entry(TableName(catalog, schema, name), sql or "", kind == "view", nested))
+        entries[fold(name)].append(Entry(TableName(catalog, schema, name), sql, nested))
     return dict(entries)
 
 

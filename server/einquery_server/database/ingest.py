@@ -13,13 +13,14 @@ from einquery.dense import Cells, Dense, Labels
 
 from ..errors import RequestError
 from ..requests import Mode
+from .definitions import defining_table
 from .lookup import check_name
 from .meta import TableMeta
 from .names import TableName, fold, literal, quote
 from .policy import check_table
 from .session import Session
 from .statements import Definition
-from .writes import defining_table, wrote_rows
+from .writes import wrote_rows
 
 ATTRS_KEY = b"einquery:attrs"
 POSITIONAL_KEY = b"einquery:positional"
@@ -46,7 +47,7 @@ def store(
         return _append(session, table, data, meta, dims)
     chunks = _chunks(session, data, meta)
     name = tuple(map(fold, (table.catalog, table.schema, table.name)))
-    with defining_table(session, "create", Definition("table", name, replace=True), keep_meta=True):
+    with defining_table(session, "create", Definition("table", name, table.name, replace=True), keep_meta=True):
         count = _load(session, f"CREATE OR REPLACE TABLE {table.sql} AS", next(chunks))
     count += sum(_load(session, f"INSERT INTO {table.sql}", chunk) for chunk in chunks)
     session.set_meta(table, meta)

@@ -152,7 +152,7 @@ class _Walk:
             mentions = self._pending.pop()
             names = mentions.names - self.reach.names
             self.reach.names |= names
-            bodies = [entry.sql for name in names & views.keys() for entry in views[name]]
+            bodies = [entry.view_sql for name in names & views.keys() for entry in views[name]]
             bodies += [sql for name in names & macros.keys() for sql in macros[name]]
             for name in {target[-1] for target in mentions.targets} - fired:
                 fired.add(name)

@@ -13,7 +13,7 @@ import duckdb
 
 from ..context import Context
 from ..errors import RequestError
-from .catalog import Entry, Part, PartName
+from .catalog import Entry, Part, PartName, edited
 from .connection import Database
 from .failures import read_only
 from .locks import Claim
@@ -168,7 +168,7 @@ class Session:
         return max(found, key=lambda entry: entry.name.temporary, default=None)
 
     def view_sql(self, table: TableName) -> str | None:
-        return next((entry.sql for entry in self.part("views").get(table.key[1], ()) if entry.name == table), None)
+        return next((entry.view_sql for entry in self.part("views").get(table.key[1], ()) if entry.name == table), None)
 
     def meta(self, table: TableName) -> TableMeta:
         key = self.part("keys").get(table)
@@ -188,7 +188,8 @@ class Session:
     def part(self, name: PartName) -> Any:
         assert self._state is not None, "no snapshot is pinned"
         part = shared = self._state.parts.get(name)
-        if part is None or name in self._temporary_parts or name in self.changes.parts:
+        changed = name in self.changes.parts or (name == "tables" and self.changes.edits)
+        if part is None or changed or name in self._temporary_parts:
             if name not in self._own_parts or self._own_parts[name][0] is not shared:
                 self._own_parts[name] = (shared, Part(name))
             part = self._own_parts[name][1]
@@ -204,6 +205,15 @@ class Session:
         for name in names:
             (self._temporary_parts if temporary else self.changes.parts).add(name)
             self._own_parts.pop(name, None)
+
+    def edit_tables(self, old: Entry | None, new: Entry | None, temporary: bool) -> None:
+        """Note that a table went or came. The part must have been read before it did."""
+        assert self._state is not None
+        self._own_parts["tables"] = (self._state.parts.get("tables"), edited(self.part("tables"), [(old, new)]))
+        if temporary:
+            self._temporary_parts.add("tables")
+        else:
+            self.changes.edits.append((old, new))
 
     def set_meta(self, table: TableName, meta: TableMeta) -> None:
         old = self.stored_meta(table)

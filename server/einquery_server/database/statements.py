@@ -25,7 +25,9 @@ class Definition:
     """What a CREATE, DROP, ALTER or COMMENT statement acts on."""
 
     kind: str  # table, view, macro, schema...
-    name: tuple[str, ...]
+    name: tuple[str, ...]  # folded
+    spelling: str  # of the name's last part
+    keyed: bool = False  # it may declare a primary key
     temporary: bool = False
     replace: bool = False
     if_clause: bool = False
@@ -181,13 +183,15 @@ def _definition(tokens: Tokens, at: int) -> Definition:
     name, after = tokens.name(named)
     new_name, renamed_column = None, None
     if tokens.match(after, "rename", "to"):
-        new_name = tokens[after + 2].text
+        new_name = tokens.spelling(after + 2)
     elif tokens.match(after, "rename"):
         column = tokens.skip(after + 1, "column")
         renamed_column = (tokens[column].text, tokens[column + 2].text)
     return Definition(
         kind,
         name,
+        tokens.spelling(after - 1),
+        keyed=b"primary" in tokens.encoded.lower(),
         temporary=bool(modifiers & {"temp", "temporary"}),
         replace="replace" in modifiers,
         if_clause=named > at,

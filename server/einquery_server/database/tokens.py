@@ -79,6 +79,12 @@ class Tokens:
     def is_anonymous_parameter(self, index: int) -> bool:
         return self[index].mark == "?" and not self[index + 1].mark.isdigit()
 
+    def spelling(self, index: int) -> str:
+        """A name in the case in which it was written."""
+        token = self[index]
+        size = len(token.text.encode())
+        return self.encoded[token.start : token.start + size].decode() if token.kind == "word" else token.text
+
     def source(self, start: int, stop: int) -> str:
         """The text of these tokens. It may end in a comment, so put a new line after it."""
         return self.encoded[self[start].start : self[stop].start].decode()

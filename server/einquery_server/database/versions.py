@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from einquery.dense import Dense
 
 from ..context import Context
-from .catalog import PART_NAMES, Part, PartName
+from .catalog import PART_NAMES, Edit, Part, PartName, edited
 from .names import Key, TableName
 
 _WAIT_FOR_COMMIT_S = 0.05
@@ -24,7 +24,8 @@ class Changes:
     tables: dict[Key, TableName] = field(default_factory=dict)  # written, created or dropped
     dropped: set[Key] = field(default_factory=set)
     everything: bool = False  # it may have written any table
-    parts: set[PartName] = field(default_factory=set)
+    parts: set[PartName] = field(default_factory=set)  # to be read again
+    edits: list[Edit] = field(default_factory=list)  # to the part "tables"
     rebinds: bool = False  # some name may now bind differently
     stored: dict[Key, Dense] = field(default_factory=dict)  # tables that hold exactly these rows
 
@@ -95,7 +96,7 @@ class Versions:
                 commit()
                 committed = True
             finally:  # a commit that reports a failure may still have been applied
-                self.state = _changed(before, changes, next(self._counter), forget_dropped=committed)
+                self.state = _changed(before, changes, next(self._counter), committed=committed)
                 self._settled.set()
             return self.state
 
@@ -110,12 +111,15 @@ def _agreed(before: State, after: State) -> State:
     return State(versions, before.floor, before.catalog_version, parts, settled=False)
 
 
-def _changed(state: State, changes: Changes, version: int | None, forget_dropped: bool = False) -> State:
+def _changed(state: State, changes: Changes, version: int | None, committed: bool = False) -> State:
     versions = {} if changes.everything else {**state.versions, **dict.fromkeys(changes.tables, version)}
-    for key in changes.dropped if forget_dropped else ():
+    for key in changes.dropped if committed else ():
         versions.pop(key, None)
-    parts = {name: part for name, part in state.parts.items() if name not in changes.parts}
+    stale: set[PartName] = changes.parts | ({"tables"} if changes.edits else set())
+    parts = {name: part for name, part in state.parts.items() if name not in stale}
     if version is not None:
-        parts.update((name, Part(name)) for name in changes.parts)
+        parts.update((name, Part(name)) for name in stale)
+    if committed and changes.edits and "tables" not in changes.parts and state.parts["tables"].loaded is not None:
+        parts["tables"] = edited(state.parts["tables"].loaded, changes.edits)
     floor = version if changes.everything else state.floor
     return State(versions, floor, version if changes.rebinds else state.catalog_version, parts, version is not None)

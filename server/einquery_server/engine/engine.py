@@ -20,6 +20,7 @@ from ..database.lookup import Name
 from ..database.names import fold
 from ..database.parameters import Params
 from ..database.versions import Changes, State
+from ..database.writes import with_triggered
 from ..requests import EinsumRequest, Mode, Options, QueryRequest, TableOperand
 from ..results import Result
 from ..route import Router
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 class Engine:
     def __init__(self, settings: Settings) -> None:
         self._database = Database(settings.database, settings.read_dirs, settings.max_sql_bytes, settings.max_sql_depth)
+        self._counts: tables.Counts = {}
         try:
             self._router = Router(settings)
         except BaseException:
@@ -92,7 +94,7 @@ class Engine:
         self, name: Name, data: Dense | pa.RecordBatchReader, mode: Mode, dims: list[str] | None, context: Context
     ) -> int:
         with self._session(context) as session:
-            session.begin(writable=True, claims=lookup.claims(name))
+            session.begin(writable=True, claims=with_triggered(session, lookup.claims(name)))
             count = store(session, lookup.target(session, name), data, mode, dims)
             session.commit()
             return count
@@ -119,7 +121,7 @@ class Engine:
     def tables(self) -> list[dict[str, Any]]:
         with self._session(Context()) as session:
             session.begin()
-            return tables.listing(session, self._router)
+            return tables.listing(session, self._router, self._counts)
 
     def describe(self, name: Name, context: Context) -> dict[str, Any]:
         with self._session(context) as session:

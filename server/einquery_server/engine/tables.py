@@ -12,17 +12,23 @@ from ..database.lookup import Name, find
 from ..database.names import fold
 from ..route import Router
 
+Counts = dict[tuple[TableName, int | None], int]  # the rows of each table and version, at the last listing
 
-def listing(session: Session, router: Router) -> list[dict[str, Any]]:
+
+def listing(session: Session, router: Router, counts: Counts) -> list[dict[str, Any]]:
     """No table is scanned, so a view has no row count, and only a resident table has a layout."""
     entries = [
         entry for found in (*session.part("tables").values(), *session.part("views").values()) for entry in found
     ]
     entries = sorted((entry for entry in entries if not entry.nested), key=lambda entry: str(entry.name))
     columns = _all_columns(session)
+    keys = {entry: (entry.name, session.version(entry.name)) for entry in entries if not entry.is_view}
+    rows = {entry: _count(session, entry.name) if (n := counts.get(key)) is None else n for entry, key in keys.items()}
+    counts.clear()
+    counts.update((key, rows[entry]) for entry, key in keys.items() if key[1] is not None)
     return [
         {
-            **_summary(session, entry, columns[entry.name.key], None if entry.is_view else _count(session, entry.name)),
+            **_summary(session, entry, columns[entry.name.key], rows.get(entry)),
             **({} if entry.is_view else router.resident(entry.name)),
         }
         for entry in entries

@@ -1,12 +1,13 @@
 """The tensor-core contractions on a Hopper card. Each case runs every plan that the family offers for it."""
 
+import contextlib
 import itertools
 
 import ml_dtypes
 import numpy as np
 import pytest
 
-from einquery_kernels.layout import Strided
+from einquery_kernels.layout import Strided, View
 from support.backend_oracles import place, plain, scrambled
 from support.gpu import contraction_of, open_cuda
 
@@ -34,20 +35,31 @@ def operands(equation, make, **extents):
     return [make(tuple(extents[index] for index in term)) for term in equation.split("->")[0].split(",")]
 
 
+def wgmma_plans(backend, contraction):
+    names = [plan.name for plan in backend.selector.choice(contraction).plans if plan.name.startswith("wgmma")]
+    assert names and len(set(names)) == len(names)
+    return names
+
+
+@contextlib.contextmanager
+def pinned(backend, name):
+    backend.selector.tuning = name
+    backend.selector.forget()
+    try:
+        yield
+    finally:
+        backend.selector.tuning = "off"
+        backend.selector.forget()
+
+
 def each_plan(backend, contraction):
     """The result of each wgmma plan, by the name of the plan that then really ran."""
-    selector, results = backend.selector, {}
-    names = [plan.name for plan in selector.choice(contraction).plans if plan.name.startswith("wgmma")]
-    assert names and len(set(names)) == len(names)
-    try:
-        for name in names:
-            selector.tuning = name
-            selector.forget()
-            computed = backend.contract(contraction)
-            results[computed.kernel] = backend.download(computed.view)
-    finally:
-        selector.tuning = "off"
-        selector.forget()
+    results = {}
+    for name in wgmma_plans(backend, contraction):
+        with pinned(backend, name):
+            view, kernel = backend.contract(contraction)
+        assert kernel == name or not kernel.startswith("wgmma")
+        results[kernel] = backend.download(view)
     return results
 
 
@@ -59,7 +71,8 @@ def assert_all_equal(results, expected):
     for name, actual in results.items():
         assert name.startswith("wgmma")
         assert actual.dtype == expected.dtype
-        np.testing.assert_array_equal(actual.astype(F64), expected.astype(F64), err_msg=name)
+        if actual.shape != expected.shape or not (actual == expected).all():  # the report is slow to make
+            np.testing.assert_array_equal(actual.astype(F64), expected.astype(F64), err_msg=name)
 
 
 def whole_numbers(rng, dtype):
@@ -241,3 +254,35 @@ def test_long_sums_do_not_overflow_int32(backend, value, dtype):
     a = plain(backend, np.broadcast_to(np.full(depth, value, dtype), (270, 1, depth)))
     results = each_plan(backend, contraction_of("zik,zjk->zij", a, a, np.int64))
     assert_all_equal(results, np.full((270, 1, 1), depth * value * value))
+
+
+def test_a_product_reads_the_one_launched_just_before_it(backend, rng):
+    """These kernels may start before the one ahead has ended."""
+    start, shuffle = whole_numbers(rng, BF16)((2048, 2048)), rng.permutation(2048)
+    mover = np.eye(2048, dtype=BF16)[:, shuffle]
+    backend.device.poison = False  # its fills would come between the kernels
+    try:
+        for lead in (0, 1):
+            view, right, expected = plain(backend, start), plain(backend, mover, lead=lead), start
+            for _ in range(20):
+                view, kernel = backend.contract(contraction_of("ki,kj->ij", view, right, BF16))
+                assert kernel.startswith("wgmma")
+            for _ in range(20):
+                expected = expected.T[:, shuffle]
+            np.testing.assert_array_equal(backend.download(view), expected)
+    finally:
+        backend.device.poison = True
+
+
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(46400, 46400, 16), (46401, 46401, 16), (2**20 + 7, 8, 2049)])
+def test_more_than_two_billion_cells(backend, rng, rows, columns, depth):
+    """The results, and then the packed operand, pass 2**31 cells. Row i of `a` is a window at i of one vector."""
+    cells, b = whole_numbers(rng, BF16)(rows + depth), whole_numbers(rng, BF16)((depth, columns))
+    a = View(backend.upload(cells), (Strided((rows,), (1,)), Strided((depth,), (1,))))
+    contraction = contraction_of("ik,kj->ij", a, plain(backend, b), BF16)
+    with pinned(backend, wgmma_plans(backend, contraction)[0]):
+        view, kernel = backend.contract(contraction)
+    assert kernel.startswith("wgmma")
+    for row in (0, rows // 2, rows - 1):
+        actual = backend.download(View(view.buffer, view.modes[1:], row * columns))
+        np.testing.assert_array_equal(actual, exact("k,kj->j", cells[row : row + depth], b).astype(BF16))

@@ -68,12 +68,22 @@ def pair(element: str, first: Any, second: Any) -> Any:
     return ptx(f"cvt.rn.{element}x2.f32 $0, $2, $1;", first, second, returns=[Int32], pure=True)
 
 
+def await_earlier_kernels() -> None:
+    """For a kernel launched with `use_pdl`, which may start while the one before it ends.
+
+    Before this it may read only what the host uploaded. It must never read a kernel's output with `ld.global.nc`,
+    which the assembler is free to move up.
+    """
+    cute.arch.griddepcontrol_wait()
+    cute.arch.griddepcontrol_launch_dependents()
+
+
 def barrier_init(barrier: Any, count: Any) -> None:
     ptx("mbarrier.init.shared::cta.b64 [$0], $1;", barrier, Int32(count))
 
 
-def barrier_expect(barrier: Any, nbytes: int) -> None:
-    ptx(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {nbytes};", barrier)
+def barrier_expect(barrier: Any, nbytes: Any) -> None:
+    ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, Int32(nbytes))
 
 
 def barrier_wait(barrier: Any, parity: Any) -> None:
@@ -113,12 +123,14 @@ def map_address(descriptor: Any) -> Any:
     return Int64(descriptor.get_ptr().toint())
 
 
-def load_box(target: Any, source: Any, position: Sequence[Any], barrier: Any, to_both: bool = False) -> None:
+def load_box(
+    target: Any, source: Any, position: Sequence[Any], barrier: Any, when: Any = True, to_both: bool = False
+) -> None:
     """Start a TMA load. With `to_both`, it lands in both blocks of a cluster and counts on the barrier of each."""
-    text = "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    text = "@$8 cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
     operands = "[$0], [$1, {$3, $4, $5, $6, $7}], [$2]"
     text = f"{text}.multicast::cluster {operands}, 3;" if to_both else f"{text} {operands};"
-    ptx(text, target, source, barrier, *map(Int32, position))
+    ptx(text, target, source, barrier, *map(Int32, position), cutlass.Boolean(when))
 
 
 def store_box(target: Any, position: Sequence[Any], source: Any) -> None:

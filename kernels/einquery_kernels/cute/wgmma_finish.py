@@ -34,7 +34,14 @@ def make(result: str) -> Any:
 
     @cute.jit
     def entry(
-        parts: Int64, count: Int32, size: Int64, out: Int64, c: Int64, alpha: wide, beta: wide, stream: CUstream
+        parts: Int64,
+        count: Int32,
+        size: Int64,
+        out: Int64,
+        c: Int64,
+        alpha: wide,  # type: ignore[valid-type]
+        beta: wide,  # type: ignore[valid-type]
+        stream: CUstream,
     ) -> None:
         blocks = Int32((size + _THREADS * _CELLS - 1) // (_THREADS * _CELLS))
         finish(parts, count, size, out, c, alpha, beta).launch(

@@ -78,6 +78,12 @@ class Result(NamedTuple):
     ranges: Any  # split only: a word that is set if the result cannot be trusted, then the rows of A, then of B
 
 
+class Source(NamedTuple):
+    map: Any
+    along_k: bool
+    outer: Any  # the extent of its rows' outer level
+
+
 class Tile(NamedTuple):
     row: Any
     column: Any
@@ -138,9 +144,7 @@ def _product(
     if thread == 32:
         hw.ptx("prefetch.tensormap [$0]; prefetch.tensormap [$1];", a_address, b_address)
     _meet_cluster()
-    # The launch may overlap the end of the kernel before it, so nothing above this touches global memory.
-    cute.arch.griddepcontrol_wait()
-    cute.arch.griddepcontrol_launch_dependents()
+    hw.await_earlier_kernels()
     if warp >= _MATH_WARPS:
         cute.arch.setmaxregister_decrease(40)
         if warp == _MATH_WARPS:
@@ -191,24 +195,31 @@ def _box_rows(first_row: Any, count: int, inner_boxes: Any) -> list[tuple[Any, A
     return [(box % inner_boxes * BOX_ROWS, box // inner_boxes) for box in boxes]
 
 
-def _load_boxes(
-    target: Any, source: Any, along_k: bool, rows: Any, k: Any, batch: Any, full: Any, to_both: bool = False
-) -> None:
+def _boxes_inside(first_row: Any, count: int, total: Any) -> Any:
+    return cutlass.max(cutlass.min(total - first_row // BOX_ROWS, count), 0)
+
+
+def _load_boxes(target: Any, source: Source, rows: Any, k: Any, batch: Any, full: Any, to_both: bool = False) -> None:
+    """A box wholly past the end is skipped, since TMA is slow to fill one. What it feeds is never written."""
     for i, row in enumerate(rows):
-        fast, slow = (k, row) if along_k else (row, k)
-        hw.load_box(target + i * _BOX, source, (fast[0], slow[0], fast[1], slow[1], batch), full, to_both)
+        fast, slow = (k, row) if source.along_k else (row, k)
+        position = (fast[0], slow[0], fast[1], slow[1], batch)
+        hw.load_box(target + i * _BOX, source.map, position, full, row[1] < source.outer, to_both)
 
 
 @cute.jit
 def _load_tiles(config: cutlass.Constexpr, shared: Any, a_map: Any, b_map: Any, g: Geometry) -> None:
     half = config.tile_n // BOX_ROWS // 2
     rank = cute.arch.block_idx_in_cluster()
+    a, b = Source(a_map, config.a_along_k, g.m_outer), Source(b_map, config.b_along_k, g.n_outer)
     stage, parity = Int32(0), Int32(1)
     first_unit, stride = _units(g)
     for unit in cutlass.range(first_unit, g.units, stride, unroll=1):
         tile = _locate(config, g, unit)
         a_rows = _box_rows(tile.row, TILE_M // BOX_ROWS, g.m_boxes)
         b_rows = _box_rows(tile.column + rank * half * BOX_ROWS, 2 * half, g.n_boxes)
+        a_boxes = _boxes_inside(tile.row, len(a_rows), g.m_boxes * g.m_outer)
+        nbytes = (a_boxes + _boxes_inside(tile.column, len(b_rows), g.n_boxes * g.n_outer)) * _BOX
         k_inner, k_outer = tile.first % g.k_boxes, tile.first // g.k_boxes
         for _ in cutlass.range(tile.first, tile.last, unroll=1):
             hw.barrier_wait(shared + _EMPTY + 8 * stage, parity)
@@ -216,12 +227,12 @@ def _load_tiles(config: cutlass.Constexpr, shared: Any, a_map: Any, b_map: Any, 
             a_stage = shared + stage * TILE_M * BOX_BYTES
             b_stage = shared + config.b_ring + (stage * 2 + rank) * half * _BOX
             with cute.arch.elect_one():
-                hw.barrier_expect(full, config.stage_bytes)
-                _load_boxes(a_stage, a_map, config.a_along_k, a_rows, k, tile.batch, full)
+                hw.barrier_expect(full, nbytes)
+                _load_boxes(a_stage, a, a_rows, k, tile.batch, full)
                 if g.cluster == 1:
-                    _load_boxes(b_stage, b_map, config.b_along_k, b_rows, k, tile.batch, full)
+                    _load_boxes(b_stage, b, b_rows, k, tile.batch, full)
                 else:
-                    _load_boxes(b_stage, b_map, config.b_along_k, b_rows[:half], k, tile.batch, full, True)
+                    _load_boxes(b_stage, b, b_rows[:half], k, tile.batch, full, True)
             wraps = k_inner == g.k_boxes - 1
             k_inner, k_outer = hw.choose(wraps, Int32(0), k_inner + 1), hw.choose(wraps, k_outer + 1, k_outer)
             stage, parity = _advance(config, stage, parity)

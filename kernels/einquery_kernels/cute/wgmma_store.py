@@ -36,7 +36,7 @@ def read_line(offsets: Any, position: Any, ranges: Any = None, row: Any = None) 
     offset = hw.load("global.nc", offsets + Int64(position) * 8, Int64)
     if ranges is None:
         return Line(offset, Float32(1), Float32(0))
-    peak, tiny = hw.load("global.nc", ranges + row * 8, Int32, 2)
+    peak, tiny = hw.load("global", ranges + row * 8, Int32, 2)
     return Line(offset, hw.power_of_two(-scale_exponent(peak)), Float32(tiny) * _SAFE_SUM)
 
 

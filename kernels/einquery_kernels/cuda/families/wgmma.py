@@ -20,7 +20,7 @@ __all__ = ["VARIANTS", "plans"]
 
 _MAX_EXTENT = 1 << 30  # the kernels count rows, steps and tiles in 32 bits
 _MIN_SPLIT_DEPTH = 16  # in a shorter sum, float32 rounds too little to hide the bits that the split drops
-_VERDICT_SECONDS = 90e-6  # the host waits to learn whether the split held, and the card then waits for the host
+_VERDICT_SECONDS = 70e-6  # the host waits to learn whether the split held, and the card then waits for the host
 
 
 def plans(device: Device, problem: Problem) -> Iterator[Plan]:
@@ -54,6 +54,8 @@ def products(problem: Problem, sm_count: int) -> Iterator[Product]:
     m, n, k, batches = problem.fold.extents
     for arranged in arrangements(problem.fold, arithmetic, readable):
         tables = [rows * batches + k for rows, operand in ((m, arranged.a), (n, arranged.b)) if operand.packed]
+        if problem.dtype.itemsize != 2 or problem.scaled or arranged.out_map() is None:
+            tables.append(m + n + batches)
         if sum(tables) > MAX_TABLE:
             continue
         variant = PRODUCTS[*elements, arranged.a.along_k, arranged.b.along_k]

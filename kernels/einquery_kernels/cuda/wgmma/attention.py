@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
-from einquery_kernels.backend import Computed
+from einquery_kernels.backend import Computed, row_limits
 from einquery_kernels.cuda.device import Device, address
 from einquery_kernels.cuda.fold import Axis, Fold, offsets
 from einquery_kernels.cuda.memory import DeviceBuffer
@@ -15,6 +16,17 @@ from einquery_kernels.cuda.wgmma.variants import ARCH, ATTENTIONS, FLOAT_NAMES
 from einquery_kernels.layout import Mode, Strided, View, row_major
 
 _SCALES = (2.0**-100, 2.0**100)  # the kernel takes a row's maximum before it scales, and holds the scale as float32
+
+
+@dataclass(frozen=True)
+class _Limits:
+    """Finds uploaded limits by their value. Comparing them is quick, but hashing all of them is not."""
+
+    cells: bytes
+    keys: int
+
+    def __hash__(self) -> int:
+        return hash((self.cells[:: len(self.cells) // 64 | 1], self.keys))
 
 
 def attend(device: Device, q: View, k: View, v: View, scale: float, limits: np.ndarray | None) -> Computed | None:
@@ -30,7 +42,10 @@ def attend(device: Device, q: View, k: View, v: View, scale: float, limits: np.n
         or any(view.dtype not in FLOAT_NAMES for view in (q, k, v))
     ):
         return None
-    seen = None if limits is None else device.upload(np.clip(limits, 0, keys).astype(np.int32))
+    seen = None
+    if limits is not None:
+        key = _Limits(limits.astype(np.int64, copy=False).tobytes(), keys)
+        seen = device.table(key, lambda: row_limits(limits, queries, keys).astype(np.int32))
     packed = [_packed(device, view, width) for view in (q, k, v)]
     shape = (batches, queries, columns)
     out, flag = device.empty(math.prod(shape), np.float64), device.zeros(1, np.int32)

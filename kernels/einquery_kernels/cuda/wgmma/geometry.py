@@ -31,6 +31,8 @@ class Geometry(NamedTuple):
     m_boxes: Any  # in the inner level
     n_boxes: Any
     k_boxes: Any
+    m_outer: Any
+    n_outer: Any
     steps: Any  # along all of K
     steps_per_part: Any  # K is cut into parts, each summed into a result of its own
     steps_per_flush: Any  # split only: how long the tensor core may sum before its total is added in float32

@@ -9,6 +9,7 @@ import numpy as np
 from einquery_kernels.cuda.catalogue import Variant
 from einquery_kernels.cuda.device import Device, address
 from einquery_kernels.cuda.fold import Tensor, offsets
+from einquery_kernels.cuda.memory import DeviceBuffer
 from einquery_kernels.cuda.plans import Call
 from einquery_kernels.cuda.wgmma import arrange
 from einquery_kernels.cuda.wgmma.arrange import Arrangement, TensorMap
@@ -69,6 +70,14 @@ class Launcher:
         return Packer(self._device, packing, self._device.upload(packing.tables(depth_offsets)))
 
     def __call__(self, call: Call) -> bool:
+        ranges = self._start(call)
+        if ranges is None:
+            return True
+        self._device.pool.reclaim()  # while the card is busy, and not when it next waits for the host
+        return not self._device.download(ranges, 0, 1)[0]
+
+    def _start(self, call: Call) -> DeviceBuffer | None:
+        """Launch everything. For a split, returns the buffer whose first word will say whether it failed."""
         device, product, g = self._device, self._product, self._product.schedule.geometry
         a, b = (address(call.b), address(call.a)) if product.swapped else (address(call.a), address(call.b))
         ranges = device.zeros(1 + g.batches * (g.rows + g.columns), np.int64) if product.arithmetic == "split" else None
@@ -91,7 +100,7 @@ class Launcher:
             factors = [_wrapped(factor) if exact else factor for factor in (call.alpha, call.beta)]
             finish = FINISHES["i64" if exact else FLOAT_NAMES[product.dtype]]
             device.launch(finish, target.pointer, parts, self._size, call.out.pointer, call.c, *factors)
-        return ranges is None or not device.download(ranges, 0, 1)[0]
+        return ranges
 
 
 def _wrapped(factor: float) -> int:

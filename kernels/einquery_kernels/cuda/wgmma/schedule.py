@@ -12,6 +12,7 @@ from einquery_kernels.cuda.wgmma.geometry import BOX_ROWS, SPLIT_RUN, STORE_32, 
 _STEP_SECONDS = 0.62e-6  # one stage of one tile, which is much the same work in every arithmetic
 _TILE_SECONDS = 1.5e-6
 _UNSHARED = 1.03  # how much slower a step is if each block loads all of its own B
+_EXPOSED = 0.4  # of the shorter of computing and writing, the share that the longer does not hide
 _MIN_STEPS_PER_PART = 8
 
 
@@ -42,7 +43,8 @@ def schedule(
         step = _STEP_SECONDS * (_UNSHARED if cluster == 1 else 1)
         written = batches * m * n * (itemsize + (2 * parts * part_itemsize if parts > 1 else 0))
         waves = ceil_div(tiles * parts, clusters)
-        return waves * (length * step + _TILE_SECONDS) + written / BYTES_PER_SECOND + min(parts, 2) * LAUNCH_SECONDS
+        shorter, longer = sorted((waves * (length * step + _TILE_SECONDS), written / BYTES_PER_SECOND))
+        return longer + shorter * _EXPOSED + min(parts, 2) * LAUNCH_SECONDS
 
     longest = min(steps, max_steps or steps)
     counts = range(1, max(1, min(steps // _MIN_STEPS_PER_PART, 4 * clusters // tiles)) + 1)
@@ -52,9 +54,11 @@ def schedule(
         m_boxes=arranged.m.boxes(),
         n_boxes=arranged.n.boxes(),
         k_boxes=arranged.k_boxes,
+        m_outer=arranged.m.outer,
+        n_outer=arranged.n.outer,
         steps=steps,
         steps_per_part=length,
-        steps_per_flush=_terms_per_flush(k) // SPLIT_RUN,
+        steps_per_flush=_steps_per_flush(k, parts),
         cluster=cluster,
         m_tiles=m_tiles,
         n_tiles=n_tiles,
@@ -68,6 +72,10 @@ def schedule(
     return Schedule(geometry, parts, min(geometry.units, clusters) * cluster, seconds(length))
 
 
-def _terms_per_flush(depth: int) -> int:
-    """The tensor core's bias grows with the length of its run, and a float32 GEMM's error with the root of K."""
-    return 32 if depth < 256 else 64 if depth < 2048 else 128 if depth < 16384 else 256
+def _steps_per_flush(depth: int, parts: int) -> int:
+    """Keep the tensor core's bias, which grows with the length of its run, near a float32 GEMM's rounding error.
+
+    That error grows with the root of K, and shrinks where a GEMM would cut K into parts.
+    """
+    least = 2 if depth >= 256 and parts == 1 else 1
+    return max(least, min(int(3 * math.sqrt(depth) / parts) // SPLIT_RUN, 8))

@@ -6,7 +6,7 @@ import pytest
 import xarray as xr
 
 import einquery
-from support.servers import start
+from support.servers import eventually, start
 
 PRODUCT = "SELECT i, j, SUM(a.v * b.v) AS v FROM a JOIN b USING (k) GROUP BY i, j"
 
@@ -179,3 +179,16 @@ def test_a_plan_reused_over_new_values_sees_them(twins, sql):
     for change in changes:
         twins.run(f"CREATE OR REPLACE TABLE b AS SELECT * REPLACE ({change}) FROM b")
         twins.check(sql)
+
+
+def test_auto_loads_a_large_table_in_the_background_once_it_is_in_demand(cpu_twins):
+    cpu_twins.grid("wide", i=600, k=600)
+    sql = "SELECT k, SUM(v) FROM wide GROUP BY k"
+    assert "repeated use" in cpu_twins.check(sql, route="auto")["declined"][0]
+
+    def routed():
+        stats = cpu_twins.check(sql, route="auto")
+        assert scans(stats) == []
+        return not stats["declined"]
+
+    eventually(routed, seconds=60)

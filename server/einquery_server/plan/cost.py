@@ -36,10 +36,10 @@ def in_duckdb(relation: r.Relation, inputs: Sequence[float], rows: float) -> flo
         case r.Scan():
             return 3e-4 + rows * len(relation.types) * 1e-9
         case r.Join() | r.Filter() if len(inputs) > 1:
-            return 5e-4 + (sum(inputs) - max(inputs)) * 3e-8 + max(inputs) * 4e-9 + rows * 4e-9
+            return 1e-3 + (sum(inputs) - max(inputs)) * 3e-8 + max(inputs) * 4e-9 + rows * 4e-9
         case r.Aggregate():
             per_row = 1.5e-9 * calls + len(relation.keys) * (2e-9 if rows < 4096 else 6e-9)
-            return 5e-4 + inputs[0] * per_row + rows * 3e-8
+            return 1e-3 + inputs[0] * per_row + rows * 3e-8
         case r.Window():
             return 1e-3 + inputs[0] * 8e-8 * len(relation.calls)
         case r.Limit():

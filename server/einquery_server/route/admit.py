@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from einquery_server.database import TableName
 from einquery_server.plan.rules.aggregate_rows import AGGREGATES
@@ -12,8 +12,9 @@ from einquery_server.plan.sql.trees.bound_plan import largest_join
 from einquery_server.plan.sql.trees.parse_tree import Outline
 from einquery_server.route.resources import Request
 
-_TINY = 2_000  # rows; DuckDB is done before a plan would be
+_TINY = 256  # rows
 _QUICK_TO_LOAD = 300_000
+_USES_BEFORE_PRELOAD = 10  # a load costs about as much as this many of DuckDB's scans
 _WORTH_A_MAP = 20_000
 _EXPANSION = 8  # a join this many times larger than its tables costs DuckDB more than loading them
 
@@ -38,36 +39,43 @@ def worth_binding(request: Request, outline: Outline) -> bool:
     return all(tensors.grids for tensors in resident) and sum(t.rows or 0 for t in resident) >= _WORTH_A_MAP
 
 
+class Verdict(NamedTuple):
+    """Why `auto` leaves a statement to DuckDB without looking at its data."""
+
+    reason: str  # empty where the user would not expect anything else
+    lasting: bool = False  # until the tables change
+    preload: bool = False
+
+
 def why_not_load(
     request: Request, blocks: Sequence[r.Block], tables: Sequence[TableName], sql: str, params: Any
-) -> tuple[str | None, bool]:
-    """Why `auto` should leave a statement to DuckDB before looking at its data, and whether that will last."""
-    aggregates = any(block.aggregates for block in blocks)
-    if not aggregates:
+) -> Verdict | None:
+    if not any(block.aggregates for block in blocks):
         resident = all(request.tensors(table).grids for table in tables)
-        return None if resident and sum(map(request.rows, tables)) >= _WORTH_A_MAP else "", False
+        return None if resident and sum(map(request.rows, tables)) >= _WORTH_A_MAP else Verdict("")
     if not any(_has_routable_aggregate(block) for block in blocks):
-        return None, True
-    rows = {table: request.rows(table) for table in tables}
+        return None
+    rows = sum(map(request.rows, tables))
+    absent = [table for table in tables if not request.tensors(table).grids or request.tensors(table).loading]
+    to_load = sum(map(request.rows, absent))
     joins = any(block.joins for block in blocks)
-    if sum(rows.values()) < _TINY and not (joins and largest_join(request.session.cursor, sql, params) > 50 * _TINY):
-        return "its inputs are so small that DuckDB is faster; route='always' overrides this", True
-    absent = [table for table in tables if not request.tensors(table).grids]
-    to_load = sum(rows[table] for table in absent)
-    if all(request.tensors(table).requests for table in absent):
-        return None, True
-    if joins and to_load <= max(_QUICK_TO_LOAD, sum(rows.values()) - to_load):
-        return None, True
-    if joins and largest_join(request.session.cursor, sql, params) >= _EXPANSION * to_load:
-        return None, True
-    if not request.explain:
-        for table in absent:
-            request.tensors(table).requests += 1
+
+    def expands(least: int) -> bool:
+        return joins and largest_join(request.session.cursor, sql, params) >= least
+
+    if rows < _TINY:
+        small = "its inputs are so small that DuckDB is as fast; route='always' overrides this"
+        return None if expands(_QUICK_TO_LOAD) else Verdict(small, lasting=True)
+    if not absent or (joins and to_load <= max(_QUICK_TO_LOAD, rows - to_load)) or expands(_EXPANSION * to_load):
+        return None
+    asked = min(request.tensors(table).requests for table in absent)
+    if asked and to_load <= _QUICK_TO_LOAD:
+        return None
+    for table in absent:
+        request.tensors(table).requests += not request.explain
     names = ", ".join(table.name for table in absent)
-    return (
-        f"loading {names} would take longer than DuckDB takes once; a second query loads it, as does route='always'",
-        False,
-    )
+    reason = f"loading {names} takes longer than DuckDB takes once; repeated use loads it, as does route='always'"
+    return Verdict(reason, preload=asked + 1 >= _USES_BEFORE_PRELOAD and not request.explain)
 
 
 def _has_routable_aggregate(block: r.Block) -> bool:

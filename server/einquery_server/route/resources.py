@@ -24,6 +24,7 @@ from einquery_server.plan.declined import Declined
 from einquery_server.plan.planner import Planner
 from einquery_server.plan.scratch import Scratch
 from einquery_server.requests import Options
+from einquery_server.route.preload import Preloader
 from einquery_server.settings import Settings
 from einquery_server.stats import Stats, milliseconds_since
 from einquery_server.tensor.cache import Cache
@@ -46,6 +47,7 @@ class Resources:
             self.devices.join_cluster(settings)
         self.cache = Cache(host_memory)
         self.scratch = Scratch()
+        self.preloader = Preloader()
         self.max_bytes = min(settings.max_dense_bytes, host_memory)
 
     @property
@@ -53,6 +55,7 @@ class Resources:
         return cost.GPU if self.devices.working[0].is_gpu else cost.CPU
 
     def close(self) -> None:
+        self.preloader.close()
         self.cache.invalidate(None)
         self.scratch.close()
         self.devices.close()
@@ -71,6 +74,7 @@ class Request:
     options: Options
     stats: Stats
     explain: bool = False
+    in_background: bool = False
     loads: list[Loaded] = field(default_factory=list)
     _private: dict[TableName, Tensors] = field(default_factory=dict)  # of tables that must not enter the cache
 

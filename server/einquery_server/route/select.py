@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import threading
@@ -13,7 +14,7 @@ from typing import Any
 import duckdb
 
 from einquery_kernels.backend import OutOfMemory
-from einquery_server.database import TableName
+from einquery_server.database import Session, TableName
 from einquery_server.errors import RequestError
 from einquery_server.plan.declined import Declined
 from einquery_server.plan.sql import relations as r
@@ -25,6 +26,7 @@ from einquery_server.route.plan_statement import Abandoned, StatementPlanner
 from einquery_server.route.resources import Request, planned_bytes
 from einquery_server.route.reuse import MAX_STALE_BYTES, Template, Versions
 from einquery_server.route.statement_plan import Routed, StatementPlan
+from einquery_server.stats import Stats
 from einquery_server.tensor.host import HostTensor
 
 logger = logging.getLogger(__name__)
@@ -37,6 +39,7 @@ _STATEMENTS_KEPT = 1024
 class _Parsed:
     """What is known of a statement from its text and the catalogue. It outlives writes to the tables."""
 
+    catalog_version: int | None = None
     outline: Outline | None = None
     root: r.Block | None = None
     names: tuple[str, ...] | None = None
@@ -90,7 +93,7 @@ class Selects:
             return _Parsed()
         key = sql, repr(params), version, request.session.timezone
         with self._lock:
-            parsed = self._parsed.setdefault(key, _Parsed())
+            parsed = self._parsed.setdefault(key, _Parsed(version))
             self._parsed.move_to_end(key)
             if len(self._parsed) > _STATEMENTS_KEPT:
                 self._parsed.popitem(last=False)
@@ -169,10 +172,13 @@ def _plan(
     """A plan; whether it holds while the tables do not change; and if it could be a template, what it looked into."""
     assert parsed.root is not None
     has_einsum = any(block.einsum for block in parsed.blocks)
-    if request.options.route == "auto" and not has_einsum:
-        reason, lasting = admit.why_not_load(request, parsed.blocks, parsed.tables, sql, params)
-        if reason is not None:
-            return StatementPlan(declined=[reason] if reason else []), lasting, None
+    weighs = request.options.route == "auto" and not has_einsum and not request.in_background
+    if weighs and (verdict := admit.why_not_load(request, parsed.blocks, parsed.tables, sql, params)):
+        if verdict.preload and request.session.catalog_version is not None:
+            request.resources.preloader.start(
+                request.session, functools.partial(_preload, request, parsed, sql, params)
+            )
+        return StatementPlan(declined=[verdict.reason] if verdict.reason else []), verdict.lasting, None
     if parsed.names is None:
         parsed.names = _column_names(request, parsed.root, None if has_einsum else sql, params)
     request.loads.clear()
@@ -181,8 +187,16 @@ def _plan(
         plan = planner.plan(parsed.names)
     except Abandoned:
         request.loads.clear()
-        return StatementPlan(declined=planner.declined), not request.explain, None
+        return StatementPlan(declined=planner.declined), planner.cacheable or not request.explain, None
     return plan, planner.cacheable, None if plan.evaluated or has_einsum else planner.inspected
+
+
+def _preload(like: Request, parsed: _Parsed, sql: str, params: Params, session: Session) -> None:
+    """Plan a statement as `explain` would, which loads its tables, or learns that they are not worth it."""
+    if session.catalog_version == parsed.catalog_version:
+        request = Request(like.resources, session, like.options, Stats(), explain=True, in_background=True)
+        with contextlib.suppress(Declined, duckdb.Error):
+            _find_plan(request, parsed, sql, params)
 
 
 def _column_names(request: Request, root: r.Block, sql: str | None, params: Params) -> tuple[str, ...]:

@@ -60,6 +60,10 @@ class Tensors:
             arrays[id(grid)] = (0 if grid.offsets is None else grid.offsets.nbytes) + bool(grid.present) * grid.cells
         return sum(arrays.values())
 
+    @property
+    def loading(self) -> bool:
+        return self._lock.locked()
+
     def find(self, columns: Mapping[str, Role], every_key: bool = False) -> Grid | None:
         """A grid that can serve these columns, perhaps once more of them are loaded into it."""
         keys = [name for name, role in columns.items() if role == Role.KEY]
@@ -75,6 +79,8 @@ class Tensors:
 
     def load(self, source: Source, columns: Mapping[str, Role], max_cells: int, every_key: bool = False) -> Grid:
         """A grid with every one of the columns. With `every_key`, no two keys share an axis."""
+        if self.holds(columns, every_key) and (grid := self.find(columns, every_key)):
+            return grid
         with self._lock:
             fresh: dict[str, Raw] = {}
             grid = self.find(columns, every_key)

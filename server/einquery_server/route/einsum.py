@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -114,9 +115,7 @@ def _plan(
             loaded.append(_table_operand(request, planner, tables[spec.table], spec.dims, spec.value))
             continue
         loaded.append(operands.of_array(planner, f"operand {number}", spec.array, spec.dtype))
-        if (
-            inline := inline + int(np.prod([len(d.labels) for d in loaded[-1].dimensions]))
-        ) > settings.max_inline_cells:
+        if (inline := inline + math.prod(d.extent for d in loaded[-1].dimensions)) > settings.max_inline_cells:
             message = (
                 f"the inline arrays have more cells than max_inline_cells, {settings.max_inline_cells:,}; upload them"
             )

@@ -9,8 +9,6 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from einquery_server.database import quote
-from einquery_server.plan import cost
 from einquery_server.plan.declined import Declined
 from einquery_server.plan.frame import Frame, Lowered
 from einquery_server.plan.lower import Lowering, has_work
@@ -22,16 +20,16 @@ from einquery_server.plan.sql import relations as r
 from einquery_server.plan.sql import unparse
 from einquery_server.plan.sql.limits import block_limits
 from einquery_server.plan.sql.roles import find_roles
-from einquery_server.plan.sql.trees.bound_plan import Unbound, bind
 from einquery_server.route.einsum import einsum_in_sql
 from einquery_server.route.resources import Request
-from einquery_server.route.statement_plan import Part, StatementPlan
+from einquery_server.route.splice import Splicer, checked_text
+from einquery_server.route.statement_plan import StatementPlan
+from einquery_server.route.weigh import Scales
 from einquery_server.stats import milliseconds_since
 from einquery_server.tensor.load import Role, Tensors
 from einquery_server.tensor.source import ArrowSource
 
 _ALWAYS_AFFORDABLE = 1 << 20  # cells
-_TOLERABLE_LOSS = 0.02  # seconds that one stage may lose, in the hope that the next will gain
 
 
 class Abandoned(Exception):
@@ -50,9 +48,8 @@ class StatementPlanner:
         self._lowered: dict[r.Block, r.Relation | None] = {}  # None where DuckDB runs the block as it was written
         self._rows: dict[r.Block, pa.Table] = {}  # blocks that DuckDB has run
         self._loaded: dict[r.Block, Frame] = {}
-        self._duckdb_seconds: dict[r.Block, float] = {}
-        self._kernel_seconds = self._saved_seconds = 0.0
-        self._largest_table = 0
+        self._has_einsum = any(block.einsum for block in self._blocks)
+        self._scales = Scales(request)
         self.declined: list[str] = []
         self.cacheable = True
         self.inspected = self._planner.inspected
@@ -63,10 +60,11 @@ class StatementPlanner:
         for block in self._blocks:
             if block.einsum or (self._request.options.route != "never" and self._is_promising(block)):
                 self._lower(block)
-        plan, replaced = self._assemble(self._root, names)
-        if not any(isinstance(part.rows, Output) for part in plan.parts) and not self._kernel_seconds:
+        plan, replaced = self._splice(self._root, names)
+        if not (self._has_einsum or self._scales.spent or any(isinstance(part.rows, Output) for part in plan.parts)):
             raise Abandoned
-        self._weigh(plan, replaced, 0)
+        self._weigh(plan, replaced, last=True)
+        plan.declined = self.declined
         return plan
 
     # The leaves of a block
@@ -95,9 +93,9 @@ class StatementPlanner:
         return self._loaded[block].renamed()
 
     def rows(self, relation: r.Relation) -> Frame:
-        inputs = tuple(part.block for part in relation.walk() if isinstance(part, r.Input))
+        inputs = relation.blocks
         names = tuple(map(unparse.column, range(len(relation.types))))
-        sql = self._checked_text(relation)
+        sql = checked_text(self._request.session.cursor, relation)
         block = r.Block(f"__einquery_part_{len(self._lowered)}", "a join", sql, names, relation.types, inputs)
         block.volatile = any(read.volatile for read in inputs) or bool(
             {call[0] for call in unparse.fragile_calls_in(relation)} & self._planner.volatile_functions
@@ -122,16 +120,16 @@ class StatementPlanner:
 
     def _compute(self, block: r.Block) -> pa.Table:
         request = self._request
-        if request.session.in_user_transaction and not any(b.einsum for b in self._blocks):
+        if request.session.in_user_transaction and not self._has_einsum:
             raise Declined(f"{block.title} must be computed first, which is not done inside a transaction")
         if not all(sql_type.portable for sql_type in block.types):
             raise Declined(f"{block.title} has a type that does not pass through Arrow unchanged; cast it")
-        plan, replaced = self._assemble(block, block.names)
+        plan, replaced = self._splice(block, block.names)
         if plan.program.steps:
             self.cacheable = False
             if request.explain:
                 raise Declined(f"it is planned once kernels and DuckDB have computed {block.title}")
-            self._weigh(plan, replaced, _TOLERABLE_LOSS)
+            self._weigh(plan, replaced, last=False)
         self.cacheable &= not any(read.external or read.volatile for read in r.ancestry([block]))
         sql, started = plan.run(request).sql(), time.perf_counter()
         batches, size = [], 0
@@ -150,9 +148,9 @@ class StatementPlanner:
 
     def _met(self, rows: int) -> None:
         """Under `auto`, planning may do about as much work on the host as it takes to read the largest input."""
-        self._largest_table = max(self._largest_table, rows)
+        self._scales.largest_input = max(self._scales.largest_input, rows)
         if self._request.options.route == "auto":
-            self._planner.max_host_cells = min(max(4 * self._largest_table, _ALWAYS_AFFORDABLE), MAX_HOST_CELLS)
+            self._planner.max_host_cells = min(max(4 * self._scales.largest_input, _ALWAYS_AFFORDABLE), MAX_HOST_CELLS)
 
     # Lowering
 
@@ -191,7 +189,7 @@ class StatementPlanner:
         lowered = lowering.lower(block.relation, self._limits.get(block, {}))
         if isinstance(lowered, Lowered) and self._readers[block] > 1:
             lowered = replace(lowered, frame=store_shared(lowered.frame))
-        self._duckdb_seconds[block] = lowering.duckdb_seconds
+        self._scales.duckdb_seconds[block] = lowering.duckdb_seconds
         if has_work(block.relation):
             for reason in reasons:
                 self._decline(block, reason)
@@ -200,106 +198,19 @@ class StatementPlanner:
     def _decline(self, block: r.Block, reason: str) -> None:
         self.declined.append(reason if block is self._root else f"{block.title}: {reason}")
 
-    # Splicing
+    # Stages
 
-    def _assemble(self, target: r.Block, names: Sequence[str]) -> tuple[StatementPlan, list[r.Block]]:
-        """A plan that gives a block's rows, and the blocks whose work it takes from DuckDB."""
-        parts: list[Part] = []
-        texts: dict[r.Block, str] = {}
-        replaced: list[r.Block] = []
-        stack = [target]
-        while stack:
-            if (block := stack.pop()) not in texts:
-                texts[block], inputs = self._splice(block, parts, replaced, names if block is target else block.names)
-                stack += inputs
-        ctes = [
-            f"{block.name}({', '.join(map(quote, block.names))}) AS {block.materialized} ({texts[block]}\n)"
-            for block in r.ancestry([target])
-            if block in texts and block is not target
-        ]
-        outputs = ", ".join(f"{unparse.column(n)} AS {quote(name)}" for n, name in enumerate(names))
-        select = f"SELECT {outputs} FROM ({texts[target]}\n) t({', '.join(map(unparse.column, range(len(names))))})"
-        whole = (
-            parts[0].rows if len(texts) == len(parts) == 1 and isinstance(self._lowered.get(target), Lowered) else None
-        )
-        evaluated = tuple(self._planner.evaluated)
-        plan = StatementPlan(
-            parts, ctes, select, whole if isinstance(whole, Output) else None, self.declined, evaluated
-        )
-        return plan, replaced
+    def _splice(self, target: r.Block, names: Sequence[str]) -> tuple[StatementPlan, list[r.Block]]:
+        splicer = Splicer(self._request.session.cursor, self._planner, self._lowered, self._rows, self._give_up)
+        return splicer.plan(target, names), splicer.replaced
 
-    def _splice(
-        self, block: r.Block, parts: list[Part], replaced: list[r.Block], names: Sequence[str]
-    ) -> tuple[str, Sequence[r.Block]]:
-        """The SQL for one block, and the blocks that it reads."""
-        if block in self._rows:
-            parts.append(Part(f"{block.name}_rows", block.types, self._rows[block]))
-            return f"SELECT * FROM {parts[-1].name}", ()
-        lowered = self._lowered.get(block)
-        own: list[Part] = []
-        read: list[r.Block] = []
-
-        def cut(relation: r.Relation) -> r.Relation:
-            if not isinstance(relation, Lowered):
-                return replace(relation, inputs=tuple(map(cut, relation.inputs)))
-            if not (relation.frame.computed and (relation is lowered or has_work(relation.original))):
-                return relation.original
-            columns = names if relation is lowered else [unparse.column(n) for n in range(len(relation.types))]
-            own.append(Part(f"{block.name}_{len(own)}", relation.types, Output(self._planner, relation.frame, columns)))
-            read.extend(part.block for part in relation.original.walk() if isinstance(part, r.Input))
-            return r.Named((), relation.types, own[-1].name)
-
-        try:
-            rest = cut(lowered) if lowered else None
-            if rest is None or not own:
-                return block.sql, block.inputs
-            text = f"SELECT * FROM {own[0].name}" if isinstance(rest, r.Named) else self._checked_text(rest, own)
-        except Declined as reason:
-            self._decline(block, str(reason))
-            if block.einsum or (self._readers[block] > 1 and block.aggregates):
-                raise Abandoned from None
-            return block.sql, block.inputs
-        parts += own
-        replaced += [block, *r.ancestry(read, self._rows.keys())]
-        return text, [part.block for part in rest.walk() if isinstance(part, r.Input)]
-
-    def _checked_text(self, relation: r.Relation, parts: Sequence[Part] = ()) -> str:
-        """Operators as SQL that binds to the same types and functions."""
-        text = unparse.relation(relation)
-        inputs = {part.block.name: part.block for part in relation.walk() if isinstance(part, r.Input)}
-        try:
-            bound = bind(self._request.session.cursor, text, inputs, {part.name: part.types for part in parts})
-        except Unbound:
-            bound = None
-        calls = unparse.fragile_calls_in(relation)
-        if not (bound and bound.types == relation.types and calls <= unparse.fragile_calls_in(bound.relation)):
-            raise Declined("the rest of its SELECT cannot be split from the aggregate; give that a CTE of its own")
-        return text
-
-    # Cost
-
-    def _weigh(self, plan: StatementPlan, replaced: list[r.Block], tolerable_loss: float) -> None:
-        resources, program = self._request.resources, plan.program
-        if any(block.einsum for block in self._blocks):
-            return
-        if large := next((step for step in program.steps if step.nbytes > resources.max_bytes), None):
-            self.declined.append(f"a step would take {large.nbytes:,} bytes, which is more than memory allows")
+    def _give_up(self, block: r.Block, reason: Declined) -> None:
+        self._decline(block, str(reason))
+        if block.einsum or (self._readers[block] > 1 and block.aggregates):  # its readers must see the same sums
             raise Abandoned
-        outputs = [part.rows for part in plan.parts if isinstance(part.rows, Output)]
-        ours = cost.on_kernels(program.steps, program.results, resources.rates)
-        ours += sum(cost.handing_over(output.cells, len(output.schema)) for output in outputs)
-        ours += 0 if plan.whole else 1e-3 * len(plan.parts)
-        ours += 0 if self.cacheable else 2e-3 * len(self._blocks)
-        saved = sum(self._duckdb_seconds.pop(block, 0) for block in replaced) / cost.duckdb_threads(self._largest_table)
-        self._kernel_seconds += ours
-        self._saved_seconds += saved
-        if self._request.options.route == "auto":
-            worse = self._kernel_seconds > self._saved_seconds + tolerable_loss
-        else:
-            worse = ours > max(10, 100 * saved)
-        if worse:
-            self.declined.append(
-                "its inputs are so small or sparse that DuckDB should be faster "
-                f"(about {self._saved_seconds * 1e3:,.1f} ms against {self._kernel_seconds * 1e3:,.1f} ms)"
-            )
+
+    def _weigh(self, plan: StatementPlan, replaced: list[r.Block], last: bool) -> None:
+        replanned = 0 if self.cacheable else len(self._blocks)
+        if not self._has_einsum and (objection := self._scales.objection(plan, replaced, replanned, last)):
+            self.declined.append(objection)
             raise Abandoned

@@ -30,6 +30,14 @@ class Labels:
         return len(self.values)
 
     @cached_property
+    def ascending(self) -> bool:
+        """Whether they are integers, each greater than the last."""
+        if not pa.types.is_integer(self.values.type) or self.values.null_count:
+            return False
+        numbers = self.values.to_numpy()
+        return bool((numbers[1:] > numbers[:-1]).all())
+
+    @cached_property
     def numbers(self) -> tuple[HostTensor, HostTensor | None]:
         """The values and their validity, for a kernel to read. Raises OverflowError past 64 bits."""
         data, valid = to_numbers(self.values)

@@ -20,42 +20,43 @@ from einquery_server.plan.terms import Axis
 Align = Literal["exact", "inner", "outer"]
 
 
+# A line of an operand's positions for each label, and which of them are real. Lines are longer than one only where
+# labels that differ are equal in SQL, as 0.0 and -0.0 are.
+Lookup = tuple[np.ndarray, np.ndarray]
+
+
 @dataclass(frozen=True)
 class Aligned:
+    dimension: Dimension  # of the result
     axis: Axis
-    type: SqlType
-    labels: pa.Array
-    positional: bool
-    # For each dimension, a line of its positions for each label, and which of them are real. Lines are longer than
-    # one only where labels that differ are equal in SQL, as 0.0 and -0.0 are.
-    lookups: tuple[tuple[np.ndarray, np.ndarray], ...]
+    lookups: tuple[Lookup | None, ...] = ()  # for each dimension aligned; None where it is this axis as it stands
 
 
 def align(planner: Planner, index: str, dimensions: Sequence[Dimension], owners: Sequence[str], how: Align) -> Aligned:
-    stretched = [d.positional and len(d.labels) == 1 for d in dimensions]
-    if all(stretched) or (how != "exact" and all(len(d.labels) == 1 for d in dimensions)):
+    stretched = [d.positional and d.extent == 1 for d in dimensions]
+    if all(stretched) or (how != "exact" and all(d.extent == 1 for d in dimensions)):
         stretched = [False] * len(dimensions)
     real = [d for d, stretch in zip(dimensions, stretched, strict=True) if not stretch]
-    first = real[0]
-    if all(d.positional and len(d.labels) == len(first.labels) for d in real):
-        sql_type, labels, lines = first.type, first.labels, [_single(d.positions) for d in real]
+    sql_type = planner.scratch.common_type([d.type for d in real])
+    lookups: Sequence[Lookup | None]
+    if all(d.positional and d.extent == real[0].extent for d in real):
+        extent, labels, lookups = real[0].extent, None, [None if d.order is None else _single(d.order) for d in real]
     else:
-        sql_type = planner.scratch.common_type([d.type for d in real])
         names = [owner for owner, stretch in zip(owners, stretched, strict=True) if not stretch]
-        labels, lines = _match(planner, index, real, names, sql_type, how)
-    found = iter(lines)
-    lookups = tuple(_single(np.zeros(len(labels), np.int64)) if stretch else next(found) for stretch in stretched)
-    positional = how == "exact" and all(d.positional for d in real)
-    return Aligned(Axis(index, len(labels)), sql_type, labels, positional, lookups)
+        labels, lookups = _match(planner, index, real, names, sql_type, how)
+        extent = len(labels)
+    found, axis = iter(lookups), Axis(index, extent)
+    lookups = tuple(_single(np.zeros(extent, np.int64)) if stretch else next(found) for stretch in stretched)
+    return Aligned(Dimension(extent, axis, sql_type, labels), axis, lookups)
 
 
-def _single(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _single(positions: np.ndarray) -> Lookup:
     return positions[:, None], np.ones((len(positions), 1), bool)
 
 
 def _match(
     planner: Planner, index: str, dimensions: list[Dimension], owners: list[str], sql_type: SqlType, how: Align
-) -> tuple[pa.Array, list[tuple[np.ndarray, np.ndarray]]]:
+) -> tuple[pa.Array, list[Lookup]]:
     arrays = [_cast(planner, d, sql_type) for d in dimensions]
     labels = pa.concat_arrays([array.cast(arrays[0].type) for array in arrays])
     classes = planner.scratch.classes(labels, sql_type)

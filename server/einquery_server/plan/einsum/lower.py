@@ -7,18 +7,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pyarrow as pa
 
 from einquery_kernels.formula import Op
 from einquery_server.execute.program import FLOAT64, INT64, Contract, Step
 from einquery_server.plan import steps, terms
 from einquery_server.plan.einsum.align import Align, Aligned, align
 from einquery_server.plan.einsum.equation import Equation, invalid
-from einquery_server.plan.einsum.operands import ABSENT, Operand, result_dtype
+from einquery_server.plan.einsum.operands import ABSENT, Dimension, Operand, result_dtype
 from einquery_server.plan.frame import EXACT_IN_FLOAT64, Frame, Labelled, Numeric, RowOrder
 from einquery_server.plan.planner import Planner
 from einquery_server.plan.rules.order_pairs import contract_all
-from einquery_server.plan.sql.types import BIGINT, SqlType
+from einquery_server.plan.sql.types import SqlType
 from einquery_server.plan.terms import FALSE, Axis, Position, Read, Term, apply, const
 from einquery_server.plan.views import view
 from einquery_server.tensor.grid import Labels
@@ -63,7 +62,7 @@ def lower_einsum(
         dimensions = [operands[number].dimensions[place] for number, place in places]
         for number, indices in enumerate(equation.inputs):
             own = {
-                (len(d.labels), d.positional)
+                (d.extent, d.positional)
                 for i, d in zip(indices, operands[number].dimensions, strict=True)
                 if i == index
             }
@@ -92,10 +91,10 @@ def lower_einsum(
         total, guards, bound = _scaled(
             total, alpha, old, beta, dtype, guards, bound, addend[1].magnitude if addend else 0
         )
-    keys = [Labelled(result.type, Labels(result.labels), result.axis, result.axis.name) for result in results]
+    keys = [Labelled(r.dimension.type, Labels(r.dimension.labels), r.axis, r.axis.name) for r in results]
     value = Numeric(SqlType.of(dtype), total, bounds=(-bound, bound))
     frame = Frame(tuple(result.axis for result in results), (*keys, value), (), RowOrder.GRID, 1, guards, True)
-    return Einsum(frame, column_names(equation), dtype, tuple(result.positional for result in results))
+    return Einsum(frame, column_names(equation), dtype, tuple(result.dimension.positional for result in results))
 
 
 def _aligned_read(operand: Operand, axes: Sequence[tuple[Aligned, int]]) -> Read:
@@ -103,7 +102,10 @@ def _aligned_read(operand: Operand, axes: Sequence[tuple[Aligned, int]]) -> Read
     mapping: dict[Axis, Position] = {}
     masks: list[Term] = []
     for dimension, (aligned, number) in zip(operand.dimensions, axes, strict=True):
-        table, filled = aligned.lookups[number]
+        if (lookup := aligned.lookups[number]) is None:
+            mapping |= {dimension.axis: aligned.axis} if dimension.axis else {}
+            continue
+        table, filled = lookup
         table, filled = np.maximum(table, 0), filled & (table != ABSENT)
         own: tuple[Axis, ...] = (aligned.axis,)
         if table.shape[1] > 1:
@@ -112,7 +114,7 @@ def _aligned_read(operand: Operand, axes: Sequence[tuple[Aligned, int]]) -> Read
             mapping[dimension.axis] = terms.Index(own, table.reshape(terms.extents(own)))
         if not filled.all():
             masks.append(terms.read_tensor(HostTensor.of(filled.reshape(terms.extents(own))), own))
-    if any(not len(dimension.labels) for dimension in operand.dimensions):
+    if any(not dimension.extent for dimension in operand.dimensions):
         return terms.read_tensor(HostTensor(np.zeros(1, operand.dtype), ()), ())
     source = terms.Substitution(mapping).term(operand.term)
     assert isinstance(source, Read)
@@ -162,7 +164,7 @@ def _folded(group: Sequence[str], aligned: dict[str, Aligned]) -> Aligned:
     if len(group) == 1:
         return aligned[group[0]]
     axis = Axis("".join(group), terms.cells(aligned[index].axis for index in group))
-    return Aligned(axis, BIGINT, pa.array(axis.table), True, ())
+    return Aligned(Dimension(axis.extent, axis), axis)
 
 
 def _unfolded_read(total: Term, groups: list[list[Axis]], results: list[Aligned]) -> Term:
@@ -179,10 +181,7 @@ def _align_addend(
 ) -> tuple[list[Aligned], Term, Read]:
     if len(addend.dimensions) != len(results):
         raise invalid(f"{addend.name} has {len(addend.dimensions)} axes, but the result has {len(results)}")
-    own = [
-        replace(old, type=r.type, labels=r.labels, axis=r.axis, positions=r.axis.table, positional=r.positional)
-        for r, old in zip(results, addend.dimensions, strict=True)
-    ]
+    own = [result.dimension for result in results]
     merged = [
         align(planner, result.axis.name, pair, ["the result", addend.name], how)
         for result, pair in zip(results, zip(own, addend.dimensions, strict=True), strict=True)

@@ -30,11 +30,23 @@ BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 class Dimension:
     """One axis of an operand: its labels, in order, and where each is along the term's axis."""
 
-    type: SqlType
-    labels: pa.Array
+    extent: int
     axis: Axis | None  # None where the term does not vary along it
-    positions: np.ndarray
-    positional: bool  # it came with no labels
+    type: SqlType = BIGINT
+    own_labels: pa.Array | None = None  # None where it came with none, and so has 0 to n-1
+    order: np.ndarray | None = None  # None where the n-th label is at position n
+
+    @property
+    def positional(self) -> bool:
+        return self.own_labels is None
+
+    @property
+    def labels(self) -> pa.Array:
+        return pa.array(np.arange(self.extent, dtype=self.type.dtype)) if self.own_labels is None else self.own_labels
+
+    @property
+    def positions(self) -> np.ndarray:
+        return np.arange(self.extent) if self.order is None else self.order
 
 
 @dataclass(frozen=True)
@@ -58,9 +70,9 @@ def of_array(planner: Planner, name: str, data: Any, dtype_name: str | None) -> 
     axes = [Axis(f"{name}[{n}]", extent) for n, extent in enumerate(array.shape)]
     planner.require_room(max(array.shape, default=0), f"{name}'s labels")
     dimensions = [
-        Dimension(*planner.scratch.import_labels(labels[n], planner.timezone), axis, axis.table, False)
+        Dimension(axis.extent, axis, *planner.scratch.import_labels(labels[n], planner.timezone))
         if n in labels
-        else Dimension(BIGINT, pa.array(axis.table), axis, axis.table, True)
+        else Dimension(axis.extent, axis)
         for n, axis in enumerate(axes)
     ]
     magnitude = max(map(abs, tensor.bounds)) if array.dtype.kind in "biu" else 0
@@ -86,10 +98,11 @@ def of_no_rows(
 ) -> Operand:
     dimensions = []
     for key, sql_type in keys.items():
-        axis = Axis(key, positional.get(key, 0))
-        arrow_type = planner.scratch.arrow_type(sql_type, planner.timezone)
-        labels = pa.array(axis.table).cast(arrow_type) if axis.extent else one_array(pa.array([], arrow_type))
-        dimensions.append(Dimension(sql_type, labels, None, axis.table, key in positional))
+        labels = one_array(pa.array([], planner.scratch.arrow_type(sql_type, planner.timezone)))
+        counted = key in positional and sql_type.is_integer
+        dimensions.append(
+            Dimension(positional[key], None, sql_type) if counted else Dimension(0, None, sql_type, labels)
+        )
     return Operand(name, terms.read_tensor(HostTensor(np.zeros(1, dtype), (), name), ()), tuple(dimensions), dtype, 0)
 
 
@@ -130,12 +143,16 @@ def _dimension(planner: Planner, key: Labelled, extent: int | None, uploaded: bo
     if extent is not None and pa.types.is_integer(labels.type) and not labels.null_count:
         held = labels.to_numpy()
         if held.min() >= 0 and held.max() < extent:
+            if len(held) == extent and key.labels.ascending:
+                return Dimension(extent, axis, key.type)
             planner.require_room(extent, f"the axis {key.name}")
             positions = np.full(extent, ABSENT)
             positions[held] = np.arange(len(held))
-            return Dimension(key.type, pa.array(np.arange(extent), labels.type), axis, positions, True)
-    order = np.arange(len(labels)) if uploaded else np.argsort(planner.scratch.ranks(labels, key.type), kind="stable")
-    return Dimension(key.type, labels.take(order), axis, order, False)
+            return Dimension(extent, axis, key.type, None, positions)
+    if uploaded or key.labels.ascending:
+        return Dimension(len(labels), axis, key.type, labels)
+    order = np.argsort(planner.scratch.ranks(labels, key.type), kind="stable")
+    return Dimension(len(labels), axis, key.type, labels.take(order), order)
 
 
 def _filled(name: str, dense: wire.Dense) -> np.ndarray:

@@ -52,15 +52,16 @@ def _difficulty(key: Column, kept: set[Axis]) -> tuple[bool, bool, bool, int]:
 def _separate(planner: Planner, frame: Frame, number: int, kept: set[Axis]) -> Frame:
     """Make a key's axes such that no two cells of them are in the same group."""
     key = extend_taps(frame, planner.labelled(frame.columns[number]))
+    columns = [*frame.columns[:number], key, *frame.columns[number + 1 :]]
+    if isinstance(key.at, Axis) and key.labels.ascending:
+        return replace(frame, columns=tuple(columns))
     ascending = len(key.axes) > 1 and key.type.is_integer  # so that the groups of `y - p` follow one another evenly
     codes = (planner.scratch.ranks if ascending else planner.scratch.classes)(key.labels.values, key.type)[key.at.table]
     for axis in (axis for axis in key.axes if axis in kept):
         codes = codes * axis.extent + terms.table_over(axis, key.axes)
     flat = positions_of(planner, frame, key.axes)
     _, first, groups = np.unique(codes.ravel()[flat], return_index=True, return_inverse=True)
-    columns = list(frame.columns)
     if len(first) == codes.size or not key.axes:
-        columns[number] = key
         return replace(frame, columns=tuple(columns))
     order = np.arange(len(first)) if ascending else np.argsort(first)
     depth = int(np.bincount(groups).max())
@@ -105,7 +106,7 @@ def _as_padding(
 def factor_axis(planner: Planner, frame: Frame, number: int) -> Frame:
     """Split a key's one axis in two, if each of the key's values has the same number of its positions."""
     key = planner.labelled(frame.columns[number])
-    if len(key.axes) != 1 or not key.is_key:
+    if len(key.axes) != 1 or not key.is_key or (isinstance(key.at, Axis) and key.labels.ascending):
         return frame
     counts = np.unique(planner.scratch.classes(key.labels.values, key.type)[key.at.table], return_counts=True)[1]
     if len(counts) == 1 or counts[0] == 1 or (counts != counts[0]).any():

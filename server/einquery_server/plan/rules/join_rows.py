@@ -118,6 +118,13 @@ def _equate(planner: Planner, frame: Frame, a: Labelled, b: Labelled, nulls_matc
         a, b = (a, b) if a.axes else (b, a)
         codes, other = _shared_codes(planner, a, b, nulls_match)
         return keep(frame, a.axes, np.asarray((codes[a.at.table] == other[b.at.table]) & (other[b.at.table] >= 0)))
+    if (
+        isinstance(a.at, Axis)
+        and isinstance(b.at, Axis)
+        and a.labels.ascending
+        and a.labels.values.equals(b.labels.values)
+    ):
+        return frame.substitute({b.at: a.at}, (axis for axis in frame.axes if axis is not b.at))
     codes = [own[side.at.table] for own, side in zip(_shared_codes(planner, a, b, nulls_match), (a, b), strict=True)]
     size = max(int(own.max()) for own in codes) + 2
     counts = [np.bincount(own.ravel() + 1, minlength=size)[1:] for own in codes]

@@ -28,6 +28,11 @@ class Relation:
     def expressions(self) -> tuple[Expr, ...]:
         return ()
 
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        """Those that it reads."""
+        return tuple(part.block for part in self.walk() if isinstance(part, Input))
+
     def walk(self) -> Iterator[Relation]:
         stack: list[Relation] = [self]
         while stack:

@@ -135,7 +135,19 @@ def test_a_failure_over_routed_rows_is_rerun_in_duckdb(spied):
     assert spied.rows("CREATE TABLE r AS SELECT sum(v) FROM t; FROM r") == [(9.0,)]
 
 
-@pytest.mark.parametrize("sql", ["", "-- nothing", "CREATE TABLE e (i INT)", "DROP TABLE IF EXISTS e", "BEGIN; COMMIT"])
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "",
+        "-- nothing",
+        "CREATE TABLE e (i INT)",
+        "DROP TABLE IF EXISTS e",
+        "BEGIN; COMMIT",
+        "SET VARIABLE a = 1",
+        "PREPARE p AS SELECT 1",
+        "CHECKPOINT",
+    ],
+)
 def test_a_statement_with_no_result_gives_an_empty_table(pair, sql):
     assert pair[0].table(sql) == pa.table({})
 

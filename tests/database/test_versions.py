@@ -87,7 +87,7 @@ def test_the_catalogue_version_follows_binding(spied):
         return session.catalog_version
 
     spied.table(f"{SETUP}; CREATE TABLE words AS SELECT 'a' AS w")
-    version = spied.peek(catalog_version)
+    version = spied.peek(catalog_version, "CREATE OR REPLACE TABLE b AS FROM c")
     assert spied.peek(catalog_version, "CREATE OR REPLACE TABLE b AS FROM c; DELETE FROM a") == version
     for private in ("CREATE TEMP TABLE a (i INT)", "CREATE TEMP MACRO sum(x) AS 1", "SET VARIABLE x = 1"):
         assert spied.peek(catalog_version, private) is None
@@ -95,6 +95,7 @@ def test_the_catalogue_version_follows_binding(spied):
     seen = {version, None}
     for change in (
         "CREATE OR REPLACE TABLE b AS SELECT i, v::BIGINT AS v FROM c",
+        "CREATE OR REPLACE TABLE b AS FROM b; CREATE OR REPLACE TABLE b AS SELECT v, i FROM b",
         "CREATE OR REPLACE TABLE words AS SELECT 'a' COLLATE nocase AS w",
         "CREATE OR REPLACE TABLE b (i INT, v BIGINT AS (i))",
         "CREATE OR REPLACE TABLE b (i INT, v BIGINT)",

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from .catalog import PART_NAMES, Entry, PartName
 from .meta import NO_META
-from .names import TableName, fold, literal
+from .names import TableName, fold, literal, words
 from .session import Session
 from .statements import Definition
 
@@ -20,10 +20,15 @@ _PARTS: dict[str, tuple[PartName, ...]] = {
     "sequence": ("schemas",),
     "index": ("schemas",),
 }
+_PLAIN_TYPES = words(
+    "BOOLEAN TINYINT SMALLINT INTEGER BIGINT HUGEINT UTINYINT FLOAT DOUBLE DATE TIMESTAMP TIMESTAMP_NS"
+)
 
 
 @contextlib.contextmanager
-def defining_table(session: Session, verb: str, definition: Definition, keep_meta: bool = False) -> Iterator[None]:
+def defining_table(
+    session: Session, verb: str, definition: Definition, from_query: bool, keep_meta: bool = False
+) -> Iterator[None]:
     """Wraps CREATE, DROP or ALTER TABLE. With `keep_meta`, the caller sets the table's metadata itself."""
     created = _created_name(session, definition) if verb == "create" else None
     name = definition.name if created is None else (created.catalog, created.schema, created.name)
@@ -34,14 +39,16 @@ def defining_table(session: Session, verb: str, definition: Definition, keep_met
         return
     keyed = old is not None and old.name in session.part("keys")
     triggered = bool(session.part("triggers"))
-    binding = _binding(session, old, remembered=True) if old is not None and definition.replace else None
+    comparable = old is not None and definition.replace and not old.is_view and not old.name.temporary
+    if old is not None and comparable and not old.memo:
+        old.memo["plan"] = _plan(session, old.name)
     yield
     new = None if created is None else Entry(created)
     if (old is None) == (new is None) and not definition.replace:
         return  # IF EXISTS, or IF NOT EXISTS
     table = created or (old and old.name)
     assert table is not None
-    same = new is not None and binding is not None and _binding(session, new) == binding
+    same = old is not None and comparable and _binds_alike(session, old, table, from_query)
     if not same:
         session.edit_tables(old, new, table.temporary)
     stale: list[PartName] = ["keys"] if keyed or definition.keyed else []
@@ -73,15 +80,29 @@ def _is_nested(session: Session, name: tuple[str, ...]) -> bool:
     return not name or any(entry.nested for entry in session.part("tables").get(fold(name[-1]), ()))
 
 
-def _binding(session: Session, entry: Entry, remembered: bool = False) -> str | None:
-    """All that a query can tell of a table without its rows: names, types, collations and generated columns."""
-    if entry.is_view or entry.name.temporary:
-        return None
-    if not (remembered and entry.memo):
-        query = f"SELECT system.main.json_serialize_plan({literal(f'FROM {entry.name.sql}')}, optimize := false)"
-        ((plan,),) = session.cursor.execute(query).fetchall()
-        entry.memo["binding"] = plan if plan.startswith('{"error":false') else None
-    return entry.memo["binding"]
+def _binds_alike(session: Session, old: Entry, table: TableName, from_query: bool) -> bool:
+    """Whether no query could tell the new table from the one that it replaced, but for its rows."""
+    columns = _plain_columns(session, table) if from_query else None
+    if "columns" in old.memo and columns == old.memo["columns"]:
+        return True
+    alike = old.memo["plan"] is not None and old.memo["plan"] == _plan(session, table)
+    if alike and columns is not None:
+        old.memo["columns"] = columns  # quicker to compare, the next time
+    return alike
+
+
+def _plan(session: Session, table: TableName) -> str | None:
+    """It shows the names, types and collations of the columns, and which are generated."""
+    query = f"SELECT system.main.json_serialize_plan({literal(f'FROM {table.sql}')}, optimize := false)"
+    ((plan,),) = session.cursor.execute(query).fetchall()
+    return plan if plan.startswith('{"error":false') else None
+
+
+def _plain_columns(session: Session, table: TableName) -> tuple[object, ...] | None:
+    """As good as the plan, for a table that a query made and that has no text to collate."""
+    relation = session.cursor.sql(f"FROM {table.sql}")
+    types = [str(kind) for kind in relation.types]
+    return (table, relation.columns, types) if _PLAIN_TYPES.issuperset(types) else None
 
 
 @contextlib.contextmanager

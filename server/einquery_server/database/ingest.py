@@ -47,7 +47,9 @@ def store(
         return _append(session, table, data, meta, dims)
     chunks = _chunks(session, data, meta)
     name = tuple(map(fold, (table.catalog, table.schema, table.name)))
-    with defining_table(session, "create", Definition("table", name, table.name, replace=True), keep_meta=True):
+    with defining_table(
+        session, "create", Definition("table", name, table.name, replace=True), from_query=True, keep_meta=True
+    ):
         count = _load(session, f"CREATE OR REPLACE TABLE {table.sql} AS", next(chunks))
     count += sum(_load(session, f"INSERT INTO {table.sql}", chunk) for chunk in chunks)
     session.set_meta(table, meta)

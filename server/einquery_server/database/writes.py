@@ -82,7 +82,7 @@ def recording(session: Session, statement: Statement, reach: Reach) -> Iterator[
     statement = _executed(session, statement)
     definition = statement.definition
     if definition is not None and definition.kind == "table" and statement.verb != "comment":
-        with defining_table(session, statement.verb, definition):
+        with defining_table(session, statement.verb, definition, from_query=statement.embedded is not None):
             yield
     elif definition is not None and statement.verb != "comment":
         with defining_other(session, definition):

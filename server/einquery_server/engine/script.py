@@ -24,6 +24,8 @@ from ..stats import Stats, milliseconds_since
 _BATCH_ROWS = 1 << 16
 _CONFLICT_RETRIES = 8
 _BEGIN, _COMMIT, _ROLLBACK = ("begin", "start"), ("commit", "end"), ("rollback", "abort")
+_COUNTING = frozenset({"insert", "update", "delete", "merge", "truncate", "copy"})
+_SILENT = frozenset({"set", "reset", "deallocate", "vacuum", "analyze", "analyse"})
 _AGGREGATES = frozenset({"sum", "avg", "mean", "count", "min", "max"})
 
 
@@ -219,18 +221,21 @@ class Script:
     def _run(self, sql: duckdb.Statement | str, params: Params, statement: Statement, stream: bool = False) -> Result:
         started, step = time.perf_counter(), self._stats.step("sql", "duckdb")
         cursor = self._session.cursor.execute(sql, params)
-        types = [column[1] for column in cursor.description or ()]
-        result = self._read(types, cursor.to_arrow_reader(_BATCH_ROWS), stream)
+        columns = cursor.description or []
+        if [column[0] for column in columns] in (["Count"], ["Success"]) and not _returns_rows(statement):
+            rows = cursor.fetchall()
+            result = Result.of_count(rows[0][0], self._stats) if rows else Result.empty(self._stats)
+        else:
+            result = self._read([column[1] for column in columns], cursor.to_arrow_reader(_BATCH_ROWS), stream)
         step["elapsed_ms"] = milliseconds_since(started)
-        if result.schema.names in (["Count"], ["Success"]) and not _returns_rows(statement):
-            table = result.to_table()
-            return Result.of_table(table, self._stats, result.types) if table.num_rows else Result.empty(self._stats)
         return result
 
 
 def _returns_rows(statement: Statement) -> bool:
     """If not, DuckDB gives a Count or Success column, with no row unless it has something to count."""
-    return statement.is_select or statement.verb == "execute" or "returning" in statement.mentions.names
+    if statement.definition is not None or statement.verb in _SILENT or statement.wrapper == "prepare":
+        return False
+    return statement.verb not in _COUNTING or "returning" in statement.mentions.names
 
 
 def parse(session: Session, sql: str) -> tuple[Statement, ...]:

@@ -11,6 +11,7 @@ from einquery_server.plan.declined import Declined
 from einquery_server.plan.sql.trees.bound_plan import Unbound, bind
 from einquery_server.route.resources import Request, Resources
 from einquery_server.tensor.grid import Grid
+from einquery_server.tensor.host import Lossy
 from einquery_server.tensor.load import Role, Tensors
 
 _LABELS_SHOWN = 3
@@ -33,7 +34,7 @@ def describe_table(request: Request, table: TableName) -> dict[str, Any]:
             if not declared:
                 roles |= {name: Role.OTHER for name, _ in columns[:-1] if name not in roles}
             grid = request.load_table(table, roles)
-        except (Unbound, Declined):
+        except (Unbound, Declined, Lossy):
             return {}
     return summarise(request.resources, grid, tensors)
 

@@ -27,6 +27,7 @@ from einquery_server.plan.sql.trees.bound_plan import Unbound, bind
 from einquery_server.plan.sql.types import BIGINT, DOUBLE, SqlType
 from einquery_server.requests import ArrayOperand, EinsumRequest, TableOperand
 from einquery_server.route.resources import Request, planned_bytes
+from einquery_server.tensor.host import Lossy
 from einquery_server.tensor.load import Role, Tensors
 from einquery_server.tensor.source import ArrowSource, Source
 
@@ -55,7 +56,7 @@ def run_einsum(request: Request, einsum: EinsumRequest) -> wire.Dense:
     if plan is None:
         try:
             plan = _plan(request, einsum, specs, tables)
-        except Declined as reason:
+        except (Declined, Lossy) as reason:
             raise _refusal(reason) from None
         if key and all(map(resources.cache.holds, versions)):
             resources.cache.put(key, plan, tables.values(), planned_bytes(plan.program.steps))
@@ -195,7 +196,7 @@ def _types(session: Session, table: TableName) -> dict[str, SqlType]:
     return dict(zip(bound.names, bound.types, strict=True))
 
 
-def _refusal(reason: Declined) -> RequestError:
+def _refusal(reason: Exception) -> RequestError:
     if "memory" in str(reason) or "too sparse" in str(reason):
         return RequestError("limit_exceeded", f"{reason} (max_dense_bytes, host_memory)", 413)
     return invalid(str(reason))

@@ -26,6 +26,7 @@ from einquery_server.route.splice import Splicer, checked_text
 from einquery_server.route.statement_plan import StatementPlan
 from einquery_server.route.weigh import Scales
 from einquery_server.stats import milliseconds_since
+from einquery_server.tensor.host import one_array
 from einquery_server.tensor.load import Role, Tensors
 from einquery_server.tensor.source import ArrowSource
 
@@ -140,6 +141,8 @@ class StatementPlanner:
                 if (size := size + batch.nbytes) > request.resources.max_bytes:
                     raise Declined(f"{block.title} has more rows than memory allows")
             table = pa.Table.from_batches(batches, reader.schema)
+        for column in (column for column in table.columns if pa.types.is_interval(column.type)):
+            one_array(column)  # raises if one has wrapped
         request.stats.step(
             "sql", "duckdb", computes=block.title, rows=len(table), elapsed_ms=milliseconds_since(started)
         )

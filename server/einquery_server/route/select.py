@@ -27,7 +27,7 @@ from einquery_server.route.resources import Request, planned_bytes
 from einquery_server.route.reuse import MAX_STALE_BYTES, Template, Versions
 from einquery_server.route.statement_plan import Routed, StatementPlan
 from einquery_server.stats import Stats
-from einquery_server.tensor.host import HostTensor
+from einquery_server.tensor.host import HostTensor, Lossy
 
 logger = logging.getLogger(__name__)
 Params = list[Any] | dict[str, Any] | None
@@ -61,7 +61,7 @@ class Selects:
         parsed, mark = self._find(request, sql, params), len(request.stats.steps)
         try:
             return self._route(request, parsed, sql, params)
-        except (Declined, OutOfMemory) as reason:
+        except (Declined, Lossy, OutOfMemory) as reason:
             request.stats.decline(str(reason))
         except duckdb.Error as error:
             request.session.context.check()
@@ -195,7 +195,7 @@ def _preload(like: Request, parsed: _Parsed, sql: str, params: Params, session: 
     """Plan a statement as `explain` would, which loads its tables, or learns that they are not worth it."""
     if session.catalog_version == parsed.catalog_version:
         request = Request(like.resources, session, like.options, Stats(), explain=True, in_background=True)
-        with contextlib.suppress(Declined, duckdb.Error):
+        with contextlib.suppress(Declined, Lossy, duckdb.Error):
             _find_plan(request, parsed, sql, params)
 
 

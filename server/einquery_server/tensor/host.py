@@ -14,6 +14,10 @@ from einquery_kernels.layout import Strided, row_major
 BLOCK = 1 << 18  # cells worked on at a time, so that temporaries stay small
 
 
+class Lossy(Exception):
+    """A value has not survived its trip from DuckDB to Arrow."""
+
+
 def blocks(size: int, step: int = BLOCK) -> Iterator[slice]:
     return (slice(start, min(start + step, size)) for start in range(0, size, step))
 
@@ -104,5 +108,10 @@ def one_array(column: pa.ChunkedArray | pa.Array) -> pa.Array:
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
     if isinstance(column, pa.ChunkedArray):
-        return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if column.type == pa.month_day_nano_interval() and len(column):
+        # DuckDB turns microseconds into nanoseconds unchecked. Those that wrap are no longer whole microseconds.
+        held = column.drop_null()
+        if len(held) and (np.frombuffer(held.buffers()[1], np.int64)[1::2][held.offset :][: len(held)] % 1000).any():
+            raise Lossy("an INTERVAL has over 292 years of hours, which Arrow cannot hold; write it in days")
     return column

@@ -172,12 +172,12 @@ def _type(node: Json) -> SqlType:
     if name in _PLAIN_TYPES or name in _UNPORTABLE_TYPES:
         return SqlType(name, name, collation=info.get("collation", ""), portable=name in _PLAIN_TYPES)
     if name in ("LIST", "ARRAY") and not (child := _type(info["child_type"])).collation:
-        return SqlType(name, f"{child.sql}[{info.get('size', '')}]", portable=child.portable)
+        return SqlType(name, f"{child.sql}[{info.get('size', '')}]", portable=child.portable and child.id != "INTERVAL")
     if name == "STRUCT" and all(pair.get("first") for pair in info["child_types"]):
         fields = {quote(pair["first"]): _type(pair["second"]) for pair in info["child_types"]}
         if not any(field.collation for field in fields.values()):
             text = ", ".join(f"{field} {field_type.sql}" for field, field_type in fields.items())
-            portable = all(field.portable for field in fields.values())
+            portable = all(field.portable and field.id != "INTERVAL" for field in fields.values())
             return SqlType(name, f"STRUCT({text})", fields=tuple(fields), portable=portable)
     raise Declined(f"values of type {name} are not planned for; cast them")
 

@@ -83,6 +83,8 @@ class StatementPlanner:
         self._lower(block)
         if isinstance(lowered := self._lowered[block], Lowered) and not lowered.frame.has_picked_labels:
             return lowered.frame.renamed()
+        if block.volatile:
+            raise Declined(f"{block.title} is volatile or sampled; store it in a table first")
         if block not in self._loaded:
             roles = self._roles.get(block) or [Role.OTHER] * len(block.types)
             source = self.source(block)
@@ -107,8 +109,6 @@ class StatementPlanner:
     def source(self, block: r.Block) -> ArrowSource:
         """A block's rows, computed by DuckDB over whatever kernels can do for it."""
         if block not in self._rows:
-            if block.volatile and self._request.options.route != "never":
-                raise Declined(f"{block.title} is volatile or sampled; store it in a table first")
             if not all(sql_type.portable and not sql_type.collation for sql_type in block.types):
                 raise Declined(f"{block.title} has a collation, or a type that does not pass through Arrow; cast it")
             # What is read twice is computed once, as DuckDB computes it: its float sums can differ between runs.

@@ -145,7 +145,7 @@ class Client:
         def work() -> Any:
             with self._transport.exchange(call, command) as (writer, reader):
                 _send_arrays(writer, segments)
-                return _read_answer(reader)
+                return json.loads(_read_message(reader))
 
         return self._transport.run(call, work)
 
@@ -156,20 +156,27 @@ class Client:
             wishes = {"streams": self._streams, "progress": self._progress}
             with self._transport.exchange(call, command | wishes) as (writer, reader):
                 _send_arrays(writer, segments)
-                metadata = dict(reader.schema.metadata)
-                reply = json.loads(metadata.pop(wire.REPLY))
-                data: Dense | pa.Table
-                if "dense" in reply:
-                    parcel = wire.Parcel(reply["dense"])
-                    arrived = parcel.allocate()
-                    self._transport.gather(call, reader, reply["tickets"], arrived)
-                    data = parcel.unpack(arrived)
-                else:
-                    data = pa.Table.from_batches(read_batches(reader), reader.schema).replace_schema_metadata(None)
-                return Result(data, json.loads(metadata[wire.STATS]), reply["sources"], command["op"] == "einsum")
+                header, _, rest = _read_message(reader).partition(b"\n")
+                reply = json.loads(header)
+                data = self._receive(call, reader, reply, rest)
+            return Result(data, reply["stats"], reply["sources"], command["op"] == "einsum")
 
         bar = Bar("query", "%", lambda: self._query_progress(call)) if self._progress else None
         return self._transport.run(call, work, bar)
+
+    def _receive(self, call: Call, reader: flight.FlightStreamReader, reply: Any, rest: bytes) -> Dense | pa.Table:
+        """With no `tickets`, all of the result is in `rest`."""
+        if "dense" not in reply:
+            if "tickets" not in reply:
+                return pa.ipc.open_stream(rest).read_all()
+            return pa.Table.from_batches(list(read_batches(reader)), reader.schema)
+        parcel = wire.Parcel(reply["dense"])
+        segments = parcel.allocate()
+        if "tickets" in reply:
+            self._transport.gather(call, reader, reply["tickets"], segments)
+        else:
+            wire.fill_from(segments, rest)
+        return parcel.unpack(segments)
 
     def _query_progress(self, call: Call) -> tuple[float, float | None]:
         with contextlib.suppress(Error):
@@ -194,7 +201,7 @@ class Client:
                         writer.write_batch(batch)
                         call.rows_sent += rows
                 writer.write_metadata(wire.COMMIT)
-                return int(_read_answer(reader))
+                return int(_read_message(reader))
 
         total = None if None in counts else sum(filter(None, counts))
         bar = Bar(name, " rows", lambda: (call.rows_sent, total)) if self._progress else None
@@ -271,8 +278,8 @@ def _pieces(data: Dense | Rows, segments: Sequence[np.ndarray]) -> Iterator[tupl
         yield from ((batch, rows * batch.num_rows / encoded.size) for batch in wire.batches([encoded]))
 
 
-def _read_answer(reader: flight.FlightStreamReader) -> Any:
+def _read_message(reader: flight.FlightStreamReader) -> bytes:
     try:
-        return json.loads(reader.read_chunk().app_metadata.to_pybytes())
+        return bytes(reader.read_chunk().app_metadata.to_pybytes())
     except StopIteration:
         raise Error("the server ended the call with no answer", "protocol") from None

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from einquery import keys
-from einquery.dense import Cells, Dense, Labels
+from einquery.dense import Cells, Dense, Labels, numpy_type
 from einquery.errors import Error
 
 
@@ -106,7 +106,7 @@ def _reached(dense: Dense, axis: int) -> np.ndarray:
 def _typed(cells: np.ndarray, kind: pa.DataType, keep: bool) -> np.ndarray:
     if pa.types.is_decimal(kind):  # the cells are its unscaled integers
         return np.asarray(cells / 10.0**kind.scale) if kind.scale else cells.astype(np.int64, copy=False)
-    return cells if keep else cells.astype(kind.to_pandas_dtype(), copy=False)
+    return cells if keep else cells.astype(numpy_type(kind), copy=False)
 
 
 def to_numpy(column: pa.Array) -> np.ndarray:

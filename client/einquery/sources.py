@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from einquery import arrays, wire
-from einquery.dense import Dense
+from einquery.dense import Dense, numpy_type
 from einquery.errors import Error
 
 MAX_DENSE_BYTES = 1 << 30  # a larger array is streamed as rows, so that neither side needs a second copy of it
@@ -103,7 +103,7 @@ def _from_torch(tensor: Any) -> np.ndarray:
 
 def _from_column(column: pa.Array) -> np.ndarray:
     if column.null_count and (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
-        zero = pa.array(np.zeros(1, column.type.to_pandas_dtype()))[0]
+        zero = pa.array(np.zeros(1, numpy_type(column.type)))[0]
         return np.ma.MaskedArray(column.fill_null(zero).to_numpy(), column.is_null().to_numpy(zero_copy_only=False))
     return np.asarray(column.to_numpy(zero_copy_only=False))
 

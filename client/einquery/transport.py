@@ -84,10 +84,14 @@ class Transport:
                 if threading.current_thread() is not threading.main_thread():
                     return work()
                 future = self._pool.submit(work)
-                while not futures.wait([future], TICK_S).done:
-                    if bar is not None:
-                        bar.tick()
-                return future.result()
+                while True:
+                    try:
+                        future.exception(TICK_S)
+                    except TimeoutError:
+                        if bar is not None:
+                            bar.tick()
+                    else:
+                        return future.result()
         except BaseException:
             call.cancel()
             raise

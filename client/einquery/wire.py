@@ -26,7 +26,6 @@ MAX_RANK = 64
 STATS = b"einquery:stats"
 ATTRS = b"einquery:attrs"
 POSITIONAL = b"einquery:positional"
-REPLY = b"einquery:reply"
 COMMIT = b"einquery:commit"
 SHARE = b"\0einquery:share:"
 
@@ -163,6 +162,15 @@ def fill(segments: Sequence[np.ndarray], arriving: Iterator[pa.RecordBatch]) -> 
                 raise WireError("a batch does not fit the dense form's manifest")
             segment[done : done + data.size] = data
             done += data.size
+
+
+def fill_from(segments: Sequence[np.ndarray], data: bytes) -> None:
+    if len(data) != sum(segment.size for segment in segments):
+        raise WireError("the bytes do not fit the dense form's manifest")
+    start = 0
+    for segment in segments:
+        segment[:] = np.frombuffer(data, np.uint8, segment.size, start)
+        start += segment.size
 
 
 def bytes_of(batch: pa.RecordBatch) -> np.ndarray:

@@ -36,5 +36,6 @@ def configure(settings: Settings) -> None:
     handler.setFormatter(Formatter(as_json))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False  # unused, and not free
     for package in ("einquery_server", "einquery_kernels"):
         logging.getLogger(package).setLevel(settings.log_level.upper())

@@ -12,7 +12,6 @@ import ssl
 import sys
 import threading
 import time
-from concurrent import futures
 from typing import Self
 
 import pyarrow as pa
@@ -21,7 +20,7 @@ import uvicorn
 from einquery_kernels.backend import DeviceUnavailable
 from einquery_server import logs
 from einquery_server.api.flight import FlightServer
-from einquery_server.api.http import create_app
+from einquery_server.api.http import Workers, create_app
 from einquery_server.api.service import Service
 from einquery_server.engine import Engine
 from einquery_server.errors import StartupError
@@ -78,7 +77,7 @@ class Server:
 
     def _start_http(self, listener: socket.socket) -> None:
         settings = self.settings
-        self._pool = futures.ThreadPoolExecutor(settings.workers + settings.max_queue, "einquery-http")
+        self._pool = Workers(settings.workers + settings.max_queue)
         config = uvicorn.Config(
             create_app(self.service, self._pool, self._flight.port),
             log_config=None,
@@ -107,7 +106,7 @@ class Server:
     def _stop_http(self) -> None:
         self._http.should_exit = True
         self._http_thread.join(GRACE_S + 2)
-        self._pool.shutdown(wait=False)
+        self._pool.close()
 
     def _stop_flight(self) -> None:
         """Flight's shutdown has no deadline, and a stalled client blocks it for ever."""
@@ -128,7 +127,7 @@ def serve(settings: Settings) -> None:
     """Serve until SIGTERM or SIGINT, then drain. A second signal cuts the drain short."""
     logs.configure(settings)
     # A thread that computes in Python keeps the interpreter this long. The default, 5 ms, starves the event loop.
-    sys.setswitchinterval(0.001)
+    sys.setswitchinterval(0.002)
     server = Server(settings)
     gc.freeze()  # or each full collection would stop every thread while it walked the imported modules
     stopping, hurry = threading.Event(), threading.Event()

@@ -145,7 +145,9 @@ def test_the_shares_of_a_result_go_with_its_call(client, server, db):
     db.upload("wide", np.ones(1024))
     request = {"equation": "i,j->ij", "operands": ["wide", "wide"]}
     writer, reader = open_exchange(client, op="einsum", request=request, streams=4)
-    tickets = [wire.SHARE + text.encode() for text in json.loads(reader.schema.metadata[wire.REPLY])["tickets"]]
+    tickets = [
+        wire.SHARE + text.encode() for text in json.loads(reader.read_chunk().app_metadata.to_pybytes())["tickets"]
+    ]
     assert len(tickets) == 3
     assert client.do_get(flight.Ticket(tickets[0])).read_all().num_rows == 2 << 20
     reader.cancel()

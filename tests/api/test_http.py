@@ -128,6 +128,15 @@ def test_a_product_is_the_same_in_each_format_and_on_each_engine(http, route):
     assert (header, sorted(json.loads(f"[{line}]") for line in lines)) == ("i,j,v", expected)
 
 
+def test_a_large_dense_result_has_its_true_length(http):
+    x = np.arange(600.0)
+    body = {"equation": "i,j", "operands": [{"array": x.tolist()}] * 2}
+    response = http.post("/v1/einsum", json=body, headers={"Accept": ARROW})
+    assert int(response.headers["content-length"]) == len(response.content)
+    i, j, v = (column.to_numpy() for column in pa.ipc.open_stream(response.content).read_all().columns)
+    assert len(v) == 600 * 600 and np.array_equal(v, i * j)
+
+
 def test_csv_is_what_duckdb_writes(http, tmp_path):
     sql = """SELECT * FROM (VALUES (1, 1.0::DOUBLE, 'a,b', DATE '2020-01-02', [1, 2], true, 1.50),
         (NULL, 'nan', '', NULL, NULL, false, NULL), (-3, 1e300, 'say "hi"' || chr(10), NULL, [], NULL, -0.01),

@@ -6,7 +6,6 @@ import contextlib
 import logging
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Protocol, TypeVar
 
@@ -17,6 +16,11 @@ from einquery_server.settings import Settings
 logger = logging.getLogger(__name__)
 
 WATCH_INTERVAL_S = 0.05
+
+# A small request is mostly Python, and threads that compete for the interpreter lock get less done together than one
+# does alone. So only a few new requests run at once. One that lasts is in DuckDB or a kernel, and stops counting.
+NEW_AT_ONCE = 3
+NEW_FOR_S = 0.01
 
 
 class Closeable(Protocol):
@@ -32,7 +36,6 @@ class Job:
     def __init__(self, gate: Gate, request_id: str, context: Context, has_left: Callable[[], bool] | None) -> None:
         self.id = request_id
         self.context = context
-        self.turn = threading.Event()
         self._gate = gate
         self._has_left = has_left
         self._lock = threading.Lock()
@@ -43,8 +46,14 @@ class Job:
 
     def start(self) -> None:
         """Wait for a worker. Raises if the request is cancelled or times out first."""
-        self._gate.take_turn(self)
+        turn = threading.Event()
+        self.on_turn(turn.set)
+        turn.wait()
         self.check()
+
+    def on_turn(self, begin: Callable[[], object]) -> None:
+        """Call `begin` once, on any thread, when the job has a worker or has failed. It must not block."""
+        self._gate.enqueue(self, begin)
 
     def check(self) -> None:
         if self._failure is not None:
@@ -98,7 +107,7 @@ class Job:
                 return
             except RequestError as error:
                 self._failure = self._failure or error
-        self.turn.set()
+        self._gate.dequeue(self)
         if since is not None and self._waiting_since is not None:
             self.close()
 
@@ -124,10 +133,13 @@ class Gate:
         self._lock = threading.Lock()
         self._jobs: set[Job] = set()
         self._running: set[Job] = set()
-        self._queue: deque[Job] = deque()
+        self._new: dict[Job, float] = {}  # when each stops being new
+        self._queue: dict[Job, Callable[[], object]] = {}
+        self._held_back = threading.Event()
         self._stopped = threading.Event()
         self.draining = False
         threading.Thread(target=self._watch, name="einquery-watch", daemon=True).start()
+        threading.Thread(target=self._pace, name="einquery-pace", daemon=True).start()
 
     @property
     def running(self) -> int:
@@ -158,28 +170,45 @@ class Gate:
             self._jobs.add(job)
         return job
 
-    def take_turn(self, job: Job) -> None:
+    def enqueue(self, job: Job, begin: Callable[[], object]) -> None:
         with self._lock:
-            if job not in self._jobs:
-                return
-            if len(self._running) < self._settings.workers:
-                self._running.add(job)
-                return
-            self._queue.append(job)
-        job.turn.wait()
+            self._queue[job] = begin
+        if job in self._jobs:
+            self._dispatch()
+        else:
+            self.dequeue(job)
+
+    def dequeue(self, job: Job) -> None:
+        """End a failed job's wait, with no worker."""
+        with self._lock:
+            begin = self._queue.pop(job, None)
+        if begin is not None:
+            begin()
 
     def release(self, job: Job) -> None:
         with self._lock:
             self._jobs.discard(job)
-            if job not in self._running:
-                with contextlib.suppress(ValueError):
-                    self._queue.remove(job)
-                return
-            self._running.remove(job)
-            if self._queue:
-                following = self._queue.popleft()
-                self._running.add(following)
-                following.turn.set()
+            self._running.discard(job)
+            self._new.pop(job, None)
+        self.dequeue(job)
+        self._dispatch()
+
+    def _dispatch(self) -> None:
+        starting = []
+        with self._lock:
+            while self._queue and len(self._running) < self._settings.workers:
+                now = time.monotonic()
+                self._new = {job: until for job, until in self._new.items() if until > now}
+                if len(self._new) >= NEW_AT_ONCE:
+                    if not self._held_back.is_set():
+                        self._held_back.set()
+                    break
+                job = next(iter(self._queue))
+                starting.append(self._queue.pop(job))
+                self._running.add(job)
+                self._new[job] = now + NEW_FOR_S
+        for begin in starting:
+            begin()
 
     def find(self, request_id: str) -> Job | None:
         return next((job for job in self._snapshot() if job.id == request_id), None)
@@ -194,7 +223,9 @@ class Gate:
         return not self._jobs
 
     def close(self) -> None:
-        self._stopped.set()
+        with self._lock:
+            self._stopped.set()
+            self._held_back.set()
 
     def _wait_idle(self, seconds: float, hurry: threading.Event) -> None:
         deadline = time.monotonic() + seconds
@@ -204,6 +235,13 @@ class Gate:
     def _snapshot(self) -> list[Job]:
         with self._lock:
             return list(self._jobs)
+
+    def _pace(self) -> None:
+        while self._held_back.wait() and not self._stopped.wait(NEW_FOR_S / 2):
+            with self._lock:
+                if not self._stopped.is_set():
+                    self._held_back.clear()
+            self._dispatch()
 
     def _watch(self) -> None:
         while not self._stopped.wait(WATCH_INTERVAL_S):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from typing import Any
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -19,6 +20,7 @@ from einquery_server.settings import Settings
 JSON = "application/json"
 ARROW = "application/vnd.apache.arrow.stream"
 CSV = "text/csv"
+MEASURED_CELLS = range(1 << 16, 1 << 25)
 
 _OFFERS = {JSON: JSON, ARROW: ARROW, CSV: CSV, "text/*": CSV, "application/*": JSON, "*/*": JSON}
 
@@ -43,15 +45,28 @@ def schema_with_stats(result: Result) -> pa.Schema:
     return result.schema.with_metadata({wire.STATS: dumps(result.stats.to_json())})
 
 
-def encode(result: Result, media_type: str, job: Job, settings: Settings, spreadsheet_safe: bool) -> Iterator[Any]:
-    """The body, as bytes-like pieces."""
-    if media_type == ARROW:
-        for buffers, _ in wire.ipc_stream(schema_with_stats(result), result.batches()):
-            yield from buffers
-    elif media_type == CSV:
-        yield from text.csv_chunks(result.schema, result.batches(), spreadsheet_safe)
-    else:
-        yield from _json(result, job, settings)
+class Body(NamedTuple):
+    """Bytes-like pieces. With a length there is no chunk framing, which costs each side a copy."""
+
+    pieces: Iterable[Any]
+    length: int | None = None
+
+
+def encode(result: Result, media_type: str, job: Job, settings: Settings, spreadsheet_safe: bool) -> Body:
+    if media_type == CSV:
+        return Body(text.csv_chunks(result.schema, result.batches(), spreadsheet_safe))
+    if media_type == JSON:
+        pieces = _json(result, job, settings)
+        return Body(pieces, sum(map(len, pieces)))
+    schema = schema_with_stats(result)
+
+    def stream(batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:
+        return (buffer for buffers, _ in wire.ipc_stream(schema, batches) for buffer in buffers)
+
+    # Making a dense result's rows twice costs less than framing them, and holds none of them.
+    measured = result.dense is not None and math.prod(result.dense.shape) in MEASURED_CELLS
+    length = sum(map(len, stream(result.dense.batches()))) if result.dense is not None and measured else None
+    return Body(stream(result.batches()), length)
 
 
 def _json(result: Result, job: Job, settings: Settings) -> list[bytes]:

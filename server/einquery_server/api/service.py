@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import importlib.metadata
 import logging
+import random
 import re
-import secrets
 import time
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +24,7 @@ from einquery_server.settings import Settings
 
 logger = logging.getLogger("einquery_server.request")
 
+_ids = random.Random()
 _REQUEST_ID = re.compile(r"[\w.-]{1,64}", re.ASCII)
 _QUIET = ("healthz", "readyz", "metrics", "progress", "share")
 
@@ -55,7 +56,7 @@ class Visit:
         self.service = service
         self.protocol = protocol
         self.operation = operation
-        self.id = offered_id if offered_id and _REQUEST_ID.fullmatch(offered_id) else secrets.token_hex(8)
+        self.id = offered_id if offered_id and _REQUEST_ID.fullmatch(offered_id) else f"{_ids.getrandbits(64):016x}"
         self.read_only = True
         self.job: Job | None = None
         self.error: RequestError | None = None

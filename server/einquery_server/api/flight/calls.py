@@ -63,9 +63,6 @@ class Call(flight.ServerMiddleware):
                 failure = RequestError("cancelled", "the client left", 499) if self.context.is_cancelled() else failure
             raise _flight_error(self.visit.fail(failure)) from None
 
-    def sending_headers(self) -> dict[str, str]:
-        return {"x-request-id": self.visit.id}
-
     def call_completed(self, exception: Any) -> None:
         """gRPC frees the call's context after this, so the job, which polls it, must be closed here at the latest."""
         self.context = None

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import base64
 import dataclasses
+import itertools
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -27,6 +28,7 @@ from einquery_server.errors import RequestError
 from einquery_server.requests import ArrayOperand, EinsumRequest, Mode, QueryRequest
 from einquery_server.results import Result
 
+WHOLE_BYTES = 256 << 10
 MAX_STREAMS = 16
 MIN_SHARE_BYTES = 1 << 20  # below this, another stream costs more than it saves
 
@@ -124,29 +126,44 @@ class Exchanges:
         return job, request.model_copy(update={"operands": operands})
 
     def _send(self, result: Result, job: Job, streams: int, reader: Any, writer: Any) -> None:
-        def begin(schema: pa.Schema, **reply: Any) -> None:
-            notes = {wire.STATS: dumps(result.stats.to_json()), wire.REPLY: dumps({"sources": result.sources, **reply})}
-            with job.waiting():
-                writer.begin(schema.with_metadata(notes))
+        """First a reply, with the stats. A small result comes inside it; a larger one follows as batches."""
 
-        def write(batch: pa.RecordBatch) -> None:
+        def reply(**fields: Any) -> bytes:
+            return dumps({"stats": result.stats.to_json(), "sources": result.sources, **fields}) + b"\n"
+
+        def send_whole(header: bytes, pieces: Iterable[Any]) -> None:
+            message = b"".join([header, *pieces])
+            job.close()
+            writer.write_metadata(message)
+
+        def send_batches(header: bytes, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
             with job.waiting():
-                writer.write_batch(batch)
+                writer.write_metadata(header)
+                writer.begin(schema)
+            for batch in batches:
+                with job.waiting():
+                    writer.write_batch(batch)
 
         if result.dense is None:
-            begin(result.schema)
-            for batch in result.batches():
-                for piece in wire.slices(batch):
-                    write(piece)
+            rows = result.batches()
+            head = list(itertools.islice(rows, 1))
+            if head and head[0].get_total_buffer_size() <= WHOLE_BYTES:
+                head += itertools.islice(rows, 1)
+            if len(head) < 2 and all(batch.get_total_buffer_size() <= WHOLE_BYTES for batch in head):
+                return send_whole(reply(), (b for buffers, _ in wire.ipc_stream(result.schema, head) for b in buffers))
+            pieces = (piece for batch in itertools.chain(head, rows) for piece in wire.slices(batch))
+            send_batches(reply(tickets=[]), result.schema, pieces)
             return job.close()
         manifest, segments = wire.pack(result.dense)
-        shares = max(1, min(streams, MAX_STREAMS, sum(segment.size for segment in segments) // MIN_SHARE_BYTES))
+        size = sum(segment.size for segment in segments)
+        if size <= WHOLE_BYTES:
+            return send_whole(reply(dense=manifest), (segment.data for segment in segments))
+        shares = max(1, min(streams, MAX_STREAMS, size // MIN_SHARE_BYTES))
         parked = {secrets.token_hex(16): wire.share(segments, index, shares) for index in range(1, shares)}
         self._shares.update({ticket.encode(): views for ticket, views in parked.items()})
         try:
-            begin(wire.SCHEMA, dense=manifest, tickets=list(parked))
-            for batch in wire.batches(wire.share(segments, 0, shares)):
-                write(batch)
+            own = wire.batches(wire.share(segments, 0, shares))
+            send_batches(reply(dense=manifest, tickets=list(parked)), wire.SCHEMA, own)
             if parked:
                 with job.waiting():
                     next(read_batches(reader), None)  # the client closes its side once it has every share

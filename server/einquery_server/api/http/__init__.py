@@ -1,5 +1,6 @@
 """The HTTP API."""
 
 from einquery_server.api.http.app import create_app
+from einquery_server.api.http.work import Workers
 
-__all__ = ["create_app"]
+__all__ = ["Workers", "create_app"]

@@ -2,8 +2,8 @@
 
 import asyncio
 import functools
-from collections.abc import Callable, Iterator
-from concurrent import futures
+import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,13 +13,15 @@ from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.responses import FileResponse
+from starlette.types import ASGIApp
 
 from einquery_server.api import encodings
 from einquery_server.api.access import require_write
 from einquery_server.api.admission import Job
+from einquery_server.api.encodings import Body
 from einquery_server.api.http import files, openapi
-from einquery_server.api.http.guard import RETRY_AFTER_S, Guard, error_response
-from einquery_server.api.http.work import FLUSH_BYTES, Work, body_chunks
+from einquery_server.api.http.guard import RETRY_AFTER_S, Endpoint, Guard, error_response
+from einquery_server.api.http.work import FLUSH_BYTES, Work, Workers, body_chunks
 from einquery_server.api.json_rows import dumps
 from einquery_server.api.service import Service, invalid, version
 from einquery_server.errors import RequestError
@@ -33,21 +35,22 @@ CONSOLE_HEADERS = {
 }
 
 
-def create_app(service: Service, pool: futures.Executor, flight_port: int) -> FastAPI:
-    """`pool` needs a thread for each request that the gate may admit."""
+def create_app(service: Service, pool: Workers, flight_port: int) -> ASGIApp:
     app = FastAPI(title="einquery", version=version(), redoc_url=None, responses=openapi.FAILURES)
-    _add_queries(app, service, pool)
+    direct = _add_queries(app, service, pool)
     _add_tables(app, service, pool)
     _add_probes(app, service, flight_port)
     _add_console(app)
-    app.add_middleware(Guard, service=service)
     app.add_exception_handler(HTTPException, _routing_error)
+    app.add_exception_handler(Exception, _any_error)
     app.add_exception_handler(RequestValidationError, _parameter_error)
     openapi.describe(app, service.settings.token is not None)
-    return app
+    return Guard(app, direct, service)
 
 
-def _add_queries(app: FastAPI, service: Service, pool: futures.Executor) -> None:
+def _add_queries(app: FastAPI, service: Service, pool: Workers) -> dict[str, Endpoint]:
+    """Returns the busiest routes. They use nothing of FastAPI's, and are quicker when called directly."""
+
     async def read_json(request: Request) -> Any:
         chunks = body_chunks(request, service.settings, "the request", "max_request_bytes")
         try:
@@ -57,10 +60,9 @@ def _add_queries(app: FastAPI, service: Service, pool: futures.Executor) -> None
 
     def compute(request: Request, asked: QueryRequest | EinsumRequest) -> Response:
         media_type = encodings.negotiate(request.headers.get("accept", ""))
-        # Declared as a parameter, this would cost every request a tenth of a millisecond.
         spreadsheet_safe = media_type == encodings.CSV and _flag(request, "spreadsheet_safe")
 
-        def body(job: Job) -> Iterator[Any]:
+        def body(job: Job) -> Body:
             return encodings.encode(service.compute(asked, job), media_type, job, service.settings, spreadsheet_safe)
 
         return Work(pool, body, media_type, asked.options)
@@ -80,14 +82,16 @@ def _add_queries(app: FastAPI, service: Service, pool: futures.Executor) -> None
         """The steps, layouts and declines of either kind of request, without running it."""
         body = await read_json(request)
         asked = (EinsumRequest if isinstance(body, dict) and "equation" in body else QueryRequest).model_validate(body)
-        return Work(pool, lambda job: [dumps(service.engine.explain(asked, job.context))], options=asked.options)
+        return Work(pool, lambda job: Body([dumps(service.engine.explain(asked, job.context))]), options=asked.options)
+
+    return {"/v1/query": query, "/v1/einsum": einsum}
 
 
-def _add_tables(app: FastAPI, service: Service, pool: futures.Executor) -> None:
+def _add_tables(app: FastAPI, service: Service, pool: Workers) -> None:
     engine, settings = service.engine, service.settings
 
     def answer(work: Callable[[Job], Any]) -> Response:
-        return Work(pool, lambda job: [dumps(work(job))])
+        return Work(pool, lambda job: Body([dumps(work(job))]))
 
     @app.get("/v1/tables")
     async def tables() -> Response:
@@ -135,8 +139,9 @@ def _add_tables(app: FastAPI, service: Service, pool: futures.Executor) -> None:
         """A consistent copy of the database, as a DuckDB file."""
         require_write(request.scope["visit"].read_only)
 
-        def body(job: Job) -> Iterator[bytes]:
-            return iter(functools.partial(job.hold(engine.backup(job.context)).read, FLUSH_BYTES), b"")
+        def body(job: Job) -> Body:
+            file = job.hold(engine.backup(job.context))
+            return Body(iter(functools.partial(file.read, FLUSH_BYTES), b""), os.fstat(file.fileno()).st_size)
 
         headers = {"content-disposition": 'attachment; filename="einquery-backup.duckdb"'}
         return Work(pool, body, "application/octet-stream", headers=headers)
@@ -196,6 +201,10 @@ async def _routing_error(request: Request, error: Any) -> Response:
     code = "method_not_allowed" if error.status_code == 405 else "not_found"
     message = f"there is no route {request.method} {request.scope['path'][:200]}; /docs lists them"
     return error_response(request.scope["visit"].fail(RequestError(code, message, error.status_code)), error.headers)
+
+
+async def _any_error(request: Request, error: Exception) -> Response:
+    raise error  # to the guard, in place of Starlette's own 500 page
 
 
 async def _parameter_error(request: Request, error: Any) -> Response:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable, Mapping
+
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -13,9 +16,12 @@ OPEN_PATHS = frozenset({"/healthz", "/readyz", "/", "/docs", "/openapi.json"})  
 OPEN_PREFIX = "/console/"
 RETRY_AFTER_S = 1
 
+Endpoint = Callable[[Request], Awaitable[Response]]
+
 
 class Guard:
-    def __init__(self, app: ASGIApp, service: Service) -> None:
+    def __init__(self, app: ASGIApp, direct: Mapping[str, Endpoint], service: Service) -> None:
+        self._direct = direct
         self._app = app
         self._service = service
 
@@ -38,14 +44,18 @@ class Guard:
             if scope["path"] not in OPEN_PATHS and not scope["path"].startswith(OPEN_PREFIX):
                 self._service.access.check_site(headers)
                 visit.read_only = self._service.access.is_read_only(headers.get("authorization"))
-            await self._app(scope, receive, send_tagged)
+            if scope["method"] == "POST" and (endpoint := self._direct.get(scope["path"])):
+                visit.operation = endpoint.__name__
+                await (await endpoint(Request(scope, receive)))(scope, receive, send_tagged)
+            else:
+                await self._app(scope, receive, send_tagged)
         except Exception as failure:
             error = visit.fail(failure)
             # Once a body has begun, leaving it unfinished drops the connection, which every client sees as a failure.
             if not status:
                 await error_response(error)(scope, receive, send_tagged)
         finally:
-            visit.operation = getattr(scope.get("route"), "name", "other")
+            visit.operation = getattr(scope.get("route"), "name", visit.operation)
             visit.finish(status)
 
 

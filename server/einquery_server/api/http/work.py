@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable
+import threading
+from collections.abc import AsyncIterator, Callable
 from concurrent import futures
 from typing import Any
 
@@ -12,15 +13,15 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from einquery_server.api.admission import Job, stalled
+from einquery_server.api.encodings import Body
 from einquery_server.api.service import too_large
 from einquery_server.api.uploads import cut_off
 from einquery_server.requests import Options
 from einquery_server.settings import Settings
 
-FLUSH_BYTES = 1 << 20  # a shorter body is sent whole, so a failure anywhere in it is still a proper error
+FLUSH_BYTES = 2 << 20  # a shorter body is sent whole, so a failure anywhere in it is still a proper error
 SMALL_BYTES = 1 << 16
-
-Body = Callable[[Job], Iterable[Any]]
+WATCH_AFTER_S = 0.05
 
 
 async def body_chunks(request: Request, settings: Settings, what: str, limit: str) -> AsyncIterator[bytes]:
@@ -44,13 +45,37 @@ async def body_chunks(request: Request, settings: Settings, what: str, limit: st
             return
 
 
+class Workers:
+    """Threads for the requests that the gate lets through."""
+
+    def __init__(self, most: int) -> None:
+        self._pool = futures.ThreadPoolExecutor(most, "einquery-http")
+        self._own = threading.local()
+
+    def submit(self, work: Callable[[], None]) -> None:
+        """A worker submits only as it ends a request. It then takes the next itself, sooner than another could wake."""
+        if getattr(self._own, "next", work) is None:
+            self._own.next = work
+        else:
+            self._pool.submit(self._run, work)
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False)
+
+    def _run(self, work: Callable[[], None] | None) -> None:
+        while work is not None:
+            self._own.next = None
+            work()
+            work = self._own.next
+
+
 class Work(Response):
     """A response whose body a worker makes, and sends no faster than the client reads it."""
 
     def __init__(
         self,
-        pool: futures.Executor,
-        body: Body,
+        pool: Workers,
+        body: Callable[[Job], Body],
         media_type: str = "application/json",
         options: Options | None = None,
         headers: dict[str, str] | None = None,
@@ -60,57 +85,82 @@ class Work(Response):
         content_type = f"{media_type}; charset=utf-8" if media_type.startswith("text/") else media_type
         named = {"content-type": content_type, **(headers or {})}
         self.raw_headers = [(name.encode(), value.encode()) for name, value in named.items()]
+        self._length: int | None = None
         self._begun = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         job = scope["visit"].job or scope["visit"].admit(self._options)
         loop = asyncio.get_running_loop()
-        watcher = loop.create_task(_cancel_on_leaving(receive, job))
+        watchers: list[asyncio.Task[None]] = []  # most requests end before they need one
+        timer = loop.call_later(WATCH_AFTER_S, lambda: watchers.append(loop.create_task(_watch_client(receive, job))))
+        ended: asyncio.Future[bytes] = loop.create_future()
+
+        def work() -> None:
+            try:
+                loop.call_soon_threadsafe(_settle, ended, ended.set_result, self._produce(job, loop, send))
+            except Exception as error:
+                loop.call_soon_threadsafe(_settle, ended, ended.set_exception, error)
+
+        job.on_turn(lambda: self._pool.submit(work))
         try:
-            rest = await loop.run_in_executor(self._pool, self._produce, job, loop, send)
+            rest = await ended
         except asyncio.CancelledError:
             job.cancel()
             raise
         finally:
-            watcher.cancel()
+            timer.cancel()
+            for watcher in watchers:
+                watcher.cancel()
         if not self._begun:
-            self.raw_headers.append((b"content-length", b"%d" % len(rest)))
+            self._length = len(rest)
         await self._send(send, [rest], more=False)
 
     def _produce(self, job: Job, loop: asyncio.AbstractEventLoop, send: Send) -> bytes:
         """Send all of the body but its end, and return that. The worker is free before the client has the answer."""
+        sending: futures.Future[None] | None = None
         try:
-            job.start()
+            job.check()
+            pieces, self._length = self._body(job)
             pending: list[Any] = []
             size = 0
-            for piece in self._body(job):
+            for piece in pieces:
                 pending.append(piece)
                 size += len(piece)
                 if size >= FLUSH_BYTES:
-                    self._flush(job, asyncio.run_coroutine_threadsafe(self._send(send, _merged(pending)), loop))
+                    _await(job, sending)  # the last flush, which went out while this one was made
+                    sending = asyncio.run_coroutine_threadsafe(self._send(send, _merged(pending)), loop)
                     pending, size = [], 0
+            _await(job, sending)
             return b"".join(pending)
         finally:
+            if sending is not None:
+                sending.cancel()
             job.close()
-
-    def _flush(self, job: Job, sending: futures.Future[None]) -> None:
-        try:
-            with job.waiting():
-                while not futures.wait([sending], 0.1).done:
-                    job.check()
-            sending.result()
-        finally:
-            sending.cancel()
 
     async def _send(self, send: Send, pieces: list[Any], more: bool = True) -> None:
         if not self._begun:
             self._begun = True
+            if self._length is not None:
+                self.raw_headers.append((b"content-length", b"%d" % self._length))
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         for piece in pieces:
             await send({"type": "http.response.body", "body": piece, "more_body": more})
 
 
-async def _cancel_on_leaving(receive: Receive, job: Job) -> None:
+def _await(job: Job, sending: futures.Future[None] | None) -> None:
+    if sending is not None:
+        with job.waiting():
+            while not futures.wait([sending], 0.1).done:
+                job.check()
+        sending.result()
+
+
+def _settle(future: asyncio.Future[bytes], setter: Callable[[Any], None], outcome: Any) -> None:
+    if not future.cancelled():
+        setter(outcome)
+
+
+async def _watch_client(receive: Receive, job: Job) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
     job.cancel()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -78,6 +79,12 @@ class Dense:
         return pa.array(keys) if plain else labels.take(keys)
 
 
+@functools.cache
+def numpy_type(kind: pa.DataType) -> np.dtype:
+    """The element type of a column of numbers. `to_pandas_dtype` would need pandas."""
+    return np.dtype(pa.nulls(0, kind).to_numpy(zero_copy_only=False).dtype)
+
+
 def _flatten(mask: np.ndarray | None) -> np.ndarray | None:
     return None if mask is None else mask.reshape(-1)
 
@@ -88,4 +95,4 @@ def _values(column: Cells, span: slice, arrow_type: pa.DataType) -> pa.Array:
     if pa.types.is_decimal(arrow_type):  # the cells are its unscaled integers
         whole = pa.array(values.astype(np.int64, copy=False), mask=nulls).cast(pa.decimal128(38, 0))
         return whole.view(arrow_type)
-    return pa.array(values.astype(arrow_type.to_pandas_dtype(), copy=False), mask=nulls)
+    return pa.array(values.astype(numpy_type(arrow_type), copy=False), mask=nulls)

@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
+from einquery.dense import numpy_type
 from einquery_kernels.layout import Strided, row_major
 
 BLOCK = 1 << 18  # cells worked on at a time, so that temporaries stay small
@@ -77,7 +78,7 @@ class Raw:
 def storage_type(arrow_type: pa.DataType) -> np.dtype | None:
     """The NumPy type that holds an Arrow type's values, if any does. Decimals are held unscaled, where they fit."""
     if pa.types.is_integer(arrow_type) or pa.types.is_floating(arrow_type) or pa.types.is_boolean(arrow_type):
-        return np.dtype(arrow_type.to_pandas_dtype())
+        return numpy_type(arrow_type)
     if pa.types.is_timestamp(arrow_type) or pa.types.is_decimal128(arrow_type):
         return np.dtype(np.int64)
     return np.dtype(np.int32) if pa.types.is_date32(arrow_type) else None

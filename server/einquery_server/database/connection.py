@@ -15,6 +15,7 @@ import duckdb
 
 from ..errors import RequestError, StartupError
 from .catalog import Builtins, read_builtins
+from .checkpoints import Checkpointer
 from .locks import WriteLocks
 from .meta import prepare_database
 from .names import literal
@@ -48,6 +49,7 @@ class Database:
         self.parser = Parser(max_sql_bytes, max_sql_depth)
         self.versions = Versions()
         self.locks = WriteLocks()
+        self.checkpointer = Checkpointer(self.file, self.locks, self.cursor)
         self.backups = WriteLocks()
         self.failure: str | None = None  # why the database was given up, if it has been
         self._root_lock = threading.Lock()

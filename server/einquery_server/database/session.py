@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, Self
@@ -14,6 +13,7 @@ import duckdb
 from ..context import Context
 from ..errors import RequestError
 from .catalog import Entry, Part, PartName, edited
+from .checkpoints import checkpoint
 from .connection import Database
 from .failures import read_only
 from .locks import Claim
@@ -21,8 +21,6 @@ from .meta import NO_META, TableMeta, write_meta
 from .names import TableName, fold, literal
 from .statements import Statement
 from .versions import Changes, State
-
-_CHECKPOINT_WAIT_S = 10
 
 OnCommit = Callable[[Changes, State], None]
 
@@ -67,25 +65,15 @@ class Session:
         self.context.check()
         if writable and self.context.read_only:
             raise read_only()
-        if writable:
-            self._claim = self.database.locks.acquire(claims, self.context)
         self.writable = writable
+        if writable:
+            self.database.checkpointer.run_if_overdue()
+            self._claim = self.database.locks.acquire(claims, self.context)
         self._pin()
 
     def checkpoint(self, statement: duckdb.Statement | str) -> None:
-        """Run a CHECKPOINT, outside any transaction. Snapshots from before a recent commit hold it up."""
         self.writable = True
-        deadline = time.monotonic() + _CHECKPOINT_WAIT_S
-        while True:
-            try:
-                self.cursor.execute(statement)
-                return
-            except duckdb.TransactionException:
-                self.context.check()
-                if time.monotonic() > deadline:
-                    message = "cannot checkpoint while a long query reads an older snapshot; try again when it ends"
-                    raise RequestError("busy", message, 409) from None
-                time.sleep(0.01)
+        checkpoint(self.cursor, statement, self.context)
 
     def commit(self) -> None:
         self.context.check()

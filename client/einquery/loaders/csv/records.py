@@ -13,6 +13,7 @@ from typing import IO
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from einquery.loaders.csv.options import shown, unclear
@@ -101,8 +102,15 @@ def decoded(file: IO[bytes], encoding: str) -> Iterator[Text]:
             stream.detach()
 
 
+def _is_simply_quoted(chunk: str, dialect: Dialect) -> bool:
+    """Quotes enclose whole fields, and no line end."""
+    quote, mark = (f"\\x{ord(char):02x}" for char in (dialect.quote, dialect.delimiter))
+    field = rf"(?:{quote}(?:[^{quote}\r\n]|{quote}{quote})*{quote}|[^{quote}{mark}\r\n]*)"
+    return bool(pc.match_substring_regex(pa.scalar(chunk), rf"^{field}(?:[{mark}\r\n]{field})*$").as_py())
+
+
 class Splitter:
-    """Arrow cuts plain blocks. Python's reader takes those with quotes or odd rows: it is slower, but strict."""
+    """Arrow cuts plain blocks. Python's reader takes those with odd quotes or rows: it is slower, but strict."""
 
     def __init__(self, dialect: Dialect, width: int, pad_rows: bool) -> None:
         self._dialect, self._width, self._pad_rows = dialect, width, pad_rows
@@ -118,15 +126,19 @@ class Splitter:
 
     def _plain(self, chunk: str, line: int) -> Block | None:
         dialect = self._dialect
-        marks = filter(None, (dialect.quote, dialect.escape, "#", "\ufeff"))
-        if dialect.delimiter == " " or self._width == 1 or any(mark in chunk for mark in marks):
+        marks = filter(None, (dialect.escape, "\n#", "\r#", "\ufeff"))
+        if dialect.delimiter == " " or self._width == 1 or chunk[0] == "#" or any(mark in chunk for mark in marks):
+            return None
+        if dialect.quote and dialect.quote in chunk and not _is_simply_quoted(chunk, dialect):
             return None
         data, names = chunk.encode(), [str(index) for index in range(self._width)]
         try:
             table = pyarrow.csv.read_csv(
                 pa.BufferReader(data),
                 pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
-                pyarrow.csv.ParseOptions(delimiter=dialect.delimiter, quote_char=False, ignore_empty_lines=False),
+                pyarrow.csv.ParseOptions(
+                    delimiter=dialect.delimiter, quote_char=dialect.quote or False, ignore_empty_lines=False
+                ),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
             )
         except pa.ArrowInvalid:

@@ -7,3 +7,7 @@ class Declined(Exception):
 
 class LeftToDuckDB(Declined):
     """Not array work, so there is nothing to tell the user."""
+
+
+class NoRoom(Declined):
+    """It would take too large an array."""

@@ -10,7 +10,7 @@ import numpy as np
 from einquery_kernels.backend import Precision, Reduction
 from einquery_server.execute.program import Load, Step
 from einquery_server.plan import terms
-from einquery_server.plan.declined import Declined, LeftToDuckDB
+from einquery_server.plan.declined import Declined, LeftToDuckDB, NoRoom
 from einquery_server.plan.frame import Column, Labelled, Numeric
 from einquery_server.plan.scratch import Scratch
 from einquery_server.plan.sql import expressions as e
@@ -48,7 +48,7 @@ class Planner:
 
     def require_room(self, cells: int, what: str, on_host: bool = False) -> None:
         if cells > (min(self.max_cells, self.max_host_cells) if on_host else self.max_cells):
-            raise Declined(
+            raise NoRoom(
                 f"{what} would take a dense array of {cells:,} cells, which is more than memory or time allows"
             )
 

@@ -2,21 +2,38 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from einquery_server.database import TableName
+from einquery_server.database.names import fold
 from einquery_server.plan.rules.aggregate_rows import AGGREGATES
 from einquery_server.plan.sql import relations as r
 from einquery_server.plan.sql.trees.bound_plan import largest_join
 from einquery_server.plan.sql.trees.parse_tree import Outline
 from einquery_server.route.resources import Request
 
+_WORD = re.compile(r"[^\W\d]\w*")
 _TINY = 256  # rows
 _QUICK_TO_LOAD = 300_000
 _USES_BEFORE_PRELOAD = 10  # a load costs about as much as this many of DuckDB's scans
 _WORTH_A_MAP = 20_000
 _EXPANSION = 8  # a join this many times larger than its tables costs DuckDB more than loading them
+
+
+def worth_parsing(request: Request, sql: str) -> bool:
+    """From the words of the text alone."""
+    session, text = request.session, fold(sql)
+    if "einsum" in text or request.options.route != "auto":
+        return "einsum" in text or request.options.route == "always"
+    words = set(_WORD.findall(text))
+    if words & request.resources.scratch.aggregate_functions:
+        return True
+    if any(name in text for name in (*session.part("views"), *session.user_macros)):
+        return True
+    named = (entry.name for word in words for entry in session.part("tables").get(word, ()))
+    return any(request.tensors(table).grids for table in named)
 
 
 def worth_binding(request: Request, outline: Outline) -> bool:

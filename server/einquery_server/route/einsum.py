@@ -13,7 +13,7 @@ from einquery import dense as wire
 from einquery_server.database import Session, TableName, find, quote
 from einquery_server.errors import RequestError
 from einquery_server.execute.run import Program
-from einquery_server.plan.declined import Declined
+from einquery_server.plan.declined import Declined, NoRoom
 from einquery_server.plan.einsum import operands
 from einquery_server.plan.einsum.equation import invalid, parse
 from einquery_server.plan.einsum.lower import column_names, lower_einsum
@@ -44,7 +44,7 @@ def run_einsum(request: Request, einsum: EinsumRequest) -> wire.Dense:
     specs = [TableOperand(table=spec) if isinstance(spec, str) else spec for spec in einsum.operands]
     if len(specs) > resources.settings.max_einsum_operands:
         limit = resources.settings.max_einsum_operands
-        raise RequestError("limit_exceeded", f"{len(specs)} operands are more than max_einsum_operands, {limit}", 413)
+        raise RequestError("too_large", f"{len(specs)} operands are more than max_einsum_operands, {limit}", 413)
     if einsum.beta and einsum.into is None:
         raise invalid("beta scales the table named by `into`, and there is none")
     names = [spec.table for spec in specs if isinstance(spec, TableOperand)] + [einsum.into or ""] * bool(einsum.beta)
@@ -120,7 +120,7 @@ def _plan(
             message = (
                 f"the inline arrays have more cells than max_inline_cells, {settings.max_inline_cells:,}; upload them"
             )
-            raise RequestError("limit_exceeded", message, 413)
+            raise RequestError("too_large", message, 413)
     equation = parse(einsum.equation, [len(operand.dimensions) for operand in loaded])
     addend = None
     if einsum.into is not None and einsum.beta:
@@ -197,6 +197,6 @@ def _types(session: Session, table: TableName) -> dict[str, SqlType]:
 
 
 def _refusal(reason: Exception) -> RequestError:
-    if "memory" in str(reason) or "too sparse" in str(reason):
-        return RequestError("limit_exceeded", f"{reason} (max_dense_bytes, host_memory)", 413)
+    if isinstance(reason, NoRoom):
+        return RequestError("too_large", f"{reason} (max_dense_bytes, host_memory)", 413)
     return invalid(str(reason))

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from einquery_server.plan.declined import Declined
+from einquery_server.plan.declined import Declined, NoRoom
 from einquery_server.plan.frame import Frame, Lowered
 from einquery_server.plan.lower import Lowering, has_work
 from einquery_server.plan.output import Output
@@ -139,7 +139,7 @@ class StatementPlanner:
                 request.session.context.check()
                 batches.append(batch)
                 if (size := size + batch.nbytes) > request.resources.max_bytes:
-                    raise Declined(f"{block.title} has more rows than memory allows")
+                    raise NoRoom(f"{block.title} has more rows than memory allows")
             table = pa.Table.from_batches(batches, reader.schema)
         for column in (column for column in table.columns if pa.types.is_interval(column.type)):
             one_array(column)  # raises if one has wrapped

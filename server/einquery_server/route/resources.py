@@ -20,7 +20,7 @@ from einquery_server.execute.explain import layout_text
 from einquery_server.execute.program import Load, Step
 from einquery_server.execute.run import Program
 from einquery_server.plan import cost
-from einquery_server.plan.declined import Declined
+from einquery_server.plan.declined import NoRoom
 from einquery_server.plan.planner import Planner
 from einquery_server.plan.scratch import Scratch
 from einquery_server.requests import Options
@@ -110,13 +110,13 @@ class Request:
     def load(self, tensors: Tensors, source: Source, columns: Mapping[str, Role], every_key: bool = False) -> Grid:
         started, cells = time.perf_counter(), self.resources.max_bytes // 8
         if source.rows > cells:
-            raise Declined(f"{source.name} has {source.rows:,} rows, which is more than memory allows for one tensor")
+            raise NoRoom(f"{source.name} has {source.rows:,} rows, which is more than memory allows for one tensor")
         if self.options.route == "auto" and not every_key:
             cells = min(cells, _SPARSEST * source.rows)
         try:
             grid = tensors.load(source, columns, cells, every_key)
         except TooLarge as error:
-            raise Declined(f"{error}: too sparse for kernels") from None
+            raise NoRoom(f"{error}: too sparse for kernels") from None
         axes = [f"{grid.axis_name(n)}={extent}" for n, extent in enumerate(grid.shape)]
         details = {"tensor": source.name, "axes": axes, "layouts": [layout_text(grid.modes)], "rows": grid.rows}
         self.stats.step("load", "duckdb", **details, cached=False, elapsed_ms=milliseconds_since(started))

@@ -45,9 +45,7 @@ class Router:
         try:
             dense = run_einsum(Request(self._resources, session, request.options, stats, explain), request)
         except OutOfMemory as error:
-            raise RequestError(
-                "limit_exceeded", f"this einsum needs more than host_memory allows: {error}", 413
-            ) from None
+            raise RequestError("too_large", f"this einsum needs more than host_memory allows: {error}", 413) from None
         self._count(True, stats.steps)
         return dense
 

@@ -7,7 +7,6 @@ import functools
 import logging
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +32,7 @@ logger = logging.getLogger(__name__)
 Params = list[Any] | dict[str, Any] | None
 PLANNER_FAULT = "einquery failed while routing it (see the server's log)"
 _STATEMENTS_KEPT = 1024
+_CHARACTERS_KEPT = 4 << 20
 
 
 @dataclass(eq=False)
@@ -51,12 +51,12 @@ class _Parsed:
 
 class Selects:
     def __init__(self) -> None:
-        self._parsed: OrderedDict[Hashable, _Parsed] = OrderedDict()
+        self._parsed: OrderedDict[tuple[str, int, str], _Parsed] = OrderedDict()
+        self._characters = 0
         self._lock = threading.Lock()
 
     def route(self, request: Request, sql: str, params: Params) -> Routed | None:
-        calls_einsum = "einsum" in sql.lower()
-        if request.options.route == "never" and not calls_einsum:
+        if not admit.worth_parsing(request, sql):
             return None
         parsed, mark = self._find(request, sql, params), len(request.stats.steps)
         try:
@@ -91,12 +91,13 @@ class Selects:
     def _find(self, request: Request, sql: str, params: Params) -> _Parsed:
         if (version := request.session.catalog_version) is None:
             return _Parsed()
-        key = sql, repr(params), version, request.session.timezone
+        key = f"{params!r}\n{sql}", version, request.session.timezone
         with self._lock:
+            self._characters += 0 if key in self._parsed else len(key[0])
             parsed = self._parsed.setdefault(key, _Parsed(version))
             self._parsed.move_to_end(key)
-            if len(self._parsed) > _STATEMENTS_KEPT:
-                self._parsed.popitem(last=False)
+            while len(self._parsed) > _STATEMENTS_KEPT or self._characters > _CHARACTERS_KEPT:
+                self._characters -= len(self._parsed.popitem(last=False)[0][0])
         return parsed
 
     def _route(self, request: Request, parsed: _Parsed, sql: str, params: Params) -> Routed | None:

@@ -1,0 +1,47 @@
+"""The models in examples/ give the answers of DuckDB and of NumPy."""
+
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+
+def example(name):
+    return SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples" / f"{name}.py")))
+
+
+def test_training_has_the_losses_of_backpropagation(device_db):
+    network = example("train_network")
+    tables = {name: table.columns[-1].to_numpy() for name, table in network.initial_tables().items()}
+    weights = [tables[f"w{n}"].reshape(network.WIDTHS[n - 1 : n + 1]) for n in (1, 2, 3)]
+    biases, targets, expected = [tables[f"b{n}"] for n in (1, 2, 3)], np.eye(10)[tables["label"]], []
+    for _ in range(4):
+        layers = [tables["image"].reshape(network.SAMPLES, -1)]
+        for n in range(3):
+            layers.append((np.tanh if n < 2 else np.exp)(layers[-1] @ weights[n] + biases[n]))
+        shares = layers.pop() / np.exp(layers[-1] @ weights[2] + biases[2]).sum(1, keepdims=True)
+        expected.append(-np.log((shares * targets).sum(1)).mean())
+        error = (shares - targets) / network.SAMPLES
+        for n in (2, 1, 0):
+            slope, biases[n] = layers[n].T @ error, biases[n] - network.RATE * error.sum(0)
+            error = error @ weights[n].T * (1 - layers[n] ** 2)
+            weights[n] = weights[n] - network.RATE * slope
+    np.testing.assert_allclose([loss for loss, _ in network.train(device_db, 4, "auto")], expected, rtol=1e-9)
+    assert expected[-1] < expected[0]
+
+
+def test_the_transformer_block_never_leaves_the_device(device_db, device):
+    """With random weights of the model's kinds, so that it needs no download."""
+    block, rng = example("transformer_block"), np.random.default_rng(0)
+    shapes = {"word": (50, 64), "place": (16, 64)}
+    for layer in ("norm0", *block.LAYERS):
+        outputs, inputs = {"up": (96, 64), "down": (64, 96)}.get(layer, (64, 64))
+        shapes |= {f"{layer}_w": (outputs,) if "norm" in layer else (outputs, inputs), f"{layer}_b": (outputs,)}
+    arrays = {name: rng.normal(0, 0.3, shape).astype(np.float32) for name, shape in shapes.items()}
+    arrays["token"] = np.array([3, 41, 7, 3, 0, 49, 12])
+    result = block.run(device_db, arrays)
+    np.testing.assert_allclose(result.to_numpy(), block.reference(arrays), atol=1e-5)
+    computing = [step for step in result.stats["steps"] if step["op"] not in ("load", "view", "emit")]
+    assert {step["device"] for step in computing} == {device}
+    assert [step["op"] for step in computing].count("attention") == 1

@@ -72,7 +72,7 @@ def from_dense(
     for name in dims:
         column = columns[name]
         labels[name] = column.values
-        if orders is not None:
+        if orders is not None and not _is_in_order(dense, column.values, orders.get(name)):
             reached = _reached(dense, column.axis)
             labels[name], positions = keys.encode(column.values.take(reached), orders.get(name))
             if len(labels[name]) < len(reached):
@@ -94,6 +94,16 @@ def from_dense(
         valid = arranged(np.asarray(masks[0] & masks[-1])) if masks else None
         arrays[name] = _filled(arranged(array), valid, fill)
     return Grid(labels, arrays)
+
+
+def _is_in_order(dense: Dense, labels: pa.Array, order: keys.Order) -> bool:
+    """A quick test for the usual axis: ascending integers that every row has."""
+    if order is not None or dense.present is not None or 0 in dense.shape:
+        return False
+    if not pa.types.is_integer(labels.type) or labels.null_count:
+        return False
+    numbers = labels.to_numpy()
+    return bool((numbers[1:] > numbers[:-1]).all())
 
 
 def _reached(dense: Dense, axis: int) -> np.ndarray:

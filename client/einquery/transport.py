@@ -110,10 +110,12 @@ class Transport:
             yield writer, reader
         except BaseException:
             call.cancel()  # closing the writer alone would look like a finished upload
-            with contextlib.suppress(Exception):
-                writer.close()
+            _close(writer)
             raise
-        writer.close()
+        try:
+            self._pool.submit(_close, writer)  # the answer is whole, so the caller need not wait for the trailers
+        except RuntimeError:  # the client was closed meanwhile
+            _close(writer)
 
     def action(self, name: str, body: dict[str, Any], timeout_s: float) -> Any:
         options = flight.FlightCallOptions(timeout=timeout_s, headers=self._headers)
@@ -171,6 +173,11 @@ class Transport:
         if isinstance(error, flight.FlightUnavailableError | flight.FlightTimedOutError):
             return Error(f"cannot reach a Flight server at {self.url}: {message}", "unreachable")
         return Error(message, "cancelled" if isinstance(error, flight.FlightCancelledError) else "protocol")
+
+
+def _close(writer: flight.FlightStreamWriter) -> None:
+    with contextlib.suppress(Exception):
+        writer.close()
 
 
 def read_batches(reader: flight.MetadataRecordBatchReader) -> Iterator[pa.RecordBatch]:

@@ -1,7 +1,8 @@
 """The dense form on the wire: a JSON manifest, then raw bytes in a stream of one-column batches.
 
-The bytes are the segments that the manifest implies, end to end: for each column its labels (Arrow IPC) or its cells
-and their validity (row-major), then the presence mask. A large payload is cut into shares, one for each stream.
+The bytes are the segments that the manifest implies, end to end: for each column its labels (raw integers, or Arrow
+IPC) or its cells and their validity (row-major), then the presence mask. A large payload is cut into shares, one for
+each stream.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from einquery.arrays import BFLOAT16, native
-from einquery.dense import Cells, Dense, Labels
+from einquery.dense import Cells, Dense, Labels, numpy_type
 
 VERSION = 1
 SCHEMA = pa.schema([pa.field("bytes", pa.uint8(), nullable=False)])
@@ -49,6 +50,9 @@ def pack(dense: Dense) -> tuple[Manifest, list[np.ndarray]]:
             segments += [_bytes(array) for array in (column.values, column.valid) if array is not None]
         elif column.positional:
             columns.append({"axis": column.axis, "bytes": None})
+        elif pa.types.is_integer(column.values.type) and not column.values.null_count:
+            segments.append(_bytes(column.values.to_numpy()))
+            columns.append({"axis": column.axis, "bytes": segments[-1].size, "raw": True})
         else:
             segments.append(np.frombuffer(serialize(column.values), np.uint8))
             columns.append({"axis": column.axis, "bytes": segments[-1].size})
@@ -98,7 +102,10 @@ class Parcel:
 
     def allocate(self) -> list[np.ndarray]:
         # Arrow's pool reuses freed pages. Fresh ones cost a fault each, which takes longer than the transfer.
-        return [np.frombuffer(pa.allocate_buffer(size), np.uint8) for size in self._sizes]
+        return [
+            np.empty(size, np.uint8) if size < BATCH_BYTES else np.frombuffer(pa.allocate_buffer(size), np.uint8)
+            for size in self._sizes
+        ]
 
     def unpack(self, segments: Sequence[np.ndarray]) -> Dense:
         """The table, over the filled segments themselves."""
@@ -117,7 +124,11 @@ class Parcel:
         extent = self.shape[column["axis"]]
         if column["bytes"] is None:
             return Labels(column["axis"], pa.array(np.arange(extent)).cast(field.type), positional=True)
-        labels = deserialize(next(rest))
+        if column.get("raw") and pa.types.is_integer(field.type):
+            raw = next(rest).view(numpy_type(field.type))
+            labels = pa.Array.from_buffers(field.type, raw.size, [None, pa.py_buffer(raw)])
+        else:
+            labels = deserialize(next(rest))
         if len(labels) != extent or labels.type != field.type:
             raise ValueError(f"{field.name} needs {extent} labels of {field.type}, not {len(labels)} of {labels.type}")
         return Labels(column["axis"], labels)

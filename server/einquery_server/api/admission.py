@@ -19,7 +19,7 @@ WATCH_INTERVAL_S = 0.05
 
 # A small request is mostly Python, and threads that compete for the interpreter lock get less done together than one
 # does alone. So only a few new requests run at once. One that lasts is in DuckDB or a kernel, and stops counting.
-NEW_AT_ONCE = 3
+NEW_AT_ONCE = 2
 NEW_FOR_S = 0.01
 
 

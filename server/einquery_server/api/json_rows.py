@@ -30,7 +30,7 @@ def row_chunks(batches: Iterable[pa.RecordBatch], types: list[str]) -> Iterator[
     for batch in batches:
         step = max(1, CELLS_AT_ONCE // max(1, batch.num_columns))
         for start in range(0, batch.num_rows if batch.num_columns else 0, step):
-            pairs = zip(batch.slice(start, step).columns, types, strict=True)
+            pairs = zip((batch if batch.num_rows <= step else batch.slice(start, step)).columns, types, strict=True)
             rows = orjson.dumps(list(zip(*(_column(column, kind) for column, kind in pairs), strict=True)))
             yield rows[1:-1] if first else b"," + rows[1:-1]
             first = False

@@ -93,7 +93,8 @@ class Visit:
         if logger.isEnabledFor(level):
             fields = {"request_id": self.id, "protocol": self.protocol, "operation": self.operation, "status": status}
             fields |= {"ms": round(seconds * 1e3, 2)} | ({} if self.error is None else {"error": self.error.code})
-            logger.log(level, "request", extra={"fields": fields})
+            # As `logger.log` would, but without its search of the stack for the caller.
+            logger.handle(logger.makeRecord(logger.name, level, "", 0, "request", (), None, extra={"fields": fields}))
 
 
 def invalid(problems: Any) -> RequestError:

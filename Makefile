@@ -10,7 +10,7 @@ endif
 
 # $(call extras,demo) installs the project with that extra, and with `gpu` where there is a card.
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo gpu)
-extras = $(addprefix $(VENV)/.has-,base $(1) $(GPU))
+extras = $(addprefix $(VENV)/.has-,$(or $(1),base) $(GPU))
 
 .PHONY: differential kills offline soak fuzz load help demo serve test lint bench dev
 .NOTPARALLEL:
@@ -27,7 +27,7 @@ serve: $(call extras) ## Start the server
 dev: $(call extras,dev) $(VENV)/.tried-compiler ## Only install the development tools
 
 test: dev ## Run the tests
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 soak: dev ## Run 32 mixed clients for five minutes on the CPU, and two on a GPU
 	$(BIN)/python -m pytest tests/api/test_soak.py --full -s $(ARGS)
@@ -45,10 +45,9 @@ load: ## Measure queries a second, cancellation, and /healthz under load
 	@$(MAKE) --no-print-directory bench ARGS="serving $(ARGS)"
 
 lint: dev ## Check style, types and import layers
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/lint-imports
+	@status=0; for check in "ruff check ." "ruff format --check ." mypy "lint-imports --no-logo"; do \
+		echo "$$check"; $(BIN)/$$check || status=1; \
+	done; exit $$status
 
 # With no .venv, an environment that already runs einquery is used as it is, so this needs no network.
 INSTALLED := $(if $(wildcard $(VENV)),,$(shell $(PYTHON) -c 'import einquery_server, duckdb' 2>/dev/null && echo yes))

@@ -8,6 +8,7 @@ from benchmarks.harness import Bench, Row
 from benchmarks.suites._gpu import Card
 
 ORIENTATIONS = ("ik,kj->ij", "ik,jk->ij", "ki,kj->ij", "ki,jk->ij")
+ROUNDS = {4096: 16, 8192: 6}  # at its power limit a card's clock swings by a fifth, over tenths of a second
 
 # work, equation, extents, floor, aim
 SHAPES = (
@@ -28,7 +29,7 @@ def run(bench: Bench) -> Iterator[Row]:
     for size in (4096,) if bench.quick else (4096, 8192):
         for equation in ORIENTATIONS:
             if bench.wants(work := f"float64 {size}^3 {equation}"):
-                ours, peer, kernel = card.compare(equation, dict.fromkeys("ijk", size), "float64")
+                ours, peer, kernel = card.compare(equation, dict.fromkeys("ijk", size), "float64", ROUNDS[size])
                 teraflops = 2 * size**3 / 1e12
                 yield Row(work, teraflops / ours, "TFLOP/s", "cuBLAS", teraflops / peer, 0.92, 1.05, kernel)
     for dtype in "float64", "float32":

@@ -1,6 +1,7 @@
 """Every plan of the general contraction kernels, on a GPU, against NumPy."""
 
 from collections import defaultdict
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,7 +16,7 @@ from support.gpu import contraction_of, open_cuda
 
 pytestmark = pytest.mark.gpu
 
-FAMILIES = ("tiled", "direct")
+FAMILIES = ("tiled", "direct", "dgemm")
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +59,7 @@ def test_every_variant_at_awkward_sizes(backend, monkeypatch, dtypes, slow_float
     backend.selector.forget()
     rng, ran = np.random.default_rng(0), defaultdict(set)
 
-    def wanted(plan):
+    def wanted(number, plan):
         cases = ran[plan.name.partition("+")[0]]
         if sample and (number in cases or len(cases) == 6):
             return False
@@ -71,7 +72,7 @@ def test_every_variant_at_awkward_sizes(backend, monkeypatch, dtypes, slow_float
         for lead in 0, 1:
             a, b = (plain(backend, array, lead=lead) for array in arrays)
             contraction = contraction_of(equation, a, b, dtypes[2], magnitudes=magnitudes)
-            for plan, result in results_by_plan(backend, contraction, wanted=wanted):
+            for plan, result in results_by_plan(backend, contraction, wanted=partial(wanted, number)):
                 np.testing.assert_array_equal(result, expected.astype(dtypes[2]), f"{plan.name} {equation} {lead}")
     assert len(ran) > 1
     backend.selector.forget()
@@ -113,6 +114,28 @@ def test_plans_that_copy_are_accurate_and_those_that_round_alike_agree(backend, 
         assert bits.setdefault(plan.rounding or plan.name, result.tobytes()) == result.tobytes(), plan.name
 
 
+@pytest.mark.parametrize(
+    ("equation", "extents"),
+    [
+        ("ki,jk->ji", {"i": 1302, "j": 2701, "k": 150}),
+        ("bki,bkj->bij", {"b": 150, "i": 130, "j": 70, "k": 37}),
+        ("ibk,bjk->jbi", {"b": 3, "i": 131, "j": 71, "k": 18}),
+        ("pkql,lrks->rpsq", {"p": 9, "q": 10, "r": 6, "s": 13, "k": 5, "l": 6}),
+    ],
+)
+def test_persistent_blocks_over_many_ragged_tiles(backend, equation, extents):
+    if backend.device.arch != "sm_90a":
+        pytest.skip("needs a Hopper card")
+    rng = np.random.default_rng(3)
+    a, b = (random_array(rng, [extents[index] for index in term]) for term in equation.partition("->")[0].split(","))
+    contraction = contraction_of(equation, plain(backend, a), plain(backend, b), np.float64)
+    results = list(results_by_plan(backend, contraction, wanted=lambda plan: plan.name.startswith("dgemm")))
+    expected = np.einsum(equation, a, b, optimize=True)
+    assert results
+    for plan, result in results:
+        assert np.abs(result - expected).max() < 1e-12, plan.name
+
+
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)
 def test_integers_over_their_whole_range(backend, dtype):
     rng = np.random.default_rng(2)
@@ -133,7 +156,7 @@ def test_infinity_stays_in_its_own_row_and_column(backend):
         np.testing.assert_array_equal(result, expected, plan.name)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["tiled", "direct"])
 def test_more_than_2_to_the_31_elements(backend, family):
     """An outer product makes the large array, which is then an input, with its sum running past 2**31 too."""
     rows, columns = 2**16 + 3, 2**15 + 8

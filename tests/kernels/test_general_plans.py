@@ -8,7 +8,7 @@ import pytest
 
 from einquery_kernels.cpu import CpuBackend
 from einquery_kernels.cuda import catalogue, geometry, tiling, transfer, tuning
-from einquery_kernels.cuda.families import direct, tiled
+from einquery_kernels.cuda.families import dgemm, direct, tiled
 from einquery_kernels.cuda.fold import Axis, extent, fold, offsets
 from einquery_kernels.cuda.operands import Operand
 from einquery_kernels.cuda.plans import Call, Plan, Problem
@@ -18,6 +18,7 @@ from support.backend_oracles import plain, scrambled
 from support.contraction_cases import CASES, TYPES
 from support.gpu import contraction_of
 
+FAMILIES = (tiled, direct, dgemm)
 CPU = CpuBackend()
 F64 = np.dtype(np.float64)
 
@@ -34,7 +35,7 @@ def problem_of(equation, extents, dtype="float64", out=None, magnitudes=None):
 
 
 def best(problem, device=None):
-    plans = [*tiled.plans(device or card(), problem), *direct.plans(device or card(), problem)]
+    plans = [plan for family in FAMILIES for plan in family.plans(device or card(), problem)]
     assert len({plan.name for plan in plans}) == len(plans)
     return min(plans, key=lambda plan: plan.seconds).name
 
@@ -117,7 +118,9 @@ def test_contiguous_indices_merge_into_one_axis():
 @pytest.mark.parametrize(
     ("equation", "extents", "wanted"),
     [
-        ("ik,kj->ij", {"i": 4096, "j": 4096, "k": 4096}, "tiled_dmma_f64_128x"),
+        ("ik,kj->ij", {"i": 4096, "j": 4096, "k": 4096}, "dgemm_mk"),
+        ("ik,kj->ij", {"i": 4095, "j": 4095, "k": 4095}, "unaligned"),
+        ("njmi,kmln->lkji", dict.fromkeys("ijklmn", 72), "128x128"),
         ("ik,kj->ij", {"i": 64, "j": 64, "k": 2**22}, "+split"),
         ("ik,k->i", {"i": 16384, "k": 16384}, "direct"),
         ("k,k->", {"k": 2**33}, "direct_f64_f64+split"),
@@ -136,8 +139,8 @@ def test_the_cases_that_run_on_a_gpu_reach_every_variant(arch):
         for equation, extents in CASES[:6]:
             problem = problem_of(equation, extents, a, out, (3, 3) if a == "int32" else None)
             problem, device = problem._replace(b_dtype=np.dtype(b)), card(arch, slow_float64)
-            offered |= {p.name.partition("+")[0] for family in (tiled, direct) for p in family.plans(device, problem)}
-    assert offered == {v.name for v in catalogue.variants(arch) if v.source in ("tiled", "direct")}
+            offered |= {p.name.partition("+")[0] for family in FAMILIES for p in family.plans(device, problem)}
+    assert offered == {v.name for v in catalogue.variants(arch) if v.source in ("tiled", "direct", "dgemm")}
 
 
 def test_arithmetic_suits_the_card_and_the_precision():

@@ -86,7 +86,8 @@ def _job(variant: Variant, arch: str, path: Path) -> str:
 
 
 def _run_compiler(jobs: list[str]) -> str:
-    # The child must compile the very files that were hashed, however this package came to be importable.
+    # The child must compile the very files that were hashed, however this package came to be importable. It sees
+    # no card, so that an object is the same wherever it is built.
     search_path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
     done = subprocess.run(
         [sys.executable, "-P", "-m", "einquery_kernels.cute.compiler"],
@@ -94,6 +95,6 @@ def _run_compiler(jobs: list[str]) -> str:
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(search_path)},
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(search_path), "CUDA_VISIBLE_DEVICES": ""},
     )
     return done.stdout + (f"the compiler ended with status {done.returncode}\n" if done.returncode else "")

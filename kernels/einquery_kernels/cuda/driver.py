@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import threading
 from typing import Any
 
 from einquery_kernels.backend import DeviceFailed, DeviceUnavailable, OutOfMemory
@@ -34,6 +36,16 @@ def load() -> Any:
 
 def device_count() -> int:
     return int(check(load().cuDeviceGetCount()))
+
+
+def start_early() -> None:
+    """Start the driver on another thread. It takes about a second, which a server can spend on its imports."""
+
+    def start() -> None:
+        with contextlib.suppress(DeviceUnavailable, DeviceFailed):  # opening a device raises it again
+            load()
+
+    threading.Thread(target=start, name="einquery-driver").start()
 
 
 def check(returned: tuple[Any, ...]) -> Any:

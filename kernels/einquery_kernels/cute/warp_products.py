@@ -20,7 +20,7 @@ class Strides(NamedTuple):
     along_k: Any  # whether k is the contiguous direction
 
 
-def _mma(instruction: str, kind: Any, a: list[Any], b: list[Any], c: list[Any]) -> Any:
+def mma(instruction: str, kind: Any, a: list[Any], b: list[Any], c: list[Any]) -> Any:
     def registers(prefix: str, start: int, count: int) -> str:
         return "{" + ", ".join(f"{{${prefix}{start + i}}}" for i in range(count)) + "}"
 
@@ -38,7 +38,7 @@ def _multiply_blocks(instruction: str, blocks: int, acc: cute.Tensor, rA: cute.T
             cells = [(i + block, j, c) for block in range(blocks) for c in range(2)]
             a = [rA[i + block, k] for k in range(depth) for block in range(blocks)]
             b = [rB[j, k] for k in range(depth)]
-            results = _mma(instruction, acc.element_type, a, b, [acc[cell] for cell in cells])
+            results = mma(instruction, acc.element_type, a, b, [acc[cell] for cell in cells])
             for cell, result in zip(cells, results, strict=True):
                 acc[cell] = result
 

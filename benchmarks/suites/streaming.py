@@ -82,7 +82,8 @@ class _Suite:
 
     def formulas(self) -> Iterator[Row]:
         functional = self.torch.nn.functional
-        for dtype in ("float64", "float32"):
+        # In SQL, these formulas over FLOAT give DOUBLE.
+        for dtype, result in (("float64", "float64"), ("float32", "float64"), ("float32", "float32")):
             for n in (4096,) if self.bench.quick else (384, 1024, 4096, 8192, 32768):
                 shape = (BYTES // SIZES[dtype] // n, n)
                 x, weight, bias = (self.card.random(part, dtype) for part in (shape, (n,), (n,)))
@@ -109,11 +110,11 @@ class _Suite:
                         ("SwiGLU", gated, [x, self.card.random(shape, dtype)], lambda x, y: functional.silu(x) * y)
                     )
                 for name, tree, inputs, reference in cases:
-                    if self.bench.wants(work := f"{name}, {dtype}, rows of {n}"):
+                    if self.bench.wants(work := f"{name}, {dtype} to {result}, rows of {n}"):
                         views = [self.card.view(tensor.expand(shape)) for tensor in inputs]
-                        call = partial(self.backend.map, formula_of(tree), views, np.dtype(dtype), 1)
+                        call = partial(self.backend.map, formula_of(tree), views, np.dtype(result), 1)
                         expected = reference(*(tensor.double() for tensor in inputs))
-                        yield self._row(work, call, inputs, expected, TOLERANCES[dtype], 0.7, 0.9)
+                        yield self._row(work, call, inputs, expected, TOLERANCES[result], 0.7, 0.9)
 
     def transposes(self) -> Iterator[Row]:
         for dtype in ("float64", "float32", "bfloat16"):

@@ -36,7 +36,7 @@ def split_mode(modes: Sequence[Mode]) -> list[Axis]:
     strided = [mode for mode in modes if isinstance(mode, Strided)]
     if len(strided) == len(modes):
         if all(len(mode.shape) == 1 for mode in strided):
-            return [Axis(strided[0].shape[0], tuple(mode.stride[0] for mode in strided))]
+            return [Axis(int(strided[0].shape[0]), tuple(int(mode.stride[0]) for mode in strided))]
         strided = [_simplify(mode) for mode in strided]
         cuts = sorted({math.prod(mode.shape[:depth]) for mode in strided for depth in range(len(mode.shape) + 1)})
         if all(high % low == 0 for low, high in itertools.pairwise(cuts)):
@@ -44,7 +44,7 @@ def split_mode(modes: Sequence[Mode]) -> list[Axis]:
                 Axis(high // low, tuple(_offset(mode, low) for mode in strided))
                 for low, high in itertools.pairwise(cuts)
             ][::-1]
-    return [Axis(modes[0].extent, tuple(_step(mode) for mode in modes))]
+    return [Axis(int(modes[0].extent), tuple(_step(mode) for mode in modes))]
 
 
 def coalesce(axes: Iterable[Axis]) -> list[Axis]:
@@ -98,7 +98,7 @@ def _continues(outer: Axis, inner: Axis) -> bool:
 
 def _simplify(mode: Strided) -> Strided:
     axes = coalesce(Axis(extent, (stride,)) for extent, stride in zip(mode.shape[::-1], mode.stride[::-1], strict=True))
-    return Strided(tuple(axis.extent for axis in axes[::-1]), tuple(int(axis.steps[0]) for axis in axes[::-1]))
+    return Strided(tuple(int(axis.extent) for axis in axes[::-1]), tuple(int(axis.steps[0]) for axis in axes[::-1]))
 
 
 def _offset(mode: Strided, position: int) -> int:

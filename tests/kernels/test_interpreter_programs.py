@@ -44,7 +44,7 @@ def emulate(program, views, size):
     assert lanes * block_rows % 32 == 0 and blocks * block_rows >= rows and shared <= CARD.shared_limit
     words, out, written = program.words, np.full(size, np.nan), np.zeros(size, int)
     position, step, slots, cells, truth = 0, 0, {}, None, None
-    column = np.arange(min(lanes * CELLS, columns))
+    column = np.arange(min(lanes * program.cells, columns))
     while position < program_bytes:
         opcode, a, b, target = words[position // 8 :][:1].view(np.uint16).tolist()
         immediate, (code, form) = words[position // 8 + 1], DECODED[opcode]
@@ -87,10 +87,11 @@ def emulate(program, views, size):
             result = np.where(inside, applied(form, slots[target], cells), slots[target])
         else:
             empty = reduced(FOLDS[form], np.zeros(0), 0)
-            own = reduced(FOLDS[form], np.where(live, cells * cells if form == Op.MUL else cells, empty), 1)
+            own = np.where(live, cells * cells if form == Op.MUL else cells, empty)
+            own = reduced(FOLDS[form], own.reshape(rows // program.cluster, -1), 1).repeat(program.cluster)
             result = applied(Op.ADD if form == Op.MUL else form, x, own[:, None])
         if result is not None:
-            assert target + (8 * CELLS if code in (Code.SPILL, Code.ACCUMULATE) else 8) <= slot_bytes
+            assert target + (8 * program.cells if code in (Code.SPILL, Code.ACCUMULATE) else 8) <= slot_bytes
             slots[target] = result
     assert (written == 1).all()
     return out
@@ -119,7 +120,7 @@ def test_random_maps():
     planned = 0
     for seed in range(200):
         formula, arrays, views, row_modes = random_case(seed, with_rows=True)
-        program = plan_map(CARD, formula, sources_of(views), F64, row_modes)
+        program = plan_map(CARD._replace(has_wide=seed % 8 == 0), formula, sources_of(views), F64, row_modes)
         if program is not NO_PROGRAM:
             planned += 1
             assert_close(

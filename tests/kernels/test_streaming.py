@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
+from einquery_kernels.cpu import CpuBackend
+from einquery_kernels.cuda.families import attention, copy, interpret, pairs, plain_reduce
 from einquery_kernels.formula import IDENTITY, Op, formula_of
 from einquery_kernels.layout import Strided, View, row_major
-from support.backend_oracles import FLOATS, evaluated, plain, random_array
+from support.backend_oracles import FLOATS, assert_close, evaluated, plain, random_array
 from support.gpu import open_cuda
 
 pytestmark = pytest.mark.gpu
@@ -33,6 +35,21 @@ def test_common_work_takes_the_fast_variants(backend):
     assert backend.reduce("sum", formula_of((Op.POW, difference, 2)), views, 2).kernel == "pairs_f64"
     assert backend.reduce("sum", formula_of((Op.POW, (Op.TO_FLOAT32, difference), 2)), views, 2).kernel == "pairs_f32"
     assert backend.map(formula_of((Op.DIV, "0", (Op.ROW_SUM, "1"))), views, F64, 1).kernel == "interpret_lean"
+
+
+@pytest.mark.parametrize(("rows", "length"), [(4099, 1031), (1025, 4096), (5303, 9000), (131, 140_001)])
+def test_many_long_rows_take_one_launch(backend, rows, length):
+    rng = np.random.default_rng(0)
+    array = rng.standard_normal((rows, length), np.float32)
+    weights = (Op.EXP, (Op.SUB, "0", (Op.ROW_MAX, "0")))
+    view = View(backend.upload(array.ravel()), row_major(array.shape))
+    result = backend.map(formula_of((Op.DIV, weights, (Op.ROW_SUM, weights))), [view], F64, 1)
+    wide = backend.device.arch == "sm_90a" and length <= 2**17
+    assert result.kernel == ("interpret_wide" if wide else "interpret_lean")
+    expected = np.exp(array, dtype=F64)
+    expected /= expected.sum(axis=1, keepdims=True)
+    expected /= backend.download(result.view)
+    assert 1 - 1e-12 < expected.min() <= expected.max() < 1 + 1e-12
 
 
 def test_division_is_correctly_rounded(backend):
@@ -82,3 +99,42 @@ def test_more_than_2_to_the_32_cells(backend):
     expected = np.flatnonzero(starts == 6) * length + 5
     np.testing.assert_array_equal(fetched(backend.top_k(View(last.buffer, flat.modes), 200, True)), expected[:200])
     assert fetched(backend.reduce("sum", IDENTITY, [last], 0)) == len(expected)
+
+
+def test_every_variant_at_awkward_small_sizes(backend):
+    """Small enough for compute-sanitizer's racecheck. The CPU backend, itself checked against NumPy, is the peer."""
+    rng, host, ran = np.random.default_rng(0), CpuBackend(), set()
+
+    def check(call, *arrays, order=None):
+        ours, theirs = (call(side, *(plain(side, array, order) for array in arrays)) for side in (backend, host))
+        assert_close(backend.download(ours.view), host.download(theirs.view), 1e-11, 1e-11, ours.kernel)
+        ran.add(ours.kernel)
+
+    for dtype in [*FLOATS, np.dtype(bool)]:
+        for order in ((0, 1), (1, 0)):
+            check(
+                lambda side, x: side.reduce("sum", IDENTITY, [x], 1), random_array(rng, (67, 131), dtype), order=order
+            )
+        check(lambda side, x: side.copy(x, x.dtype), random_array(rng, (16, 48), dtype), order=(1, 0))
+    weights = (Op.EXP, (Op.SUB, "0", (Op.ROW_MAX, "0")))
+    softmax, wave = formula_of((Op.DIV, weights, (Op.ROW_SUM, weights))), formula_of((Op.SIN, "0"))
+    for shape in ((7, 1), (5, 37), (3, 1031), (2, 8209)):
+        check(lambda side, x: side.map(softmax, [x], F64, 1), random_array(rng, shape))
+        for order in ((0, 1), (1, 0)):
+            check(lambda side, x: side.reduce("max", wave, [x], 1), random_array(rng, shape), order=order)
+    pair = np.broadcast_arrays(random_array(rng, (11, 1, 5), "f4"), random_array(rng, (67, 5), "f4"))
+    for difference in ((Op.SUB, "0", "1"), (Op.TO_FLOAT32, (Op.SUB, "0", "1"))):
+        check(lambda side, *views, d=difference: side.reduce("sum", formula_of((Op.ABS, d)), views, 2), *pair)
+    for length, k in ((4099, 3), (101, 37), (307, 301)):
+        check(lambda side, x, k=k: side.top_k(x, k, True), random_array(rng, (1, length), "f4"))
+    for width in (5, 37):
+        arrays = [random_array(rng, (1, 37, size)) for size in (3, 3, width)]
+        check(lambda side, *views: side.attention(*views, 0.5, np.arange(37) + 1), *arrays)
+    families = (attention, copy, interpret, pairs, plain_reduce)
+    names = {
+        variant.name
+        for family in families
+        for variant in family.VARIANTS
+        if backend.device.arch in (variant.architectures or [backend.device.arch])
+    }
+    assert names - ran == {"attention_pack"}

@@ -33,7 +33,7 @@ class CpuBackend:
         self._workers = Workers()
 
     def upload(self, array: np.ndarray) -> HostBuffer:
-        return self._memory.adopt(np.require(array, requirements="CA").reshape(-1))
+        return self._memory.adopt(np.require(array, requirements=["C", "A"]).reshape(-1))
 
     def download(self, view: View) -> np.ndarray:
         shape = view.shape

@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -21,6 +21,11 @@ BLOCK_CELLS = 1 << 16  # a few float64 temporaries fit in L2, and a NumPy call o
 _LINE_CELLS = 64
 _SHORT_CELLS = 16
 _ALL = slice(None)
+
+
+def part_of(array: np.ndarray, block: Block) -> np.ndarray:
+    """A view, even of an array with no axes."""
+    return array[block] if block else array
 
 
 class Reader:
@@ -45,8 +50,8 @@ class Reader:
     def read(self, block: Block) -> np.ndarray:
         index = [part if moves else _ALL for part, moves in zip(block, self.varying, strict=True)]
         if not self.tables:
-            return self.array[(*index, ...)]
-        offsets = np.int64(-self._low)
+            return part_of(self.array, tuple(index))
+        offsets: Any = -self._low
         for number, table in self.tables.items():
             offsets = np.add.outer(offsets, table[block[number]])
         rest = [part for number, part in enumerate(index) if number not in self.tables]

@@ -9,7 +9,7 @@ import numpy as np
 
 from einquery_kernels.axes import Axis, coalesce, common_axes, distance, is_tabled, split_mode, varies, with_output
 from einquery_kernels.backend import Contraction
-from einquery_kernels.cpu.blocks import Block, Reader, Tiling, readers
+from einquery_kernels.cpu.blocks import Block, Reader, Tiling, part_of, readers
 from einquery_kernels.layout import Strided
 
 _PACKED_CELLS = 1 << 22  # the most that a packed operand or a temporary result holds
@@ -60,7 +60,7 @@ def _scale(total: np.ndarray, contraction: Contraction) -> None:
         _shrink(shape, range(len(shape)), _PACKED_CELLS)
         tiling, target = Tiling(extents, shape), total.reshape(extents)
         for block in map(tiling.block, range(tiling.count)):
-            target[(*block, ...)] += factor(contraction.beta) * reader.read(block).astype(total.dtype, copy=False)
+            part_of(target, block)[...] += factor(contraction.beta) * reader.read(block).astype(total.dtype, copy=False)
 
 
 class _Product:
@@ -88,7 +88,7 @@ class _Product:
         if contraction.dtype != _INT64:
             narrow = all(np.can_cast(dtype, _FLOAT32) for dtype in types)
             allowed = contraction.dtype != _FLOAT64 or contraction.precision != "full"
-            self._dtype = _FLOAT32 if narrow and allowed else _FLOAT64
+            self._dtype: np.dtype = _FLOAT32 if narrow and allowed else _FLOAT64
             return
         a, b = map(int, contraction.magnitudes or [1 << 8 * dtype.itemsize for dtype in types])
         if terms == 1 or work <= _SMALL_INTEGER_WORK:
@@ -110,7 +110,7 @@ class _Product:
         a, b = readers([contraction.a, contraction.b], axes)
         results, terms = Tiling(extents[:k], shape[:k]), Tiling(extents[k:], shape[k:])
         for part in map(results.block, range(results.count)):
-            cells = target[(*part, ...)]
+            cells = part_of(target, part)
             rows, columns = math.prod(cells.shape[m:n]), math.prod(cells.shape[n:])
             direct = cells.dtype == self._dtype and n - m <= 1 and k - n <= 1 and self._limbs == (1, 1)
             matrix = cells.reshape((*cells.shape[:m], rows, columns)) if direct else None

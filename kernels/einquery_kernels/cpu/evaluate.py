@@ -26,6 +26,10 @@ def _is_number(value: np.ndarray) -> bool:
     return value.size == 1 and not math.isnan(value.item())
 
 
+def _select(condition: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.where(_truth(condition), a, b)
+
+
 def _equal(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return a == b if _is_number(a) or _is_number(b) else (a == b) | ((a != a) & (b != b))
 
@@ -68,7 +72,7 @@ _FUNCTIONS: dict[Op, Callable[..., np.ndarray]] = {
     Op.AND: lambda a, b: _truth(a) & _truth(b),
     Op.OR: lambda a, b: _truth(a) | _truth(b),
     Op.NOT: lambda a: ~_truth(a),
-    Op.SELECT: lambda condition, a, b: np.where(_truth(condition), a, b),
+    Op.SELECT: _select,
     Op.IS_FINITE: np.isfinite,
     Op.TO_FLOAT32: lambda a: _float(a.astype(np.float32)),
 }

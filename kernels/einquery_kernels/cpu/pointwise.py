@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from einquery_kernels.axes import common_axes, varies, with_output
-from einquery_kernels.cpu.blocks import Tiling, Workers, block_shape, readers, short_axis
+from einquery_kernels.cpu.blocks import Tiling, Workers, block_shape, part_of, readers, short_axis
 from einquery_kernels.cpu.evaluate import COMBINE, Evaluator, reduce_axes
 from einquery_kernels.formula import EMPTY_REDUCTIONS, Formula, Reduction
 from einquery_kernels.layout import View
@@ -25,7 +25,7 @@ def copy_into(out: np.ndarray, view: View, workers: Workers) -> None:
 
     def work(tasks: range) -> None:
         for block in map(tiling.block, tasks):
-            target[(*block, ...)] = reader.read(block)
+            target[block] = reader.read(block)
 
     workers.run(work, tiling.count, out.size)
 
@@ -42,7 +42,7 @@ def map_into(out: np.ndarray, formula: Formula, inputs: Sequence[View], row_mode
     def work(tasks: range) -> None:
         evaluate = Evaluator(formula, sources, len(row), short_axis(axes))
         for block in map(tiling.block, tasks):
-            evaluate(block, target[(*block, ...)])
+            evaluate(block, part_of(target, block))
 
     workers.run(work, tiling.count, out.size)
 
@@ -75,7 +75,7 @@ def reduce_into(
                 block = group + cells.block(position)
                 part = reduce_axes(reduction, evaluate(block), block, rank)
                 total = part if total is None else combine(total, part)
-            partials[(split, *group, ...)] = np.reshape(total, np.shape(total)[:rank])  # type: ignore[arg-type]
+            partials[split, ...][group] = np.reshape(total, np.shape(total)[:rank])  # type: ignore[arg-type]
 
     workers.run(work, groups.count * splits, math.prod(extents))
     with np.errstate(all="ignore"):

@@ -13,7 +13,6 @@ import numpy as np
 from einquery_kernels.cuda.opcodes import (
     BY_INPUT_OPS,
     BY_SCALAR_OPS,
-    CELLS,
     COMMUTING,
     IMMEDIATE,
     OPCODES,
@@ -79,10 +78,14 @@ class Assembler:
     each with `fold` and `finish_row`.
     """
 
-    def __init__(self, formula: Formula, scalar_inputs: Collection[int], dense_inputs: Mapping[int, np.dtype]) -> None:
+    def __init__(
+        self, formula: Formula, scalar_inputs: Collection[int], dense_inputs: Mapping[int, np.dtype], cells: int
+    ) -> None:
         self.lines: list[Line] = []
         self.slot_bytes = SCRATCH_BYTES
+        self.row_folds = 0
         self._formula = formula
+        self._cells = cells
         self._dense_inputs = dense_inputs
         self._is_scalar: list[bool] = []
         self._depth: list[int] = []
@@ -109,7 +112,7 @@ class Assembler:
         if self._free_vectors:
             return self._free_vectors.pop()
         start = -(-self.slot_bytes // 16) * 16
-        self.slot_bytes = start + 8 * CELLS
+        self.slot_bytes = start + 8 * self._cells
         return start
 
     def evaluate(self, root: int) -> None:
@@ -197,7 +200,8 @@ class Assembler:
         self._compute(operand)
         self._take(operand, keep=True)
         slot = self.new_scalar()
-        self.emit(Code.FOLD, op, IMMEDIATE, 1, slot, EMPTY_REDUCTIONS[reduction])
+        self.row_folds += 1
+        self.emit(Code.FOLD, op, IMMEDIATE, self.row_folds, slot, EMPTY_REDUCTIONS[reduction])
         return slot
 
     def _by_input(self, op: Op, first: int, second: int) -> bool:

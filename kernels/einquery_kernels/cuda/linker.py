@@ -39,6 +39,7 @@ _READING = (Code.LOAD, Code.LOAD_SCALAR, Code.BY_FLOAT64, Code.BY_FLOAT32, Code.
 class Card(NamedTuple):
     sm_count: int
     shared_limit: int
+    has_wide: bool = False
 
 
 class Source(NamedTuple):
@@ -54,6 +55,8 @@ class Program:
     shape: tuple[int, ...]  # of the launch: lanes, rows in a block, blocks, shared bytes
     counts: tuple[int, ...]  # program bytes, columns, rows at once, rows in all, steps, slot bytes
     lean: bool = False
+    cells: int = CELLS
+    cluster: int = 1  # blocks that share a row
     splits: int = 1  # a reduction leaves so many partial results, one after another
 
 
@@ -69,9 +72,10 @@ class Space:
         stepped: list[Axis],
         chunks_are_steps: bool = False,
         chunks_first: bool = True,
+        cells: int = CELLS,
     ) -> None:
         self.sources, self.columns, self.lanes, self.splits = sources, columns, lanes, 1
-        self._width = lanes * CELLS
+        self._cells, self._width = cells, lanes * cells
         steps = tuple(0 if isinstance(step, np.ndarray) else step * self._width for step in columns.steps)
         self._chunk_axis = len(fixed) if chunks_are_steps else 0 if chunks_first else 1
         self._axes = [*fixed, *stepped]
@@ -86,7 +90,7 @@ class Space:
     def assembler(self, formula: Formula) -> Assembler:
         scalar = {number for number, step in enumerate(self.columns.steps) if not varies(step)}
         dense = {number: source.dtype for number, source in enumerate(self.sources) if self._is_dense(number)}
-        return Assembler(formula, scalar, dense)
+        return Assembler(formula, scalar, dense, self._cells)
 
     def link(
         self, card: Card, assembler: Assembler, dtype: np.dtype, split_stride: int = 0, exact: bool = False
@@ -118,7 +122,7 @@ class Space:
         shape = self.lanes, block_rows, -(-rows // block_rows), shared_bytes(assembler, self.lanes * block_rows)
         counts = first_column, self.columns.extent, rows, cell_count(self._axes), self.steps, _slot_bytes(assembler)
         lean = max(accesses) < LEAN_POINTERS and all(OPCODES[line.code, line.form] < LEAN_OPCODES for line in lines)
-        return Program(array, shape, counts, lean, self.splits)
+        return Program(array, shape, counts, lean, self._cells, splits=self.splits)
 
     def _is_dense(self, view: int) -> bool:
         step = self.columns.steps[view]

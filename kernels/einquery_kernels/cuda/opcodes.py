@@ -121,6 +121,14 @@ LEAN_OPCODES = sum(not _is_costly(*instruction) for instruction in OPCODES)
 LEAN_THREADS = 768
 LEAN_POINTERS = 8
 
+# The wide interpreter is the lean one with more cells to a thread, and rows that may be spread over a cluster of
+# blocks. A FOLD's `b` then counts the folds over a row from 1.
+WIDE_CELLS = 32
+CLUSTER_BLOCKS = 8
+CLUSTER_FOLDS = 4
+CLUSTER_WARPS = CLUSTER_BLOCKS * MAX_THREADS // 32
+CLUSTER_BYTES = 16 * CLUSTER_FOLDS * (1 + CLUSTER_WARPS)  # of shared memory, after the slots
+
 # The flags of an index term, above its shift.
 TERM_IS_TABLE = 1 << 8
 TERM_HAS_NEXT = 1 << 9

@@ -6,6 +6,7 @@ Lists of axes here are fastest first. An axis has a step for each input, and the
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,13 +17,20 @@ from einquery_kernels.cuda.assembler import (
 from einquery_kernels.cuda.linker import THREADS, Card, Program, Source, Space, shared_bytes
 from einquery_kernels.cuda.opcodes import (
     CELLS,
+    CLUSTER_BLOCKS,
+    CLUSTER_BYTES,
+    CLUSTER_FOLDS,
     IMMEDIATE,
     LEAN_THREADS,
     MAX_THREADS,
+    WIDE_CELLS,
     Code,
 )
 from einquery_kernels.formula import EMPTY_REDUCTIONS, IDENTITY, ROW_REDUCTIONS, Formula, Op, Reduction, simplified
 
+_WIDE_ROW, _WIDE_CELLS_IN_ALL = 1024, 1 << 22  # from both of these on, the wide interpreter is faster
+_CLUSTER_LANES = 256
+_CLUSTER_STEPS = 8
 _ENOUGH_COLUMNS = 128
 _FEW_COLUMNS = 8
 _LONGEST_TABLE = 1 << 14
@@ -54,15 +62,12 @@ def plan_map(card: Card, formula: Formula, sources: tuple[Source, ...], dtype: n
         and cell_count(row) > CELLS
     ):
         return NO_PROGRAM  # a row's cells are far apart
-    if cell_count(row) <= MAX_THREADS * CELLS:
-        needed = -(-cell_count(row) // CELLS)
-        lanes = -(-needed // 32) * 32 if needed > 32 else 1 << (needed - 1).bit_length()
-        space = Space(sources, _merged(row, len(sources)), lanes, outer, [])
-        assembler = space.assembler(formula)
-        assembler.evaluate(len(formula) - 1)
-        assembler.emit(Code.OUTPUT)
-        if shared_bytes(assembler, max(32, lanes)) <= card.shared_limit:
-            return space.link(card, assembler, dtype)
+    large = cell_count(row) >= _WIDE_ROW and cell_count(axes) >= _WIDE_CELLS_IN_ALL
+    wide = card.has_wide and (large or cell_count(row) > MAX_THREADS * CELLS)
+    for cells in (WIDE_CELLS, CELLS) if wide else (CELLS,):
+        program = _plan_held_rows(card, formula, sources, dtype, outer, row, cells)
+        if program is not NO_PROGRAM:
+            return program
     if cell_count(outer) < card.sm_count // 2:
         return NO_PROGRAM
     # One block walks each row several times, in the hope that the cache still holds it.
@@ -131,6 +136,39 @@ def reduction_axes(sources: Sequence[Source], kept: int) -> tuple[list[Axis], li
         coalesce(sorted(axes, key=lambda axis: -distance(axis.steps[dominant])))[::-1] for axes in (outer, inner)
     )
     return outer, inner, repeats
+
+
+def _plan_held_rows(
+    card: Card,
+    formula: Formula,
+    sources: tuple[Source, ...],
+    dtype: np.dtype,
+    outer: list[Axis],
+    row: list[Axis],
+    cells: int,
+) -> Program:
+    """Each row stays in the registers of one block or one cluster, with so many cells to a thread."""
+    threads, wide = -(-cell_count(row) // cells), cells == WIDE_CELLS
+    blocks = min(CLUSTER_BLOCKS, -(-threads // _CLUSTER_LANES)) if wide else 1
+    lanes = -(-threads // (32 * blocks)) * 32 if threads > 32 else 1 << (threads - 1).bit_length()
+    if lanes > MAX_THREADS:
+        return NO_PROGRAM
+    space = Space(sources, _merged(row, len(sources)), lanes, [], outer, cells=cells)
+    cluster = space.rows
+    # A cluster is slow to start, so it takes several rows if there are plenty.
+    steps = max(1, min(_CLUSTER_STEPS, cluster * cell_count(outer) // (16 * card.sm_count))) if cluster > 1 else 1
+    space.splits = -(-cell_count(outer) // steps)
+    assembler = space.assembler(formula)
+    assembler.evaluate(len(formula) - 1)
+    assembler.emit(Code.OUTPUT)
+    assembler.repeat_from(0, space.steps)
+    extra = CLUSTER_BYTES if cluster > 1 else 0
+    if shared_bytes(assembler, max(32, lanes)) + extra > card.shared_limit:
+        return NO_PROGRAM
+    program = space.link(card, assembler, dtype)
+    if (wide and not program.lean) or (cluster > 1 and assembler.row_folds > CLUSTER_FOLDS):
+        return NO_PROGRAM
+    return replace(program, shape=(*program.shape[:-1], program.shape[-1] + extra), cluster=cluster)
 
 
 def _plan_pointwise(

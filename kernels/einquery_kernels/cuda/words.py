@@ -55,7 +55,7 @@ class Words:
         return np.concatenate(self._runs)
 
 
-class Planned(Protocol):
+class Planned(Hashable, Protocol):
     """Hashed by identity."""
 
     @property

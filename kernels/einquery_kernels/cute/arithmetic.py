@@ -12,7 +12,7 @@ from collections.abc import Callable
 from fractions import Fraction
 
 import numpy as np
-from cutlass import Boolean, Float32, Float64, Int32, Int64, cute
+from cutlass import Boolean, Float32, Float64, Int32, Int64, Uint32, cute
 from cutlass._mlir.dialects import arith
 
 from einquery_kernels.cute.trace import (
@@ -34,7 +34,8 @@ from einquery_kernels.formula import Op
 _ROUNDER = 1.5 * 2.0**52  # adding it leaves the nearest integer in the low word
 _LN2 = math.log(2)
 _LN2_REST = 2.3190468138462996e-17
-_SAFE_RANGE = 2.0**500
+_SAFE_EXPONENT = 500
+_SAFE_RANGE = 2.0**_SAFE_EXPONENT
 
 
 def fma(a: Value, b: Value, c: Value) -> Value:
@@ -104,6 +105,12 @@ def tanh(x: Value) -> Value:
     return cute.math.copysign(quotient(m, m + 2.0, reciprocal(m + 2.0)), x)
 
 
+def are_moderate(values: Values) -> Value:
+    """Whether every magnitude is within the safe range. It looks at exponents alone, and spares the float64 unit."""
+    above = [((halves(value)[1] << 1) - ((1023 - _SAFE_EXPONENT) << 21)).to(Uint32) for value in values]
+    return tree(greatest, above) < Uint32(2 * _SAFE_EXPONENT << 21)
+
+
 def can_divide_quickly(dividends: Values, divisors: Values) -> Value:
     """Whether no step of `reciprocal` or `quotient` can overflow or underflow."""
 
@@ -123,10 +130,11 @@ def reciprocal(b: Value) -> Value:
     return fma(guess, fma(-b, guess, 1), guess)
 
 
-def quotient(a: Value, b: Value, inverse: Value) -> Value:
+def quotient(a: Value, b: Value, inverse: Value, zeros: bool = True) -> Value:
     """Correctly rounded, by Markstein's correction. Unlike `/`, it has no branch, and cells can share `inverse`."""
     guess = a * inverse
-    return cute.math.copysign(fma(fma(-b, guess, a), inverse, guess), guess)
+    corrected = fma(fma(-b, guess, a), inverse, guess)
+    return cute.math.copysign(corrected, guess) if zeros else corrected  # the correction can lose a zero's sign
 
 
 def in_turns(function: Callable[[Value, Values], Values], cells: Values) -> list[Value]:

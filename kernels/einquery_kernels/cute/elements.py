@@ -13,7 +13,7 @@ from einquery_kernels.cute.trace import Value, Values, bitcast, branch, instruct
 
 
 def _low_word(value: Value) -> Value:
-    return joined(bitcast(value, Int32), 0, Int64)
+    return Int64(bitcast(value, Int32))
 
 
 def _signed(bits: Value, width: int) -> Value:

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from cutlass import Float64, Int32, Int64, cute
 
 from einquery_kernels.cuda import opcodes
-from einquery_kernels.cuda.opcodes import CELLS, CONVERSION_SHIFT, EXCHANGE_BYTES, IMMEDIATE, REVERSED, Code, Read
-from einquery_kernels.cute import arithmetic
+from einquery_kernels.cuda.opcodes import CONVERSION_SHIFT, EXCHANGE_BYTES, IMMEDIATE, REVERSED, Code, Read
+from einquery_kernels.cute import arithmetic, cluster
 from einquery_kernels.cute.arithmetic import BINARY, IDENTITIES, LONG, UNARY, across_lanes, across_warp, in_turns, tree
 from einquery_kernels.cute.cells import Access, Launch, Place, own_columns, seek
 from einquery_kernels.cute.elements import by_size, load_elements, narrowed, widened
@@ -52,13 +52,14 @@ class State(NamedTuple):
 
     @classmethod
     def of(cls, values: Values) -> State:
-        return cls(values[0], values[1], values[2], Place(*values[3:-CELLS]), values[-CELLS:])
+        return cls(values[0], values[1], values[2], Place(*values[3:6]), values[6:])
 
 
 class _Instruction:
     """Traces one case of the dispatch. Each code has a method, which takes the form and gives changes to the state."""
 
     def __init__(self, launch: Launch, state: State, words: Values) -> None:
+        self.wide = launch.cells == opcodes.WIDE_CELLS
         self.launch, self.state, self.cells = launch, state, state.cells
         head, tail, low, high = words
         self.a, self.b, self.target = (head >> 16) & 0xFFFF, tail & 0xFFFF, (tail >> 16) & 0xFFFF
@@ -93,11 +94,10 @@ class _Instruction:
         self._output().write(self.b, bits)
         return {"cells": [bitcast(cell, Float64) for cell in bits]}  # keeping the old ones too would spill
 
-    def output_dense(self, form: int) -> Changes:
+    def output_dense(self, form: int) -> None:
         write, size = opcodes.DENSE_WRITES[form]
         bits = narrowed(write, [bitcast(cell, Int64) for cell in self.cells])
         self._output().write_dense(size, bits)
-        return {"cells": [bitcast(cell, Float64) for cell in bits]}
 
     def output_scalar(self, _: int) -> None:
         first = (self.lane == 0) & (self.state.place.writable > 0)
@@ -105,18 +105,22 @@ class _Instruction:
 
     def fetch(self, _: int) -> Changes:
         return {
-            "cells": [a for n in range(0, CELLS, 2) for a in load("shared", self.slots + self.a + 8 * n, Float64, 2)]
+            "cells": [
+                a
+                for n in range(0, self.launch.cells, 2)
+                for a in load("shared", self.slots + self.a + 8 * n, Float64, 2)
+            ]
         }
 
     def spread(self, _: int) -> Changes:
-        return {"cells": [self._scalar(self.a)] * CELLS}
+        return {"cells": [self._scalar(self.a)] * self.launch.cells}
 
     def spill(self, _: int) -> None:
-        for n in range(0, CELLS, 2):
+        for n in range(0, self.launch.cells, 2):
             store("shared", self.slots + self.target + 8 * n, self.cells[n : n + 2])
 
     def accumulate(self, op: Op) -> None:
-        for n in range(0, CELLS, 2):
+        for n in range(0, self.launch.cells, 2):
             address = self.slots + self.target + 8 * n
             totals = list(map(BINARY[op], load("shared", address, Float64, 2), self.cells[n : n + 2]))
             store("shared", address, totals, only_if=self.state.place.writable > 0)
@@ -136,7 +140,7 @@ class _Instruction:
             return [(b, a) if form >= REVERSED else (a, b) for a, b in both]
 
         def every() -> Iterator[Values]:
-            return (both for n in range(0, CELLS, 2) for both in operands(n, cells[n : n + 2]))
+            return (both for n in range(0, self.launch.cells, 2) for both in operands(n, cells[n : n + 2]))
 
         def plainly() -> list[Value]:
             return self._by_pairs(op, lambda n, pair: [BINARY[op](*both) for both in operands(n, pair)])
@@ -145,7 +149,7 @@ class _Instruction:
             return [arithmetic.quotient(a, b, arithmetic.reciprocal(b)) for a, b in every()]
 
         if op == Op.SELECT:
-            return {"cells": [select((self.state.truth & (1 << n)) != 0, a, b) for n, (a, b) in enumerate(every())]}
+            return {"cells": [select((self.state.truth & _bit(n)) != 0, a, b) for n, (a, b) in enumerate(every())]}
         if op == Op.DIV:
             quick = tree(operator.and_, [arithmetic.can_divide_quickly([a], [b]) for a, b in every()])
             return {"cells": branch(quick, quickly, plainly, cells)}
@@ -157,12 +161,15 @@ class _Instruction:
         def plainly() -> list[Value]:
             return self._by_pairs(op, lambda _, pair: [BINARY[op](a, b) for a in pair])
 
-        def quickly() -> list[Value]:
+        def quickly(zeros: bool) -> list[Value]:
             inverse = arithmetic.reciprocal(b)
-            return [arithmetic.quotient(a, b, inverse) for a in cells]
+            return [arithmetic.quotient(a, b, inverse, zeros) for a in cells]
+
+        def with_zeros() -> list[Value]:
+            return branch(arithmetic.can_divide_quickly(cells, [b]), partial(quickly, True), plainly, cells)
 
         if op == Op.DIV:
-            return {"cells": branch(arithmetic.can_divide_quickly(cells, [b]), quickly, plainly, cells)}
+            return {"cells": branch(arithmetic.are_moderate([*cells, b]), partial(quickly, False), with_zeros, cells)}
         return {"cells": plainly()}
 
     def by_float64(self, op: Op, read: Read = Read.BITS, size: int = 8) -> Changes:
@@ -196,10 +203,15 @@ class _Instruction:
         cells, limit, op = self.cells, self.state.place.writable, Op.ADD if form == Op.MUL else form
 
         def ragged() -> list[Value]:
-            inside = [select(column < limit, a, IDENTITIES[op]) for column, a in zip(own_columns(), cells, strict=True)]
+            inside = [
+                select(column < limit, a, IDENTITIES[op])
+                for column, a in zip(own_columns(len(cells)), cells, strict=True)
+            ]
             return [arithmetic.fold(form, inside)]
 
-        (own,) = branch(limit == self.lanes * CELLS, lambda: [arithmetic.fold(form, cells)], ragged, cells[:1])
+        (own,) = branch(
+            limit == self.lanes * self.launch.cells, lambda: [arithmetic.fold(form, cells)], ragged, cells[:1]
+        )
         own = BINARY[op](self._scalar(self.a), own)
         store(
             "shared",
@@ -208,6 +220,14 @@ class _Instruction:
         )
 
     def _over_row(self, op: Op, own: Value) -> list[Value]:
+        def across_blocks() -> list[Value]:
+            return [cluster.across_cluster(op, own, _cluster_area(self.launch), self.b - 1, self.state.step)]
+
+        if self.wide:
+            return branch(cluster.blocks_in_cluster() > 1, across_blocks, lambda: self._over_block(op, own), [own])
+        return self._over_block(op, own)
+
+    def _over_block(self, op: Op, own: Value) -> list[Value]:
         def whole_warps() -> list[Value]:
             value = across_warp(op, own)
             return branch(self.lanes > 32, partial(across_warps, value), lambda: [value], [value])
@@ -225,7 +245,7 @@ class _Instruction:
     def _by_pairs(self, op: Op, function: Callable[[Value, Values], Values]) -> list[Value]:
         if op in LONG:
             return in_turns(function, self.cells)
-        return [cell for n in range(0, CELLS, 2) for cell in function(n, self.cells[n : n + 2])]
+        return [cell for n in range(0, self.launch.cells, 2) for cell in function(n, self.cells[n : n + 2])]
 
     def _input(self) -> Access:
         pointers = self.launch.pointers
@@ -237,22 +257,30 @@ class _Instruction:
             return [pointer]
 
         (pointer,) = branch(self.a < 3, lambda: among(range(3)), lambda: among(range(3, len(pointers))), pointers[:1])
-        return Access(self.launch.words, self.state.place, pointer, self.position)
+        return Access(self.launch, self.state.place, pointer, self.position)
 
     def _output(self) -> Access:
-        return Access(self.launch.words, self.state.place, self.launch.out, self.position)
+        return Access(self.launch, self.state.place, self.launch.out, self.position)
 
     def _scalar(self, slot: Value) -> Value:
         (stored,) = load("shared", self.slots + select(slot == IMMEDIATE, 0, slot), Float64)
         return select(slot == IMMEDIATE, self.constant, stored)
 
 
+def _cluster_area(launch: Launch) -> Value:
+    return shared_base() + EXCHANGE_BYTES + cute.arch.block_dim()[0] * launch.slot_bytes
+
+
 def _floats(read: Value, bits: Values) -> list[Value]:
     return [bitcast(cell, Float64) for cell in widened(read, bits)]
 
 
+def _bit(number: int) -> Value:
+    return Int32(1 << number if number < 31 else -(1 << 31))
+
+
 def _packed(truths: Values) -> Value:
-    return tree(operator.or_, [select(truth, Int32(1 << n), 0) for n, truth in enumerate(truths)])
+    return tree(operator.or_, [select(truth, _bit(n), 0) for n, truth in enumerate(truths)])
 
 
 def _interpret(launch: Launch, lean: bool) -> None:
@@ -266,23 +294,30 @@ def _interpret(launch: Launch, lean: bool) -> None:
         updated = switch(words[0] & 0xFFFF, cases, values)
         return State.of(updated).following < launch.program_bytes, updated
 
+    if launch.cells == opcodes.WIDE_CELLS:
+        when(cluster.blocks_in_cluster() > 1, lambda: cluster.prepare(_cluster_area(launch)))
     zero = Int32(0)
-    repeat(cycle, State(zero, zero, zero, seek(launch, zero), [Float64(0)] * CELLS).flat())
+    repeat(cycle, State(zero, zero, zero, seek(launch, zero), [Float64(0)] * launch.cells).flat())
 
 
-def make(lean: bool) -> Any:
+def make(lean: bool, wide: bool = False) -> Any:
+    cells = opcodes.WIDE_CELLS if wide else opcodes.CELLS
+
     @cute.kernel
     def kernel(arguments: tuple) -> None:
-        _interpret(Launch(*arguments[:8], arguments[8:]), lean)  # type: ignore[call-arg]
+        _interpret(Launch(cells, *arguments[:8], arguments[8:]), lean)  # type: ignore[call-arg]
 
-    most_threads = opcodes.LEAN_THREADS if lean else opcodes.MAX_THREADS  # which sets the limit on registers
+    most_threads = (
+        opcodes.LEAN_THREADS if lean and not wide else opcodes.MAX_THREADS
+    )  # which sets the limit on registers
 
     @cute.jit
-    def entry(lanes: Int32, block_rows: Int32, blocks: Int32, shared: Int32, *arguments: Any) -> None:
+    def entry(team: Int32, lanes: Int32, block_rows: Int32, blocks: Int32, shared: Int32, *arguments: Any) -> None:
         use_jump_tables()
         kernel(arguments[:-1]).launch(
             grid=(blocks, 1, 1),
             block=(lanes, block_rows, 1),
+            cluster=(team, 1, 1) if wide else None,
             max_number_threads=(most_threads, 1, 1),
             min_blocks_per_mp=1,
             smem=shared,

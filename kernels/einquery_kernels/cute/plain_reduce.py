@@ -39,7 +39,7 @@ from einquery_kernels.cute.trace import (
 from einquery_kernels.formula import Op
 
 _SIZES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "bool": 1}
-_STREAMING = "global.nc.L1::no_allocate.L2::256B"
+_STREAMING = "global.nc.L1::no_allocate.L2::128B"
 
 
 class Launch(NamedTuple):

@@ -38,7 +38,7 @@ def _keep_apart() -> None:
     ptx("", [], pure=False)
 
 
-def branch(condition: Value, then: Callable[[], Values], otherwise: Callable[[], Values], like: Values) -> list[Value]:
+def branch(condition: Value, then: Callable[[], Any], otherwise: Callable[[], Any], like: Values) -> list[Value]:
     """The values of whichever body runs. They have the types of `like`."""
     op = scf.IfOp(Boolean(condition).ir_value(), _types(like), has_else=True)
     for block, body in ((op.then_block, then), (op.else_block, otherwise)):

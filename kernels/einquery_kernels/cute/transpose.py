@@ -18,9 +18,9 @@ def _gathered(words: Values, part: int) -> Value:
         return instruction("prmt.b32", Int32, a, b, Int32(selector))
 
     if len(words) == 4:
-        low, high = (permuted(*words[n : n + 2], 0x7362 if part & 2 else 0x5140) for n in (0, 2))
+        low, high = (permuted(words[n], words[n + 1], 0x7362 if part & 2 else 0x5140) for n in (0, 2))
         return _gathered([low, high], part & 1)
-    return words[0] if len(words) == 1 else permuted(*words, 0x7632 if part else 0x5410)
+    return words[0] if len(words) == 1 else permuted(words[0], words[1], 0x7632 if part else 0x5410)
 
 
 def make(size: int) -> Any:

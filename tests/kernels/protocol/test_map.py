@@ -21,6 +21,7 @@ ROW_FORMULAS = {
     "softmax": (Op.DIV, SHIFTED, (Op.ROW_SUM, SHIFTED)),
     "rms_norm": (Op.MUL, (Op.DIV, "0", (Op.SQRT, (Op.ADD, (Op.ROW_SUM, (Op.MUL, "0", "0")), 1e-6))), "1"),
     "layer_norm": (Op.ADD, (Op.DIV, CENTRED, (Op.SQRT, (Op.ADD, (Op.ROW_SUM, (Op.POW, CENTRED, 2)), 1e-5))), "1"),
+    "masked": (Op.SELECT, (Op.LT, 0, "1"), (Op.DIV, "1", "0"), (Op.ROW_MAX, (Op.TANH, "0"))),
     "range": (Op.SUB, (Op.ROW_MAX, "1"), (Op.ROW_MIN, (Op.ROW_MIN, "0"))),
 }
 
@@ -100,7 +101,9 @@ def test_large_broadcasts(backend, shape, dtype):
 @pytest.mark.parametrize(
     ("shape", "row_modes"),
     [((5, 3), 0), ((7, 1), 1), ((3, 0), 1), ((1001, 10), 1), ((9, 6, 64), 2), ((2, 150_001), 2)]
-    + [((37, n), 1) for n in (31, 128, 257, 1024, 2050, 4096, 8192, 9001)],
+    + [((37, n), 1) for n in (31, 128, 257, 1024, 2050, 4096, 8192)]
+    + [((3, n), 1) for n in (6145, 20_001, 65_537, 131_072)]
+    + [((67, 9001), 1)],
 )
 def test_rows(backend, name, shape, row_modes):
     rng = np.random.default_rng(0)
@@ -112,10 +115,10 @@ def test_rows(backend, name, shape, row_modes):
 
 
 @pytest.mark.parametrize("name", ROW_FORMULAS)
-@pytest.mark.parametrize("length", [2, 512])
-def test_rows_with_special_values(backend, name, length):
+@pytest.mark.parametrize(("rows", "length"), [(300, 2), (300, 512), (30, 9000)])
+def test_rows_with_special_values(backend, name, rows, length):
     rng = np.random.default_rng(0)
-    arrays = [np.tile(rng.choice(SPECIALS, (300, 2)), length // 2) for _ in range(2)]
+    arrays = [np.tile(rng.choice(SPECIALS, (rows, 2)), length // 2) for _ in range(2)]
     formula = formula_of(ROW_FORMULAS[name])
     result = run(backend, formula, [plain(backend, array) for array in arrays], F64, 1)
     assert_close(result, evaluated(formula, arrays, 1))

@@ -9,28 +9,29 @@ from einquery_kernels.cuda.catalogue import Variant
 from einquery_kernels.cuda.device import Device, address
 from einquery_kernels.cuda.linker import Card, Program, Source
 from einquery_kernels.cuda.memory import DeviceBuffer
-from einquery_kernels.cuda.opcodes import LEAN_POINTERS, POINTERS
+from einquery_kernels.cuda.opcodes import CELLS, LEAN_POINTERS, POINTERS
 from einquery_kernels.cuda.words import on_device
 from einquery_kernels.formula import Formula, Op
 from einquery_kernels.layout import View
 
-_SIGNATURE = "i32 i32 i32 i32 i64 i64 i32 i64 i64 i64 i32 i32"
+_SIGNATURE = "i32 i32 i32 i32 i32 i64 i64 i32 i64 i64 i64 i32 i32"
 LEAN = Variant("interpret_lean", "interpret", _SIGNATURE + " i64" * LEAN_POINTERS, {"lean": True})
 FULL = Variant("interpret", "interpret", _SIGNATURE + " i64" * POINTERS, {"lean": False})
-VARIANTS = (LEAN, FULL)
+WIDE = Variant("interpret_wide", "interpret", LEAN.signature, {"lean": True, "wide": True}, ("sm_90a",))
+VARIANTS = (LEAN, FULL, WIDE)
 
 
 def run(device: Device, program: Program, inputs: Sequence[View], out: DeviceBuffer) -> str:
     """Gives the name of the variant that ran."""
-    variant, count = (LEAN, LEAN_POINTERS) if program.lean else (FULL, POINTERS)
+    variant, count = (LEAN if program.cells == CELLS else WIDE, LEAN_POINTERS) if program.lean else (FULL, POINTERS)
     words = on_device(device, program)
     pointers = [address(view) for view in inputs[:count]] + [0] * (count - len(inputs))
-    device.launch(variant, *program.shape, words.pointer, out.pointer, *program.counts, *pointers)
+    device.launch(variant, program.cluster, *program.shape, words.pointer, out.pointer, *program.counts, *pointers)
     return variant.name
 
 
 def card_of(device: Device) -> Card:
-    return Card(device.sm_count, device.shared_limit)
+    return Card(device.sm_count, device.shared_limit, device.arch in (WIDE.architectures or ()))
 
 
 def sources_of(inputs: Sequence[View]) -> tuple[Source, ...]:

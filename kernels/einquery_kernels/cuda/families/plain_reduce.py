@@ -105,6 +105,16 @@ def _is_run(axis: Axis) -> bool:
     return not is_tabled(axis) and axis.steps[_X] == axis.steps[_MASK] == 1
 
 
+def _by_output(rows: list[Axis]) -> list[Axis]:
+    """Bring forward a little of the result's fastest axis, so that its cache lines are filled while they are held."""
+    for number, axis in enumerate(rows):
+        if number and axis.steps[_OUT] == 1 and not is_tabled(axis):
+            near = next((part for part in (16, 8, 12, 10, 4, 6, 5) if axis.extent % part == 0), axis.extent)
+            far = Axis(axis.extent // near, tuple(step * near for step in axis.steps))
+            return [Axis(near, axis.steps), *rows[:number], far, *rows[number + 1 :]]
+    return rows
+
+
 class _Planner:
     """An item is numbered by its piece of a run, its split of the first reduced axis and of the others, and its row."""
 
@@ -127,7 +137,7 @@ class _Planner:
         self.pieces = -(-vectors // self.span)
 
     def across_runs(self) -> bool:
-        self.is_inner, self.run, self.rows = False, self.outer[0], self.outer[1:]
+        self.is_inner, self.run, self.rows = False, self.outer[0], _by_output(self.outer[1:])
         first = self.inner[0]
         if is_tabled(first):
             self.inner = [Axis(1, (0,) * len(first.steps)), *self.inner]

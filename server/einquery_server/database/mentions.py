@@ -27,7 +27,7 @@ _BEFORE_A_NAME = words(  # DuckDB takes a string for a name after these
     """schema exists to show describe desc summarize from join into update truncate copy using table view references on
     pivot unpivot pivot_wider pivot_longer call lateral ."""
 )
-_NEVER_BEFORE_A_SOURCE = words("select into with recursive macro function view exists references as on")
+_NEVER_BEFORE_A_SOURCE = words("select into with recursive macro function view exists references as on )")
 _BEFORE_A_STATEMENT = words("( ) as explain analyze analyse verbose statement row") | {""}
 _CONSTANT_WORDS = words("as case when then else end null true false")
 _WRITES = words("insert merge update delete truncate")

@@ -41,7 +41,7 @@ _TABLE_FUNCTIONS = (
     )
 )
 _REFUSED_FUNCTIONS = frozenset(
-    {"json_serialize_plan", "write_log", "duckdb_temporary_files", "duckdb_external_file_cache", "duckdb_extensions"}
+    {"json_serialize_plan", "write_log", "duckdb_temporary_files", "duckdb_external_file_cache"}
 )
 _REASONS = {
     "attach": "attach other databases",

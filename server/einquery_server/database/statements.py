@@ -11,11 +11,13 @@ import duckdb
 from ..errors import RequestError
 from .embedded import EmbeddedQuery, find_embedded_query
 from .mentions import Mentions, find_mentions
-from .names import fold
+from .names import fold, words
 from .tokens import Tokens, with_plain_spaces
 
 QUERY_STARTS = frozenset({"select", "from", "with", "values", "table", "(", "pivot", "unpivot"})
 _MODIFIERS = frozenset({"or", "replace", "temp", "temporary", "local", "global", "unique", "recursive", "secure"})
+_WRITES = words("insert update delete merge truncate copy")
+_SILENT = words("set reset deallocate vacuum analyze analyse begin start commit end rollback abort")
 _CACHE_BYTES = 8 << 20
 _CACHE_ENTRIES = 4096
 
@@ -43,6 +45,7 @@ class Statement:
     parameters: frozenset[str]
     anonymous_parameters: bool  # they are written `?`
     is_select: bool
+    counts_rows: bool  # it is a write with no RETURNING
     wrapper: str  # "", "explain", "analyze" or "prepare": the rest describes the statement inside it
     words: tuple[str, ...]  # how it starts
     prepared_name: str  # of PREPARE or EXECUTE
@@ -55,6 +58,15 @@ class Statement:
     @property
     def verb(self) -> str:
         return self.words[0]
+
+    @property
+    def returns_rows(self) -> bool:
+        """If not, DuckDB gives a Count or Success column, with no row unless it has something to count."""
+        if self.wrapper in ("explain", "analyze"):
+            return True
+        if self.definition is not None or self.verb in _SILENT:
+            return False
+        return not self.counts_rows
 
 
 class Parser:
@@ -132,6 +144,7 @@ def _describe(
         parameters=frozenset(found.named_parameters) if wrapper != "prepare" else frozenset(),
         anonymous_parameters="?" in text and any(map(tokens.is_anonymous_parameter, range(len(tokens)))),
         is_select=is_select,
+        counts_rows=_counts_rows(tokens, at),
         wrapper=wrapper,
         words=tuple(fold(tokens[at + offset].text) for offset in range(4)),
         prepared_name=prepared_name,
@@ -141,6 +154,16 @@ def _describe(
         definition=_definition(tokens, at) if verb in ("create", "drop", "alter", "comment") else None,
         embedded=find_embedded_query(cursor, tokens) if routable else None,
     )
+
+
+def _counts_rows(tokens: Tokens, at: int) -> bool:
+    if tokens.match(at, "with"):  # the statement proper follows the last CTE's bracket
+        while at < len(tokens) and not (
+            tokens[at].depth == 0 and tokens[at].mark == ")" and tokens[at + 1].mark in _WRITES
+        ):
+            at += 1
+        at += 1
+    return tokens[at].mark in _WRITES and tokens.find(at, "returning") == len(tokens)
 
 
 def _assigned_columns(tokens: Tokens) -> frozenset[str]:

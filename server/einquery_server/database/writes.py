@@ -23,13 +23,13 @@ _CHECKPOINTS = frozenset({"checkpoint", "force_checkpoint"})
 
 def may_write(session: Session, statement: Statement) -> bool:
     """From the text alone. A view or a macro can still advance a sequence: see `advances_sequence`."""
-    statement = _executed(session, statement)
+    statement = executed(session, statement)
     if statement.verb in _DML or statement.mentions.targets or statement.mentions.calls & _SEQUENCE_WRITERS:
         return True
     return statement.definition is not None or statement.verb in ("vacuum", "analyze", "analyse")
 
 
-def _executed(session: Session, statement: Statement) -> Statement:
+def executed(session: Session, statement: Statement) -> Statement:
     return session.prepared.get(statement.prepared_name, statement) if statement.verb == "execute" else statement
 
 
@@ -44,7 +44,7 @@ def checkpoints(statement: Statement) -> bool:
 def claimed_names(session: Session, statements: Iterable[Statement]) -> frozenset[str] | None:
     """The names that these statements may write, themselves or through triggers; None if that could be any."""
     names: set[str] = set()
-    for statement in (_executed(session, each) for each in statements):
+    for statement in (executed(session, each) for each in statements):
         names.update(target[-1] for target in statement.mentions.targets)
         if (definition := statement.definition) is not None and not definition.temporary:
             if definition.cascade:
@@ -79,7 +79,7 @@ def recording(session: Session, statement: Statement, reach: Reach) -> Iterator[
         if statement.wrapper == "prepare":
             session.prepared[statement.prepared_name] = statement
         return
-    statement = _executed(session, statement)
+    statement = executed(session, statement)
     definition = statement.definition
     if definition is not None and definition.kind == "table" and statement.verb != "comment":
         with defining_table(session, statement.verb, definition, from_query=statement.embedded is not None):

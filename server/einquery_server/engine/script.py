@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -24,8 +25,6 @@ from ..stats import Stats, milliseconds_since
 _BATCH_ROWS = 1 << 16
 _CONFLICT_RETRIES = 8
 _BEGIN, _COMMIT, _ROLLBACK = ("begin", "start"), ("commit", "end"), ("rollback", "abort")
-_COUNTING = frozenset({"insert", "update", "delete", "merge", "truncate", "copy"})
-_SILENT = frozenset({"set", "reset", "deallocate", "vacuum", "analyze", "analyse"})
 _AGGREGATES = frozenset({"sum", "avg", "mean", "count", "min", "max"})
 
 
@@ -34,12 +33,19 @@ class Script:
         self._session, self._router, self._options, self._stats = session, router, options, stats
 
     def run(self, sql: str, params: Params) -> Result:
-        """Outside BEGIN and COMMIT each statement commits by itself. Returns the last one's result."""
+        """Outside BEGIN and COMMIT each statement commits by itself.
+
+        The result is the one that DuckDB gives: that of the last statement to return rows, else the last statement's.
+        """
         session = self._session
         statements = parse(session, sql)
-        result = Result.empty(self._stats)
+        last_query = max((index for index, each in enumerate(statements) if each.is_select), default=-1)
+        result, rows = Result.empty(self._stats), None
         for index, (statement, values) in enumerate(zip(statements, deal(statements, params), strict=True)):
-            self._drain(result)
+            if index and self._returns_rows(statements[index - 1]):
+                rows = self._set_aside(result) if index > last_query else None
+            if session.streaming:
+                self._drain(result)
             if session.in_transaction and not session.in_user_transaction:
                 session.commit()
             if statement.verb in (*_BEGIN, *_COMMIT, *_ROLLBACK):
@@ -54,7 +60,7 @@ class Script:
                 "the request ended inside a transaction, so the transaction was rolled back; "
                 "send BEGIN and COMMIT in the same request",
             )
-        return result
+        return result if rows is None or self._returns_rows(statements[-1]) else rows
 
     def run_many(self, sql: str, rows: Iterable[Params]) -> int:
         session = self._session
@@ -74,6 +80,26 @@ class Script:
                 total += self._drain(result)
         session.commit()
         return total
+
+    def _returns_rows(self, statement: Statement) -> bool:
+        if statement.wrapper or statement.verb != "execute":
+            return statement.wrapper != "prepare" and statement.returns_rows
+        return writes.executed(self._session, statement).returns_rows
+
+    def _set_aside(self, result: Result) -> Result:
+        """The same rows, free of the cursor, which the statements after them need."""
+        if not self._session.streaming:
+            return result
+        spool = tempfile.TemporaryFile()  # noqa: SIM115, the result closes it
+        with pa.ipc.new_stream(spool, result.schema) as writer:
+            for batch in result.batches():
+                writer.write_batch(batch)
+        self._session.streaming = False
+        spool.seek(0)
+        kept = Result(result.schema, pa.ipc.open_stream(spool), self._stats, types=result.types)
+        kept.sources = result.sources
+        kept.on_close(spool.close)
+        return kept
 
     def _drain(self, result: Result) -> int:
         """A query's errors count even when its rows are not wanted."""
@@ -222,20 +248,13 @@ class Script:
         started, step = time.perf_counter(), self._stats.step("sql", "duckdb")
         cursor = self._session.cursor.execute(sql, params)
         columns = cursor.description or []
-        if [column[0] for column in columns] in (["Count"], ["Success"]) and not _returns_rows(statement):
+        if [column[0] for column in columns] in (["Count"], ["Success"]) and not self._returns_rows(statement):
             rows = cursor.fetchall()
             result = Result.of_count(rows[0][0], self._stats) if rows else Result.empty(self._stats)
         else:
             result = self._read([column[1] for column in columns], cursor.to_arrow_reader(_BATCH_ROWS), stream)
         step["elapsed_ms"] = milliseconds_since(started)
         return result
-
-
-def _returns_rows(statement: Statement) -> bool:
-    """If not, DuckDB gives a Count or Success column, with no row unless it has something to count."""
-    if statement.definition is not None or statement.verb in _SILENT or statement.wrapper == "prepare":
-        return False
-    return statement.verb not in _COUNTING or "returning" in statement.mentions.names
 
 
 def parse(session: Session, sql: str) -> tuple[Statement, ...]:

@@ -49,10 +49,10 @@ def test_steps_name_their_worker_and_a_repeat_ships_nothing(db, device):
 
 
 @pytest.mark.parametrize(
-    "name", ["contractions/matmul_null_nan_inf", "contractions/best_class_by_rank", "operators/attention_causal"]
+    "name", ["traps/inf_times_missing", "contractions/best_class_by_rank", "operators/attention_causal"]
 )
 def test_cases_give_duckdbs_answer(db, name):
-    stats = check_case(db, name, block_size=40, block_devices=2)
+    stats = check_case(db, name, block_devices=2)
     assert len({step["worker"] for step in stats["steps"] if "worker" in step}) == 2
 
 
@@ -83,6 +83,24 @@ def test_a_stalled_worker_does_not_outlast_a_timeout_and_a_killed_one_is_made_go
     assert result.stats["declined"] == ["ran again: a worker was lost, with its blocks"]
     assert lost not in {step["worker"] for step in steps(result.stats, "contract")}
     assert shipped(result.stats) > 0
+
+
+def test_a_query_that_loses_every_worker_still_ends(db):
+    a, b = upload_product(db, 100, 50, 70)
+    pids = [each["pid"] for each in workers(db).values()]
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            query = thread.submit(db.einsum, PRODUCT, "a", "b", timeout_s=60, **BLOCKS)
+            with pytest.raises(TimeoutError):
+                query.result(0.3)
+        finally:
+            for pid in pids:
+                os.kill(pid, signal.SIGKILL)
+        result = query.result()
+    np.testing.assert_allclose(result.to_numpy(), a @ b, atol=1e-12)
+    assert result.stats["declined"][-1].startswith("ran on the server, not the cluster: it has no workers")
 
 
 def test_a_scheduler_over_tls_that_loses_its_workers_and_then_goes(tmp_path, monkeypatch):

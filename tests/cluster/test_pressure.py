@@ -10,6 +10,7 @@ import pytest
 
 import einquery
 from einquery_server.execute import devices
+from einquery_server.execute.blocks.pages import populate
 from support.blocks import PRODUCT, MockCard, serving, steps, upload_product
 from support.servers import eventually, http_client, is_idle
 
@@ -146,6 +147,14 @@ def test_a_timed_out_request_leaves_during_a_block_and_starts_no_other(cards):
         eventually(lambda: not any(thread.name.startswith("einquery-lane") for thread in threading.enumerate()))
         assert card.launches == 1
         assert card.info().memory_used <= 2 * 64 * 64 * 8
+
+
+def test_backing_a_result_with_pages_changes_no_cell():
+    array = np.empty(1 << 25)
+    array[:: 1 << 16] = 7
+    populate(array, threading.Event())
+    eventually(lambda: not any(thread.name == "einquery-pages" for thread in threading.enumerate()))
+    assert (array[:: 1 << 16] == 7).all()
 
 
 def test_a_long_step_on_the_cpu_is_cut_so_that_it_can_be_cancelled(server, db):

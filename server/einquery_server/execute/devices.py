@@ -64,6 +64,10 @@ class Device:
                 if not self.resident.evict() and self.resident.evictions == evictions:
                     raise
 
+    def evict_down_to(self, nbytes: int) -> None:
+        while self.backend.info().memory_used > nbytes and self.resident.evict():
+            pass
+
     def fail(self, error: DeviceFailed) -> None:
         logger.error("%s has failed, and is out of service until the server restarts: %s", self.name, error)
         self.failure = str(error)

@@ -17,7 +17,7 @@ from einquery_server.execute.devices import Device
 from einquery_server.execute.launch import accumulate
 
 _LAUNCHES_AHEAD = 64
-_LOADERS = 2
+LOADERS = 2
 _BRIEF_S = 5e-5  # a kernel that takes less is not worth waiting for
 
 
@@ -39,7 +39,7 @@ class Lane:
     def __init__(self, device: Device, stage: Stage, load: Callable[[Read], View], stop: threading.Event) -> None:
         self._device, self._room, self._load, self._stop = device, stage.input_room, load, stop
         self._paced = stage.space.seconds(stage.blocking.sizes, on_gpu=True) > _BRIEF_S
-        self._loaders = ThreadPoolExecutor(_LOADERS, thread_name_prefix="einquery-block-in")
+        self._loaders = ThreadPoolExecutor(LOADERS, thread_name_prefix="einquery-block-in")
         self._writers = ThreadPoolExecutor(RESULTS_IN_FLIGHT - 1, thread_name_prefix="einquery-block-out")
         self._ahead: deque[tuple[Task, Launch]] = deque()
         self._inputs: dict[Read, Future[View]] = {}

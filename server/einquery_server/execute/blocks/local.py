@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from einquery_kernels.layout import Buffer, View, row_major
-from einquery_server.execute.blocks.choose import Target
-from einquery_server.execute.blocks.lane import Held, Lane, Stopped, write
+from einquery_server.execute.blocks.choose import USABLE_SHARE, Target
+from einquery_server.execute.blocks.lane import LOADERS, Held, Lane, Stopped, write
 from einquery_server.execute.blocks.layouts import Window
+from einquery_server.execute.blocks.pages import populate
 from einquery_server.execute.blocks.site import Done
 from einquery_server.execute.blocks.stage import Read, Stage, Task
 from einquery_server.execute.devices import Device
@@ -56,6 +57,8 @@ class LocalSite:
         stop, threads = threading.Event(), ThreadPoolExecutor(len(self._devices), thread_name_prefix="einquery-lane")
         lanes = {}
         try:
+            if result is not None and self.target.on_gpu:
+                populate(result, stop)
             for slot in set(slots):
                 own = [task for task, at in zip(tasks, slots, strict=True) if at == slot]
                 lanes[slot] = threads.submit(self._run_lane, self._devices[slot], stage, own, result, stop)
@@ -90,18 +93,20 @@ class LocalSite:
                 raise Stopped
         device.users.append(None)
         try:
-            return Lane(device, stage, functools.partial(self._load, device), stop).run(tasks, result)
+            return Lane(device, stage, functools.partial(self._load, device, streamed), stop).run(tasks, result)
         finally:
             device.users.pop()
             if streamed:
                 device.streaming.release()
 
-    def _load(self, device: Device, read: Read) -> View:
+    def _load(self, device: Device, streamed: bool, read: Read) -> View:
         source = read.source
         if isinstance(source, Held) and source.device is device:
             return View(source.view.buffer, *read.cells)
         window, cells = (None, read.cells) if self._in_place else read.packed
         buffer = device.resident.get(source, window)
+        if buffer is None and streamed:  # a pool that is full to its budget takes more than that, for its gaps
+            device.evict_down_to(int(device.budget * USABLE_SHARE) - (LOADERS - 1) * read.nbytes)
         if buffer is None and window is None:
             with self._whole[device]:  # both of a lane's loaders may want the one tensor
                 buffer = device.resident.get(source) or self._bring(device, source, None)

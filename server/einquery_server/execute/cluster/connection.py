@@ -42,9 +42,9 @@ class Cluster:
     def __init__(self, settings: Settings, devices: Sequence[Device]) -> None:
         """Raises StartupError if the scheduler cannot be reached."""
         self.client: Client = None  # type: ignore[assignment]
-        self.workers: dict[str, Worker] = {}  # those that can take tasks; replaced, never changed
         self.blocks: Residency[Future] = Residency()
         self._settings = settings
+        self._workers: dict[str, Worker] = {}  # replaced, never changed
         self._own: SpecCluster | None = None
         self._probes: dict[str, asyncio.Task[dict[str, Any] | None]] = {}
         self._watcher: asyncio.Task[None] | None = None
@@ -60,6 +60,11 @@ class Cluster:
             raise StartupError(f"cannot use the cluster {settings.cluster}: {reason}") from error
         logger.info("the cluster %s has %d workers", settings.cluster, len(self.workers))
 
+    @property
+    def workers(self) -> dict[str, Worker]:
+        """Those that can take tasks, by address. With the scheduler out of reach, none can."""
+        return self._workers if self.client.status == "running" else {}
+
     def begin(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
@@ -67,8 +72,10 @@ class Cluster:
         return ClusterSite(self, check)
 
     def describe(self) -> list[dict[str, Any]]:
-        shown = ("name", "model", "pid")
-        return [{"worker": each.address, **{key: each.device[key] for key in shown}} for each in self.workers.values()]
+        return [
+            {"name": f"{device['name']}@{address}", "worker": address, "model": device["model"], "pid": device["pid"]}
+            for address, _, _, device in self.workers.values()
+        ]
 
     def close(self) -> None:
         with contextlib.suppress(Exception):
@@ -81,13 +88,15 @@ class Cluster:
         try:
             if self.client.status == "closed":
                 self.client = await self._connect()
+            if self.client.status != "running":
+                raise ConnectionError("it is being connected to again")
             found = (await asyncio.wait_for(self.client.scheduler.identity(n_workers=-1), _ANSWER_S))["workers"]
         except Exception as error:  # Dask has several for a scheduler that is gone, and none sets them apart
-            if self.workers:
+            if self._workers:
                 logger.error("the cluster's scheduler does not answer: %r", error)
             found = {}
         self._probes = {at: self._probes.get(at) or asyncio.create_task(self._probe(at)) for at in found}
-        self.workers = {
+        self._workers = {
             address: Worker(address, about["nthreads"], about["memory_limit"] or device["memory_total"], device)
             for address, about in sorted(found.items())
             if about["status"] == "running" and self._probes[address].done()
@@ -100,7 +109,8 @@ class Cluster:
             await self._own
         self.client = await self._connect()
         await self.refresh()
-        await asyncio.gather(*self._probes.values())
+        if self._probes:
+            await asyncio.wait(self._probes.values(), timeout=None if self._own else _CONNECT_S)
         await self.refresh()
         if self._own and len(self.workers) < len(self._own.workers):
             raise StartupError("a worker could not open its device; the log says why")
@@ -130,7 +140,7 @@ class Cluster:
             return None
 
     async def _close(self) -> None:
-        self.workers = {}
+        self._workers = {}
         for task in (self._watcher, *self._probes.values()):
             if task:
                 task.cancel()

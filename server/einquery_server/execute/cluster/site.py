@@ -171,12 +171,14 @@ class ClusterSite:
         """Wait for Dask while the request lasts and there are workers. A transfer also needs its `peers`."""
         running = self._cluster.begin(_reported(work, self._cluster, {each.address for each in self._workers}))
         try:
-            while not concurrent.futures.wait([running], POLL_S).done:
+            while not (concurrent.futures.wait([running], POLL_S).done or running.cancelled()):
                 self._check()
                 if not (alive := self._cluster.workers):
                     raise ClusterUnusable("it has no workers left")
                 if not all(address in alive for address in peers):
                     raise BlocksLost
+            if running.cancelled():
+                raise BlocksLost
             return running.result()
         finally:
             running.cancel()

@@ -27,6 +27,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = read_settings(args)
+    if settings.device != "cpu":
+        from einquery_kernels.cuda import start_early
+
+        start_early()  # the driver starts while the server is imported
 
     from einquery_server.serve import StartError, serve
 

@@ -99,6 +99,24 @@ def test_a_timeout_ends_a_request_that_runs_or_that_waits(server, http, db):
     assert raised.value.code == "timeout"
 
 
+def test_a_write_that_commits_as_its_time_runs_out_is_acknowledged(server, http, db, monkeypatch):
+    db.sql("CREATE TABLE late (n INT)")
+    run, insert = server.engine.query, "INSERT INTO late VALUES (1)"
+
+    def then_time_out(request, context):
+        result = run(request, context)
+        context.limit(1e-9)
+        for job in server.service.gate._snapshot():
+            job.watch(60)
+        return result
+
+    monkeypatch.setattr(server.engine, "query", then_time_out)
+    assert rows(http, insert) == [[1]]
+    assert db.sql(insert).to_numpy() == 1
+    with flight.connect(server.flight_url) as client:
+        assert client.do_get(flight.Ticket(insert)).read_all()["Count"].to_pylist() == [1]
+
+
 def test_a_flight_client_that_leaves_frees_its_worker(server):
     with flight.connect(server.flight_url) as client:
         with pytest.raises(flight.FlightTimedOutError):

@@ -5,7 +5,6 @@ import decimal
 
 import numpy as np
 import pandas
-import polars
 import pyarrow as pa
 import pytest
 from pyarrow import flight
@@ -13,6 +12,7 @@ from pyarrow import flight
 from einquery_server.api.flight import messages
 from support.servers import eventually, is_idle
 
+polars = pytest.importorskip("polars")
 dbapi = pytest.importorskip("adbc_driver_flightsql.dbapi")
 
 TABLE = pa.table({"i": [1, 2, 3], "s": ["a", None, "c"]})

@@ -4,7 +4,6 @@ import socket
 import urllib.parse
 
 import numpy as np
-import polars
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
@@ -32,8 +31,6 @@ FILES = {
     "stream": (ipc(TABLE), ARROW),
     "compressed stream": (ipc(TABLE, compression="zstd"), ARROW),
     "file": (ipc(TABLE, pa.ipc.new_file), "application/vnd.apache.arrow.file"),
-    "file from Polars": (written(polars.DataFrame(TABLE).write_ipc), "application/vnd.apache.arrow.file"),
-    "stream from Polars": (written(polars.DataFrame(TABLE).write_ipc_stream), ARROW),
     "Parquet": (PARQUET, "application/vnd.apache.parquet"),
     "Parquet, unannounced": (PARQUET, "application/octet-stream"),
     "CSV": (b"i,s,v\n0,a,0.5\n1,,1.5\n2,c,\n", "text/csv; charset=utf-8"),
@@ -46,6 +43,13 @@ def test_each_format_gives_the_same_table(http, kind):
     assert put(http, "t", *FILES[kind], dims="i").json() == {"name": "t", "rows": 3, "notes": []}
     assert rows(http, "FROM t") == ROWS
     assert http.get("/v1/tables/t").json()["dims"] == ["i"]
+
+
+def test_arrow_as_polars_writes_it(http):
+    frame = pytest.importorskip("polars").DataFrame(TABLE)
+    for write in (frame.write_ipc, frame.write_ipc_stream):
+        assert put(http, "t", written(write), "application/octet-stream").status_code == 200
+        assert rows(http, "FROM t") == ROWS
 
 
 def test_csv_as_people_save_it_with_options_for_what_is_unclear(http):

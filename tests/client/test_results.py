@@ -45,7 +45,7 @@ def test_a_product(sql):
     np.testing.assert_allclose(result.to_numpy(dims=("j", "i")), (A @ B).T)
     np.testing.assert_allclose(np.asarray(result), A @ B)
     assert result.to_xarray().dims == ("i", "j")
-    assert result.to_pandas().shape == result.to_polars().shape == pa.table(result).shape == (15, 3)
+    assert result.to_pandas().shape == pa.table(result).shape == (15, 3)
     assert result.to_arrow().schema == pa.schema({"i": pa.int64(), "j": pa.int64(), "v": pa.float64()})
     result.to_numpy()[0, 0] = 0
 
@@ -70,6 +70,11 @@ def test_labels_ascend_and_absent_or_null_cells_are_filled(sql):
     np.testing.assert_array_equal(array, [[NAN, NAN], [300, NAN], [NAN, 20]])
     np.testing.assert_array_equal(result.to_numpy(fill=0), [[0, 0], [300, 0], [0, 20]])
     assert result.num_rows == 3
+
+
+def test_polars_gets_intervals_as_durations(db):
+    pytest.importorskip("polars")
+    assert db.sql("SELECT 1 AS n, INTERVAL 2 DAY AS d").to_polars().rows() == [(1, datetime.timedelta(2))]
 
 
 def test_a_scalar(sql):

@@ -3,7 +3,6 @@ import datetime
 import ml_dtypes
 import numpy as np
 import pandas
-import polars
 import pyarrow as pa
 import pytest
 import scipy.sparse
@@ -74,8 +73,8 @@ def test_a_very_large_array_is_streamed_to_the_same_table(db, monkeypatch):
         lambda columns: pa.table(columns).to_reader(1),
         pandas.DataFrame,
         lambda columns: pandas.DataFrame(columns).set_index("i"),
-        polars.DataFrame,
-        polars.LazyFrame,
+        lambda columns: pytest.importorskip("polars").DataFrame(columns),
+        lambda columns: pytest.importorskip("polars").LazyFrame(columns),
         dict,
     ],
 )

@@ -76,7 +76,8 @@ def _json(result: Result, job: Job, settings: Settings) -> list[bytes]:
     pieces = [b'{"columns":' + dumps(columns) + b',"rows":[']
     size = 0
     for piece in row_chunks(result.batches(), types):
-        job.check()
+        if size:  # not at the first piece, which may be the count of a write that has committed
+            job.check()
         size += len(piece)
         if size > settings.max_json_bytes:
             error = too_large("the result as JSON", settings, "max_json_bytes")

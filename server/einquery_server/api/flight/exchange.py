@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import dataclasses
-import itertools
 import secrets
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
@@ -22,13 +21,13 @@ from einquery_server.api import uploads
 from einquery_server.api.access import require_write
 from einquery_server.api.admission import Job
 from einquery_server.api.flight.calls import Call, Incoming
+from einquery_server.api.flight.rows import WHOLE_BYTES, peek
 from einquery_server.api.json_rows import dumps
 from einquery_server.api.service import Service, Visit, too_large
 from einquery_server.errors import RequestError
 from einquery_server.requests import ArrayOperand, EinsumRequest, Mode, QueryRequest
 from einquery_server.results import Result
 
-WHOLE_BYTES = 256 << 10
 MAX_STREAMS = 16
 MIN_SHARE_BYTES = 1 << 20  # below this, another stream costs more than it saves
 
@@ -145,13 +144,10 @@ class Exchanges:
                     writer.write_batch(batch)
 
         if result.dense is None:
-            rows = result.batches()
-            head = list(itertools.islice(rows, 1))
-            if head and head[0].get_total_buffer_size() <= WHOLE_BYTES:
-                head += itertools.islice(rows, 1)
-            if len(head) < 2 and all(batch.get_total_buffer_size() <= WHOLE_BYTES for batch in head):
-                return send_whole(reply(), (b for buffers, _ in wire.ipc_stream(result.schema, head) for b in buffers))
-            pieces = (piece for batch in itertools.chain(head, rows) for piece in wire.slices(batch))
+            rows = peek(result)
+            if isinstance(rows, list):
+                return send_whole(reply(), (b for buffers, _ in wire.ipc_stream(result.schema, rows) for b in buffers))
+            pieces = (piece for batch in rows for piece in wire.slices(batch))
             send_batches(reply(tickets=[]), result.schema, pieces)
             return job.close()
         manifest, segments = wire.pack(result.dense)

@@ -52,7 +52,7 @@ class FlightServer(flight.FlightServerBase):
     def do_put(self, context: Any, descriptor: flight.FlightDescriptor, reader: Any, writer: Any) -> None:
         with _serving(context) as call:
             if descriptor.path is None:
-                return writer.write(sql.put(call, descriptor.command, reader))
+                return writer.write(sql.put(call, descriptor.command or b"", reader))
             require_write(call.visit.read_only)
             name, job = _table_name(descriptor), call.start()
             with Incoming(call, job, reader, needs_commit=False) as incoming:

@@ -27,7 +27,8 @@ from einquery_server.stats import Stats
 
 logger = logging.getLogger(__name__)
 _PLANS_KEPT = 8
-_BUDGET_DIVISORS = (1, 4)  # other requests may hold much of a device, so a second try counts on less of it
+# Other requests may hold much of a device, so a second try counts on less of it.
+_BUDGET_DIVISORS: tuple[int, ...] = (1, 4)
 _RELOADS = 3
 
 
@@ -218,7 +219,7 @@ class Program:
             for stage in plan.get(step, ()):
                 for place, count in stage.launches_by_place(site.target.places).items():
                     where = site.where(place if stage.is_cut else site.home)
-                    blocks = {"blocks": count} if stage.is_cut else {}
+                    blocks: dict[str, Any] = {"blocks": count} if stage.is_cut else {}
                     kernel = _kernel_family(stage.space.step, where["device"])
                     stats.step(**where, **stage.details(), **blocks, kernel=kernel)
 

@@ -136,5 +136,5 @@ class BlockedRun:
         for task, each in zip(tasks, done, strict=True):
             launches[each.where] += len(task.launches)
         for where, count in sorted(launches.items()):
-            blocks = {"blocks": count} if stage.is_cut else {}
+            blocks: dict[str, Any] = {"blocks": count} if stage.is_cut else {}
             self._stats.step(**dict(where), **stage.details(), **blocks, kernel=kernels[where], elapsed_ms=elapsed_ms)

@@ -178,7 +178,7 @@ def _seconds(device: Device, launch: Launch, dtype: np.dtype) -> float:
     # Blocks that share a multiprocessor hide each other's start and finish, and one meant to share is slow alone.
     arithmetic = busy + ends if options["blocks"] == 1 else _smooth_max(1.5, busy, ends) * (1.25 if turns == 1 else 1)
 
-    memory = batch * m * n * (dtype.itemsize if splits == 1 else 8 * splits)
+    memory: float = batch * m * n * (dtype.itemsize if splits == 1 else 8 * splits)
     memory *= (1 + 34 / launch.store.run) * (1.33 if staged else 1)
     cache = 0.0
     for rows, tile_rows, read in (m, tile_m, launch.reads[0]), (n, tile_n, launch.reads[1]):

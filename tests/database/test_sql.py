@@ -178,9 +178,9 @@ def test_a_statement_with_no_result_gives_an_empty_table(pair, sql):
         ("COMMIT", None, "transaction_error", 400, "no transaction"),
         ("BEGIN; BEGIN", None, "transaction_error", 400, "within"),
         ("BEGIN READ ONLY; DELETE FROM t; COMMIT", None, "transaction_error", 400, "read-only"),
-        ("SELECT " + "(" * 1001 + "1" + ")" * 1001, None, "limit_exceeded", 413, "max_sql_depth"),
-        ("SELECT " + "1 + " * 5000 + "1", None, "limit_exceeded", 413, "max_sql_depth"),
-        ("SELECT " + "[" * 70 + "1" + "]" * 70, None, "limit_exceeded", 413, "nests"),
+        ("SELECT " + "(" * 1001 + "1" + ")" * 1001, None, "too_large", 413, "max_sql_depth"),
+        ("SELECT " + "1 + " * 5000 + "1", None, "too_large", 413, "max_sql_depth"),
+        ("SELECT " + "[" * 70 + "1" + "]" * 70, None, "too_large", 413, "nests"),
     ],
     ids=lambda value: str(value)[:24],
 )

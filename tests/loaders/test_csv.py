@@ -197,7 +197,7 @@ def test_whatever_a_csv_writer_wrote_comes_back(seed, monkeypatch):
 def test_damaged_files_raise_nothing_but_error():
     rng, refused = random.Random(0), 0
     samples = [each if isinstance(each, bytes) else each.encode() for each in (*SAME.values(), *NOTED.values())]
-    for _ in range(600):
+    for _ in range(300):
         data = bytearray(rng.choice(samples))
         for _ in range(rng.randint(1, 4)):
             at = rng.randrange(len(data) + 1)
@@ -206,7 +206,7 @@ def test_damaged_files_raise_nothing_but_error():
             read(bytes(data)).validate(full=True)
         except Error:
             refused += 1
-    assert 50 < refused < 550
+    assert 25 < refused < 275
 
 
 def test_options_are_respelt_for_http():

@@ -46,7 +46,7 @@ def defining_table(
     new = None if created is None else Entry(created)
     if (old is None) == (new is None) and not definition.replace:
         return  # IF EXISTS, or IF NOT EXISTS
-    table = created or (old and old.name)
+    table = created if created is not None or old is None else old.name
     assert table is not None
     same = old is not None and comparable and _binds_alike(session, old, table, from_query)
     if not same:

@@ -48,7 +48,7 @@ def request_error(error: BaseException, context: Context) -> RequestError:
             if kind
             else "a column's type nests too deeply for Arrow"
         )
-        return RequestError("limit_exceeded", what, 413)
+        return RequestError("too_large", what, 413)
     if not kind and not isinstance(error, duckdb.Error | pa.ArrowNotImplementedError):
         raise error  # the server's own fault
     headline = message.partition("\n")[0]

@@ -190,7 +190,7 @@ class _Walk:
     def _check_query(self, sql: str) -> None:
         self._depth += 1
         if self._depth > _MAX_QUERY_NESTING:
-            raise RequestError("limit_exceeded", f"query() is nested over {_MAX_QUERY_NESTING} deep", 413)
+            raise RequestError("too_large", f"query() is nested over {_MAX_QUERY_NESTING} deep", 413)
         for statement in self._session.database.parser.parse(self._session.cursor, sql):
             check_statement(statement)
             self.visit(statement.mentions, may_compute=not statement.parameters)

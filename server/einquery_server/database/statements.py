@@ -99,14 +99,14 @@ class Parser:
             raise RequestError("syntax_error", "the SQL is not valid Unicode: it holds a lone surrogate") from None
         if size > self._max_bytes:
             message = f"the SQL is {size:,} bytes long, over the limit max_sql_bytes of {self._max_bytes:,}"
-            raise RequestError("limit_exceeded", message, 413)
+            raise RequestError("too_large", message, 413)
         if "\0" in sql:
             raise RequestError("syntax_error", "the SQL holds a NUL character; write chr(0) or pass a parameter")
         sql = with_plain_spaces(sql)
         tokens = Tokens(sql)
         if (depth := _nesting(tokens)) > self._max_depth:
             message = f"the SQL nests {depth:,} deep, over the limit max_sql_depth of {self._max_depth:,}"
-            raise RequestError("limit_exceeded", message, 413)
+            raise RequestError("too_large", message, 413)
         found = cursor.extract_statements(sql)
         if len(found) == 1 and tokens[0].mark != ";":
             return (_describe(cursor, found[0], sql, tokens, found[0]),)

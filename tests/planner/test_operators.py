@@ -24,6 +24,7 @@ def tables(twins):
         "s AS (SELECT t, AVG(power(v - mu, 2)) var FROM x JOIN m USING (t) GROUP BY t) "
         "SELECT t, d, gain.v * (x.v - mu) / sqrt(var + 1e-5) FROM x JOIN m USING (t) JOIN s USING (t) JOIN "
         "gain USING (d)",
+        "SELECT t, d, (v - AVG(v) OVER w) / sqrt(var_pop(v) OVER w + 1e-5) FROM x WINDOW w AS (PARTITION BY t)",
         "SELECT t, d, x.v / (1 + exp(-x.v)) * gain.v FROM x JOIN gain USING (d)",
     ],
 )
@@ -135,3 +136,7 @@ def test_top_k_with_nulls_and_infinities(twins):
     scores = "(SELECT t, d, CASE WHEN d < t THEN NULL WHEN d = 7 THEN '-inf' ELSE v END AS s FROM x WHERE d > 0)"
     for order in ("s DESC", "s", "s DESC NULLS FIRST"):
         twins.check(f"FROM {scores} QUALIFY row_number() OVER (PARTITION BY t ORDER BY {order}, d) <= 3")
+
+
+def test_top_k_of_a_score_that_is_never_there(twins):
+    twins.check("SELECT t, SUM(v) FILTER (false) AS s FROM x GROUP BY t QUALIFY row_number() OVER (ORDER BY s, t) < 3")

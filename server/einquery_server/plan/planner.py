@@ -75,8 +75,8 @@ class Planner:
         origin = e.Ref(column.type, (), 0), {0: column}
         if not column.axes and (not column.type.is_exact or max(map(abs, bounds)) <= 2**53):
             at = int(column.at.table)
-            is_valid = terms.const(valid is None or valid.data[at])
-            return Numeric(column.type, terms.const(numbers.data[at]), is_valid, bounds, origin, column.name)
+            known = terms.const(valid is None or valid.data[at])
+            return Numeric(column.type, terms.const(numbers.data[at]), known, bounds, origin, column.name)
         is_valid = TRUE if valid is None else terms.read_tensor(valid, [column.at])
         return Numeric(column.type, terms.read_tensor(numbers, [column.at]), is_valid, bounds, origin, column.name)
 

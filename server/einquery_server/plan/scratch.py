@@ -122,7 +122,7 @@ class Scratch:
                 bound = None
             if not (bound and bound.types == (expr.type,) and calls <= unparse.fragile_calls_in(bound.relation)):
                 raise Declined(
-                    f"{', '.join(sorted({call[0] for call in calls}))} cannot be evaluated apart from the query"
+                    f"{', '.join(sorted({str(call[0]) for call in calls}))} cannot be evaluated apart from the query"
                 )
 
     def _select(

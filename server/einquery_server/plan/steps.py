@@ -80,9 +80,9 @@ def contract(
     number = {axis: n for n, axis in enumerate(terms.union([out, a.axes, b.axes]))}
     a_axes = terms.union([a.axes, (axis for axis in number if axis not in b.axes or axis not in out)])
     b_axes = terms.union([b.axes, (axis for axis in number if axis not in out)])
-    indices = (tuple(number[axis] for axis in axes) for axes in (a_axes, b_axes, out))
+    a_indices, b_indices, out_indices = (tuple(number[axis] for axis in axes) for axes in (a_axes, b_axes, out))
     operands = (view(a, a_axes), view(b, b_axes))
-    return read(Contract(extents(out), dtype, operands, *indices, precision, magnitudes), out)
+    return read(Contract(extents(out), dtype, operands, a_indices, b_indices, out_indices, precision, magnitudes), out)
 
 
 def anywhere(condition: Term) -> Step:
@@ -121,7 +121,7 @@ def _shared(step: Map | Reduce) -> Step:
 def _compile(term: Term, axes: Sequence[Axis]) -> tuple[Formula, tuple[Operand, ...]]:
     term = fit(term)
     if not term.reads:
-        term = terms.select(ONE, term, terms.const(np.nan))  # a kernel takes its shape from an input
+        term = apply(Op.SELECT, ONE, term, ONE)  # a kernel takes its shape from an input
     numbers: dict[Term, int] = {}
     formula: list[Instruction] = []
     operands: list[Operand] = []

@@ -148,7 +148,8 @@ def const(value: float) -> Const:
     return intern(float(value).hex(), Const(float(value)))
 
 
-TRUE, FALSE = const(1), const(0)
+TRUE: Term = const(1)
+FALSE: Term = const(0)
 
 
 def read(step: Step, at: Iterable[Position]) -> Read:

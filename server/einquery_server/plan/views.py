@@ -41,7 +41,8 @@ def view(source: Read, axes: Sequence[Axis]) -> Operand:
 def folded_view(source: Read, groups: Sequence[Sequence[Axis]]) -> Operand:
     """An operand with one mode for each group of axes, whose positions count the group's cells in row-major order."""
     flat = view(source, [axis for group in groups for axis in group])
-    modes, rest = [], list(flat.modes)
+    modes: list[Mode] = []
+    rest = list(flat.modes)
     for group in groups:
         own, rest = rest[: len(group)], rest[len(group) :]
         strided = [mode for mode in reversed(own) if isinstance(mode, Strided)]
@@ -114,4 +115,4 @@ def _separate(table: np.ndarray) -> list[np.ndarray] | None:
     if not table.size:
         return [np.zeros(extent, np.int64) for extent in table.shape]
     lines = [table[(0,) * n + (slice(None),) + (0,) * (table.ndim - n - 1)] for n in range(table.ndim)]
-    return lines if table.ndim < 2 or (sum(np.ix_(*lines)) == table).all() else None
+    return lines if table.ndim < 2 or np.array_equal(sum(np.ix_(*lines)), table) else None

@@ -20,7 +20,9 @@ def grid_of(name: str, dense: wire.Dense) -> Grid | None:
     modes = row_major([dense.shape[axis] for axis in kept])
 
     def tensor(array: np.ndarray | None, label: str) -> HostTensor | None:
-        return None if array is None else HostTensor(np.require(array, requirements="CA").reshape(-1), modes, label)
+        return (
+            None if array is None else HostTensor(np.require(array, requirements=["C", "A"]).reshape(-1), modes, label)
+        )
 
     grid = Grid(dense.num_rows, modes, {}, None, tensor(dense.present, name), True, frozenset(names))
     for field, column in zip(dense.schema, dense.columns, strict=True):

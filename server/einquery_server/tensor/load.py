@@ -118,7 +118,7 @@ class Tensors:
             if not every_key and len(keys) > 1:  # a float that is grouped on is as often a bias as a key
                 optional = [name for name in keys if self._traits[name].measured] + optional
             for name in keys + optional:
-                coded[name] = coded.get(name) or code(fresh.pop(name, None) or read(source, name))
+                coded[name] = coded.get(name) or code(fresh.pop(name) if name in fresh else read(source, name))
             wanted = {name: coded[name] for name in keys if name not in optional}
             others = {name: coded[name] for name in optional}
             grid = scattered_grid(source.name, source.rows, wanted, others, max_cells, every_key)

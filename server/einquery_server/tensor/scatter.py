@@ -142,7 +142,7 @@ def _size(axes: list[Coded]) -> int:
 
 
 def _offsets(axes: list[Coded], rows: int) -> np.ndarray:
-    offsets = np.zeros(rows, np.int32 if _size(axes) < 2**31 else np.int64)
+    offsets: np.ndarray = np.zeros(rows, np.int32 if _size(axes) < 2**31 else np.int64)
     for axis in axes:
         offsets *= len(axis.labels)
         np.add(offsets, axis.codes, out=offsets, casting="unsafe")

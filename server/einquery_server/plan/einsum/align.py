@@ -77,7 +77,7 @@ def _match(
         )
     chosen = np.sort(np.unique(classes, return_index=True)[1])
     if how == "inner":
-        chosen = chosen[held.all(0)[classes[chosen]]]
+        chosen = chosen[held[:, classes[chosen]].all(0)]
     ranks = planner.scratch.ranks(labels.take(chosen), sql_type) if how == "outer" and not held.all() else None
     if ranks is not None and all(_ascends(planner, array, sql_type) for array in arrays):
         chosen = chosen[np.argsort(ranks)]

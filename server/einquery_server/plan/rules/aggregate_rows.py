@@ -9,6 +9,7 @@ import numpy as np
 
 from einquery_kernels.backend import Reduction
 from einquery_kernels.formula import Op
+from einquery_server.execute.program import Load
 from einquery_server.plan import steps, terms
 from einquery_server.plan.declined import Declined
 from einquery_server.plan.frame import Column, Frame, Numeric, RowOrder
@@ -19,7 +20,7 @@ from einquery_server.plan.rules.group_rows import group_rows
 from einquery_server.plan.rules.sum_products import Summer
 from einquery_server.plan.sql import expressions as e
 from einquery_server.plan.sql.types import BOOLEAN
-from einquery_server.plan.terms import TRUE, Term, all_of, apply, const, select
+from einquery_server.plan.terms import TRUE, Read, Term, all_of, apply, const, select
 
 _SUMS = {"sum", "sum_no_overflow", "avg", "mean"}
 _SPREADS = {"var_pop": 0, "var_samp": 1, "variance": 1, "stddev_pop": 0, "stddev_samp": 1, "stddev": 1}
@@ -123,6 +124,12 @@ class _Groups:
         self._planner.note(value, reduction, number.value, inner, self._summed)
         return Numeric(call.type, value, self._reached(masks), number.bounds)
 
+    def _is_moderate(self, value: Term) -> bool:
+        if not (isinstance(value, Read) and isinstance(value.step, Load)):
+            return False
+        self._planner.inspect(value)
+        return value.step.tensor.finite and value.step.tensor.magnitudes[1] < 1e100
+
     def _spread(self, call: e.AggregateCall, number: Numeric, masks: Sequence[Term]) -> Numeric:
         """Two passes: the mean, then the squares about it."""
         count = self._summer.count(masks)
@@ -130,5 +137,6 @@ class _Groups:
         squares = self._summer.sum(apply(Op.MUL, deviation, deviation), masks)
         freedom = apply(Op.ADD, count, const(-_SPREADS[call.name]))
         valid, variance = apply(Op.LT, const(0), freedom), apply(Op.DIV, squares, freedom)
-        self._evaluator.guard(all_of([self._summer.any(masks), apply(Op.NOT, apply(Op.IS_FINITE, squares))]))
+        if not self._is_moderate(number.value):  # DuckDB raises an error for a variance that is not finite
+            self._evaluator.guard(all_of([self._summer.any(masks), apply(Op.NOT, apply(Op.IS_FINITE, squares))]))
         return Numeric(call.type, apply(Op.SQRT, variance) if call.name.startswith("stddev") else variance, valid)

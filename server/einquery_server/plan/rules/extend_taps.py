@@ -23,12 +23,12 @@ def extend_taps(frame: Frame, key: Labelled) -> Labelled:
     if len(key.axes) < 2 or terms.cells(key.axes) > _MOST_TAPS or not pa.types.is_signed_integer(labels.type):
         return key
     masks = [host_cells(mask, key.axes) for mask in frame.masks if is_on_host(mask) and set(mask.axes) <= set(key.axes)]
-    present = np.broadcast_to(reduce(np.logical_and, masks, np.True_), terms.extents(key.axes))
+    present = np.broadcast_to(reduce(np.logical_and, [np.ones((), bool), *masks]), terms.extents(key.axes))
     extended = None if labels.null_count else affine_fill(labels.to_numpy()[key.at.table], present)
     if extended is None:
         return key
-    distinct, at = np.unique(extended, return_inverse=True)
-    at = terms.index(key.axes, at.reshape(terms.extents(key.axes)))
+    distinct, codes = np.unique(extended, return_inverse=True)
+    at = terms.index(key.axes, codes.reshape(terms.extents(key.axes)))
     return replace(key, labels=Labels(pa.array(distinct, labels.type)), at=at)
 
 

@@ -116,8 +116,8 @@ def _shared_codes(planner: Planner, a: Labelled, b: Labelled, nulls_match: bool)
 def _equate(planner: Planner, frame: Frame, a: Labelled, b: Labelled, nulls_match: bool) -> Frame:
     if not (a.axes and b.axes):  # one side has turned out not to vary
         a, b = (a, b) if a.axes else (b, a)
-        codes, other = _shared_codes(planner, a, b, nulls_match)
-        return keep(frame, a.axes, np.asarray((codes[a.at.table] == other[b.at.table]) & (other[b.at.table] >= 0)))
+        own, other = _shared_codes(planner, a, b, nulls_match)
+        return keep(frame, a.axes, np.asarray((own[a.at.table] == other[b.at.table]) & (other[b.at.table] >= 0)))
     if (
         isinstance(a.at, Axis)
         and isinstance(b.at, Axis)

@@ -46,6 +46,6 @@ def _column(planner: Planner, grid: Grid, axes: tuple[Axis, ...], name: str, sql
     if sql_type.is_numeric:
         return Numeric(sql_type, cells, valid, values.cells.bounds if sql_type.is_exact else (0, 0), name=name)
     arrow_type = planner.scratch.arrow_type(sql_type, planner.timezone)
-    labels = from_numbers(values.cells.data, values.valid and values.valid.data, arrow_type)
+    labels = from_numbers(values.cells.data, values.valid.data if values.valid else None, arrow_type)
     offsets = sum(terms.spread(mode.offsets(), [axis], axes) for mode, axis in zip(grid.modes, axes, strict=True))
     return Labelled(sql_type, Labels(labels), terms.Index(axes, np.asarray(offsets)), name, is_key=False)

@@ -109,7 +109,8 @@ def bind(
         relation = _Reader(leaves).relation(body)
     except Declined as error:
         unreadable = str(error)
-    operators, functions, tables, sources = set(), set(), set(), set()
+    operators, functions, sources = set(), set(), set()
+    tables: set[TableName] = set()
     for part in _parts(body):
         if "qname" in part and part.get("type") != "LOGICAL_GET":
             functions.add(part["qname"]["path"][-1])
@@ -199,7 +200,7 @@ def _constant(node: Json) -> e.Expr:
         items = (_constant({"type": node["type"]["type_info"]["child_type"], **item}) for item in value["children"])
         return e.Call(sql_type, tuple(items), "list_value")
     if sql_type.id == "INTERVAL":
-        parts = (f"{value.get(unit, 0)} {word}" for unit, word in _INTERVAL_PARTS.items())
+        parts = (f"{node['value'].get(unit, 0)} {word}" for unit, word in _INTERVAL_PARTS.items())
         return e.Constant(sql_type, (), " ".join(parts))
     if sql_type.id in _TIME_UNITS and isinstance(value, int):
         moment = np.datetime64(value, _TIME_UNITS[sql_type.id])
@@ -356,7 +357,7 @@ def _expression(node: Json, scope: tuple[SqlType, ...]) -> e.Expr:
 
 def _frame(node: Json, scope: tuple[SqlType, ...]) -> e.WindowFrame:
     units = {node[side].rpartition("_")[2] for side in ("start", "end")}
-    edges = []
+    edges: list[tuple[e.Expr | None, str]] = []
     for side in ("start", "end"):
         words = node[side].split("_")
         if words[0] != "EXPR":
@@ -370,4 +371,6 @@ def _frame(node: Json, scope: tuple[SqlType, ...]) -> e.WindowFrame:
             offset = offset.args[1]
         edges.append((offset, words[1]))
     exclude = _EXCLUSIONS[node["exclude_clause"]]
-    return e.WindowFrame("GROUPS" if "GROUPS" in units else "RANGE" if "RANGE" in units else "ROWS", *edges, exclude)
+    return e.WindowFrame(
+        "GROUPS" if "GROUPS" in units else "RANGE" if "RANGE" in units else "ROWS", edges[0], edges[1], exclude
+    )

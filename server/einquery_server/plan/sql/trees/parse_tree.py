@@ -220,6 +220,7 @@ class Statement:
         operands = []
         for name in names:
             path = tuple(name.get("column_names") or [name.get("literal", {}).get("text", "")])
+            operand: Block | TableName | None
             if name["class"] == "SUBQUERY":
                 operand = self._block(name["subquery"]["node"], scope, depth, _References(), "a subquery")
             else:

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from einquery_kernels.cuda.wgmma.variants import FINISHES, PACKS, PRODUCTS
 from einquery_kernels.layout import Strided, View
 from support.backend_oracles import place, plain, scrambled
 from support.gpu import contraction_of, open_cuda
@@ -286,3 +287,29 @@ def test_more_than_two_billion_cells(backend, rng, rows, columns, depth):
     for row in (0, rows // 2, rows - 1):
         actual = backend.download(View(view.buffer, view.modes[1:], row * columns))
         np.testing.assert_array_equal(actual, exact("k,kj->j", cells[row : row + depth], b).astype(BF16))
+
+
+def test_every_variant_once(backend, rng, monkeypatch):
+    """Few launches, so that it is quick under compute-sanitizer."""
+    launched, launch = set(), backend.device.launch
+    monkeypatch.setattr(
+        backend.device, "launch", lambda variant, *rest: (launched.add(variant), launch(variant, *rest))
+    )
+    cases = [(equation, half, half, half, "full", 72, 1) for equation in ORIENTATIONS for half in (F16, BF16)]
+    for left, right, result, precision, alpha in [
+        *((a, b, np.int64, "full", 1 + (a is b)) for a, b in itertools.product([np.int8, np.uint8], repeat=2)),
+        *((half, half, half, "full", 2) for half in (F16, BF16)),
+        (F16, F32, F32, "bfloat16", 2),
+        (F64, F64, F64, "bfloat16", 1),
+        (F16, BF16, F32, "full", 1),
+        (F32, F64, F64, "float32", 2),
+    ]:
+        cases.append(("ik,kj->ij", left, right, result, precision, 67, alpha))
+    for equation, left, right, result, precision, size, alpha in cases:
+        a, b = operands(equation, lambda shape: rng.integers(0, 4, shape), i=size + 64, j=size, k=size + 256)
+        views = plain(backend, a.astype(left)), plain(backend, b.astype(right))
+        contraction = contraction_of(equation, *views, result, precision=precision, alpha=alpha)
+        with pinned(backend, next(name for name in wgmma_plans(backend, contraction) if "solo" not in name)):
+            view, kernel = backend.contract(contraction)
+        assert_all_equal({kernel: backend.download(view)}, (alpha * exact(equation, a, b)).astype(result))
+    assert launched >= {*PRODUCTS.values(), *PACKS.values(), *FINISHES.values()}

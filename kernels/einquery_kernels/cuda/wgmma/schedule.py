@@ -78,4 +78,4 @@ def _steps_per_flush(depth: int, parts: int) -> int:
     That error grows with the root of K, and shrinks where a GEMM would cut K into parts.
     """
     least = 2 if depth >= 256 and parts == 1 else 1
-    return max(least, min(int(3 * math.sqrt(depth) / parts) // SPLIT_RUN, 8))
+    return max(least, min(int(2 * math.sqrt(depth) / parts) // SPLIT_RUN, 8))

@@ -52,14 +52,25 @@ def small_integers(rng, equation, extents, dtypes):
 
 
 @pytest.mark.parametrize("sample", [True, False], ids=["sample", "all"])
-@pytest.mark.parametrize(("dtypes", "slow_float64"), [*((dtypes, False) for dtypes in TYPES), (TYPES[1], True)])
-def test_every_variant_at_awkward_sizes(backend, monkeypatch, dtypes, slow_float64, sample):
+@pytest.mark.parametrize(
+    ("family", "dtypes", "slow_float64"),
+    [
+        *((family, dtypes, False) for family in ("tiled", "direct") for dtypes in TYPES),
+        ("tiled", TYPES[1], True),
+        ("dgemm", TYPES[0], False),
+    ],
+)
+def test_every_variant_at_awkward_sizes(backend, monkeypatch, family, dtypes, slow_float64, sample):
     """The sample is for compute-sanitizer, under which each launch is slow."""
+    if family == "dgemm" and backend.device.arch != "sm_90a":
+        pytest.skip("needs a Hopper card")
     monkeypatch.setattr(backend.device, "slow_float64", slow_float64)
     backend.selector.forget()
     rng, ran = np.random.default_rng(0), defaultdict(set)
 
     def wanted(number, plan):
+        if not plan.name.startswith(family):
+            return False
         cases = ran[plan.name.partition("+")[0]]
         if sample and (number in cases or len(cases) == 6):
             return False
@@ -74,7 +85,7 @@ def test_every_variant_at_awkward_sizes(backend, monkeypatch, dtypes, slow_float
             contraction = contraction_of(equation, a, b, dtypes[2], magnitudes=magnitudes)
             for plan, result in results_by_plan(backend, contraction, wanted=partial(wanted, number)):
                 np.testing.assert_array_equal(result, expected.astype(dtypes[2]), f"{plan.name} {equation} {lead}")
-    assert len(ran) > 1
+    assert ran
     backend.selector.forget()
 
 

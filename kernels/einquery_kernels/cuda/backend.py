@@ -104,9 +104,9 @@ class CudaBackend:
         self._forget()
         if self._failure is None:
             self._failure = "it was closed"
-            self.device.bind()
-            self.device.pool.trim()
-            self.device.transfers.close()
+            if self.device.is_healthy():  # the last kernel may have faulted with nobody waiting for it
+                self.device.pool.trim()
+                self.device.transfers.close()
 
     def _run(self, work: Callable[..., T], *arguments: Any) -> T:
         """Call `work(device, *arguments)` under the device's context. After one fatal error, refuse everything."""

@@ -1,6 +1,7 @@
 """Seeded bad input gives no 5xx, crash or hang. `make fuzz` runs thirty times as much."""
 
 import copy
+import gc
 import io
 import random
 
@@ -176,6 +177,7 @@ def test_a_truncated_upload_is_always_refused(http, client, db, scale):
     assert rows(http, "FROM old") == [[7]]
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_damaged_files(http, scale):
     chance = random.Random(0)
     for data, content_type in [*files(), (b"a,b\n1,2.5\n3,x\n", "text/csv")]:
@@ -183,6 +185,7 @@ def test_damaged_files(http, scale):
             body = damaged(data, chance)
             response = http.put("/v1/tables/hurt?mode=replace", content=body, headers={"Content-Type": content_type})
             assert response.status_code < 500, body
+        gc.collect()  # what a failed upload leaves behind must be safe to free
 
 
 def test_damaged_flight_sql_commands(client, scale):

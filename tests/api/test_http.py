@@ -191,6 +191,16 @@ def test_einsum_takes_tables_and_inline_arrays(http):
     assert answer["rows"] == [[0, 4.0], [1, 13.0]]
 
 
+@pytest.mark.parametrize("dtype", ["float64", "float16", "int64"])
+def test_a_dense_result_is_spelled_as_its_rows_are(http, dtype):
+    special = 2**60 if dtype == "int64" else float("inf")
+    cube = [[[1, special], [3, 4], [5, 6]], [[7, 8], [9, 10], [11, -special]]]
+    body = {"equation": "ijk->kij", "operands": [{"array": cube, "dtype": dtype}]}
+    assert http.post("/v1/einsum", content=json.dumps(body | {"into": "cube"})).status_code == 200
+    assert http.post("/v1/einsum", content=json.dumps(body)).json()["rows"] == rows(http, "FROM cube", route="never")
+    http.delete("/v1/tables/cube")
+
+
 def test_explain_takes_either_body_and_runs_nothing(http):
     plan = http.post("/v1/explain", json={"equation": "ik,kj->ij", "operands": ["a", "b"]}).json()
     assert "contract" in [step["op"] for step in plan["steps"]]

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from einquery import text, wire
 from einquery_server.api.admission import Job
-from einquery_server.api.json_rows import dumps, row_chunks
+from einquery_server.api.json_rows import dumps, row_chunks, small_grid
 from einquery_server.api.service import too_large
 from einquery_server.errors import RequestError
 from einquery_server.results import Result
@@ -75,7 +75,8 @@ def _json(result: Result, job: Job, settings: Settings) -> list[bytes]:
     columns = [{"name": name, "type": kind} for name, kind in zip(result.schema.names, types, strict=True)]
     pieces = [b'{"columns":' + dumps(columns) + b',"rows":[']
     size = 0
-    for piece in row_chunks(result.batches(), types):
+    whole = None if result.dense is None else small_grid(result.dense, types)
+    for piece in row_chunks(result.batches(), types) if whole is None else [whole]:
         if size:  # not at the first piece, which may be the count of a write that has committed
             job.check()
         size += len(piece)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from typing import Any
@@ -12,6 +13,7 @@ import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from einquery.dense import Dense, Labels, numpy_type
 from einquery.text import as_text, is_text
 
 EXACT = 2**53  # a double holds every integer up to here
@@ -36,6 +38,24 @@ def row_chunks(batches: Iterable[pa.RecordBatch], types: list[str]) -> Iterator[
             first = False
 
 
+def small_grid(dense: Dense, types: list[str]) -> bytes | None:
+    """The same for a small, whole grid of numbers, or else None. Making Arrow rows first would take twice as long."""
+    size = math.prod(dense.shape)
+    if not 0 < size * len(types) <= CELLS_AT_ONCE or dense.present is not None:
+        return None
+    columns = []
+    for column, kind, sql_type in zip(dense.columns, dense.schema.types, types, strict=True):
+        if isinstance(column, Labels):
+            run = math.prod(dense.shape[column.axis + 1 :])
+            cycle = [label for label in _column(column.values, sql_type) for _ in range(run)]
+            columns.append(cycle * (size // len(cycle)))
+        elif column.valid is None and (pa.types.is_floating(kind) or pa.types.is_integer(kind)):
+            columns.append(_numbers(column.values.astype(numpy_type(kind), copy=False).reshape(-1)))
+        else:
+            return None
+    return orjson.dumps(list(zip(*columns, strict=True)))[1:-1]
+
+
 def _column(column: pa.Array, sql_type: str) -> list[Any]:
     """Two of DuckDB's types reach Arrow as their raw bits."""
     if sql_type == "UHUGEINT" and pa.types.is_decimal(column.type):
@@ -56,12 +76,8 @@ def values(column: pa.Array) -> list[Any]:
         valid = column.is_valid()
         cells[valid.to_numpy(zero_copy_only=False)] = np.fromiter(values(column.filter(valid)), object)
         return list(cells.tolist())
-    if pa.types.is_integer(kind):
-        numbers = column.to_numpy()
-        return _patched(numbers, (numbers > EXACT) | (numbers < -EXACT), str)
-    if pa.types.is_floating(kind):
-        numbers = column.to_numpy()
-        return _patched(numbers, ~np.isfinite(numbers), lambda number: _SPECIAL[repr(number)])
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        return _numbers(column.to_numpy())
     if pa.types.is_decimal(kind):
         return _decimals(column)
     if pa.types.is_boolean(kind) or is_text(kind):
@@ -69,10 +85,11 @@ def values(column: pa.Array) -> list[Any]:
     return _nested(column) if pa.types.is_nested(kind) else values(as_text(column))
 
 
-def _patched(numbers: np.ndarray, unfit: np.ndarray, spell: Any) -> list[Any]:
+def _numbers(numbers: np.ndarray) -> list[Any]:
+    unfit = ~np.isfinite(numbers) if numbers.dtype.kind == "f" else (numbers > EXACT) | (numbers < -EXACT)
     cells = list(numbers.tolist())
-    for at in np.flatnonzero(unfit).tolist():
-        cells[at] = spell(cells[at])
+    for at in unfit.nonzero()[0].tolist():
+        cells[at] = _SPECIAL.get(str(cells[at]), str(cells[at]))
     return cells
 
 

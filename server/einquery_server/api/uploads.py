@@ -92,7 +92,8 @@ def _decompressed_size(message: pa.ipc.Message) -> int:
     """Each buffer of a compressed batch starts with its true length. pyarrow does not expose where the buffers are."""
     if message.type not in ("record batch", "dictionary"):
         return 0
-    flat, body = memoryview(message.metadata), message.body or b""
+    # Not a memoryview: some Pythons crash when they collect one that is still exported, as it is in a traceback.
+    flat, body = message.metadata.to_pybytes(), message.body or b""
 
     def follow(at: int) -> int:
         return at + int(struct.unpack_from("<I", flat, at)[0])

@@ -1,7 +1,7 @@
 """Products in blocks: streamed through a small budget, dealt to several devices, and run on Dask workers.
 
 The streamed product is timed in the executor, from tensors in host memory to a result there, with nothing resident.
-Its peer is one launch of the same product with everything on the device. At full size it needs 45 GB on the host and
+Its peer is one launch of the same product with everything on the device. At full size it needs 30 GB on the host and
 26 GB on the card.
 """
 

@@ -103,7 +103,7 @@ def test_a_query_that_loses_every_worker_still_ends(db):
     assert result.stats["declined"][-1].startswith("ran on the server, not the cluster: it has no workers")
 
 
-def test_a_scheduler_over_tls_that_loses_its_workers_and_then_goes(tmp_path, monkeypatch):
+def test_a_scheduler_over_tls_that_loses_its_workers_and_then_restarts(tmp_path, monkeypatch):
     import trustme
 
     monkeypatch.setenv("EINQUERY_DEVICE", "cpu")
@@ -135,6 +135,12 @@ def test_a_scheduler_over_tls_that_loses_its_workers_and_then_goes(tmp_path, mon
             assert product() == (True, [])
             cluster.close()
             assert not product()[0]
+            port = int(tls["cluster"].rpartition(":")[2])
+            with distributed.LocalCluster(
+                n_workers=1, processes=False, security=security, scheduler_port=port, **where
+            ):
+                eventually(lambda: http.get("/readyz").json()["workers"] == 1, 60)
+                assert product() == (True, [])
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from distributed import Future, wait
+from distributed.comm import CommClosedError
 
 from einquery_server.execute.blocks.choose import Target
 from einquery_server.execute.blocks.layouts import Window
@@ -190,7 +191,9 @@ async def _reported(work: Coroutine[Any, Any, T], cluster: Cluster, expected: se
         return await work
     except Exception as error:
         await cluster.refresh()
-        if isinstance(error, concurrent.futures.CancelledError) or not expected <= cluster.workers.keys():
+        # A connection can break before the scheduler has noticed that its worker is gone.
+        lost = isinstance(error, concurrent.futures.CancelledError | CommClosedError)
+        if lost or not expected <= cluster.workers.keys():
             raise BlocksLost from None
         raise ClusterUnusable(f"a worker reported {type(error).__name__}: {error}") from None
 

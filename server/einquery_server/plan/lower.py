@@ -112,6 +112,7 @@ class Lowering:
         return None
 
     def _attempt(self, relation: r.Relation, rule: Callable[[], Frame]) -> Lowered | None:
+        self._planner.check()
         try:
             return Lowered((), relation.types, rule(), relation)
         except Declined as reason:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -39,6 +39,7 @@ class Planner:
     timezone: str
     precision: Precision
     volatile_functions: frozenset[str]
+    check: Callable[[], None]  # raises if the request has been cancelled
     max_cells: int  # of any one array
     max_host_cells: int = MAX_HOST_CELLS  # of a table of positions or labels
     evaluated: list[str] = field(default_factory=list)  # the expressions over cell values that DuckDB computed

@@ -62,10 +62,13 @@ def host_cells(source: Term, axes: Sequence[Axis]) -> np.ndarray:
     """The cells of a read of a loaded tensor, arranged to broadcast over `axes`."""
     assert isinstance(source, Read) and isinstance(source.step, Load)
     data, dims = source.step.tensor.data, list(zip(source.step.modes, source.at, strict=True))
-    flat = [mode.stride[0] for mode, at in dims if isinstance(mode, Strided) and len(mode.shape) == 1 and at in axes]
-    if len(flat) == len(dims) == len(source.axes):
-        strides = [stride * data.itemsize for stride in flat]
-        return spread(np.lib.stride_tricks.as_strided(data, extents(source.axes), strides), source.axes, axes)
+    flat = [mode.stride[0] for mode, _ in dims if isinstance(mode, Strided) and len(mode.shape) == 1]
+    separate = all(len(at.axes) < 2 for at in source.at) and sum(len(at.axes) for at in source.at) == len(source.axes)
+    if len(flat) == len(dims) and separate:  # one dimension at a time, with no table of offsets
+        cells = np.lib.stride_tricks.as_strided(data, source.step.shape, [stride * data.itemsize for stride in flat])
+        for number, at in sorted(enumerate(source.at), key=lambda pair: len(pair[1].axes)):
+            cells = cells if isinstance(at, Axis) else cells.take(at.table.reshape(-1), number)
+        return spread(cells.reshape(extents(source.axes)), source.axes, axes)
     return spread(np.asarray(data[_offsets(dims, source.axes)]), source.axes, axes)
 
 

@@ -178,7 +178,6 @@ class StatementPlanner:
             chain.append(chain[-1].inputs[0])
         for block in reversed(chain if len(chain) > 8 else chain[:1]):
             if block not in self._lowered:
-                self._request.session.context.check()
                 self._lowered[block] = self._lower_block(block)
 
     def _lower_block(self, block: r.Block) -> r.Relation | None:

@@ -32,7 +32,8 @@ from einquery_server.tensor.grid import Grid, TooLarge
 from einquery_server.tensor.load import Role, Tensors
 from einquery_server.tensor.source import Source, TableSource
 
-_SPARSEST = 200  # under `auto`, no grid has more cells than this for each row
+_SPARSEST = 200  # no grid has more cells than this for each row
+_SMALL_GRID = 1 << 24  # but under `always`, any grid may have this many
 _names = itertools.count()
 
 
@@ -80,8 +81,14 @@ class Request:
 
     def planner(self) -> Planner:
         resources, session = self.resources, self.session
-        cells = resources.max_bytes // 8
-        return Planner(resources.scratch, session.timezone, self.options.precision, session.volatile_functions, cells)
+        return Planner(
+            resources.scratch,
+            session.timezone,
+            self.options.precision,
+            session.volatile_functions,
+            session.context.check,
+            max_cells=resources.max_bytes // 8,
+        )
 
     def tensors(self, table: TableName) -> Tensors:
         if table not in self._private:
@@ -111,8 +118,8 @@ class Request:
         started, cells = time.perf_counter(), self.resources.max_bytes // 8
         if source.rows > cells:
             raise NoRoom(f"{source.name} has {source.rows:,} rows, which is more than memory allows for one tensor")
-        if self.options.route == "auto" and not every_key:
-            cells = min(cells, _SPARSEST * source.rows)
+        if not every_key:  # einsum has no DuckDB to fall back on
+            cells = min(cells, max(_SPARSEST * source.rows, 0 if self.options.route == "auto" else _SMALL_GRID))
         try:
             grid = tensors.load(source, columns, cells, every_key)
         except TooLarge as error:

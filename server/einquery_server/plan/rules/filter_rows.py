@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -65,8 +66,8 @@ def _shrink(frame: Frame, mask: Term, passes: np.ndarray, first: bool = False) -
     """Add a mask, and drop the positions along each of its axes at which nothing passes."""
     dimensions = range(passes.ndim)
     chosen = [np.flatnonzero(passes.any(tuple(d for d in dimensions if d != n))) for n in dimensions]
-    remaining = passes[np.ix_(*chosen)] if any(map(int.__lt__, map(len, chosen), passes.shape)) else passes
-    if not remaining.all():
+    share = np.count_nonzero(passes) / math.prod(map(len, chosen))
+    if share < 1:
         masks = (mask, *frame.masks) if first else (*frame.masks, mask)
-        frame = replace(frame, masks=masks, density=frame.density * np.count_nonzero(remaining) / remaining.size)
+        frame = replace(frame, masks=masks, density=frame.density * share)
     return frame.take(dict(zip(mask.axes, chosen, strict=True)))

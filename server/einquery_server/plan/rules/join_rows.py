@@ -33,6 +33,7 @@ def join_rows(planner: Planner, inputs: Sequence[Frame], conditions: Sequence[e.
     frame = inputs[0] if len(inputs) == 1 else _cross(inputs)
     pending = [part for condition in conditions for part in e.conjuncts(condition)]
     while pending:
+        planner.check()
         condition = min(pending, key=lambda condition: _urgency(frame, condition))
         pending.remove(condition)
         if sides := _separate_sides(frame, condition):

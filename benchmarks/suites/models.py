@@ -1,6 +1,7 @@
 """Pieces of models as SQL requests, timed at a client, beside DuckDB or PyTorch in this process.
 
-Each request ends in a small result, which is checked against float64.
+Each request ends in a small result, which is checked against float64. The figure is the time over HTTP, into an Arrow
+table. The note gives the time through the Python client, over Flight.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import numpy as np
 
 import einquery
 from benchmarks.harness import Bench, Row, Skip, median_ms, once_ms
-from benchmarks.suites._server import kernel_steps, plain_duckdb
+from benchmarks.suites._server import Http, kernel_steps, plain_duckdb
 from einquery_server.cli.launch import local_server
 
 ATTENTION = """
@@ -49,7 +50,7 @@ def run(bench: Bench) -> Iterator[Row]:
     torch.backends.cuda.matmul.allow_tf32 = False
     torch.manual_seed(0)
     with local_server("--device", bench.device) as server, einquery.connect(server.flight_url) as db:
-        models = _Models(db, torch, bench)
+        models = _Models(db, Http(server), torch, bench)
         for work in (models.attention, models.long_attention, models.convolution, models.layer, models.nearest):
             if bench.wants(work.__name__):
                 yield work()
@@ -59,8 +60,8 @@ def run(bench: Bench) -> Iterator[Row]:
 
 
 class _Models:
-    def __init__(self, db: einquery.Client, torch: ModuleType, bench: Bench) -> None:
-        self.db, self.torch, self.bench = db, torch, bench
+    def __init__(self, db: einquery.Client, http: Http, torch: ModuleType, bench: Bench) -> None:
+        self.db, self.http, self.torch, self.bench = db, http, torch, bench
 
     def table(self, name: str, dtype: str = "float64", scale: float = 1, **extents: int) -> Any:
         tensor = self.torch.randn(*extents.values(), device=self.bench.device).mul(scale).to(getattr(self.torch, dtype))
@@ -70,15 +71,17 @@ class _Models:
 
     def request(self, sql: str, **options: Any) -> tuple[einquery.Result, float, str]:
         """The result, the warm time, and what it was spent on."""
-        ms = median_ms(lambda: self.db.sql(sql, **options).to_arrow(), repeats=21, budget_s=0.5, warmups=3)
+        flight_ms = median_ms(lambda: self.db.sql(sql, **options).to_arrow(), repeats=41, budget_s=0.5, warmups=3)
+        ms = median_ms(lambda: self.http.query(sql, **options), repeats=41, budget_s=0.5, warmups=3)
         result = self.db.sql(sql, **options)
         steps = kernel_steps(result.stats)
         if {step["device"] for step in steps} != {self.bench.device}:
             raise AssertionError(f"it did not run on {self.bench.device}: {result.stats['declined']}")
-        return result, ms, ", ".join(f"{step['kernel']} {step['elapsed_ms']:.2f}" for step in steps)
+        kernels = ", ".join(f"{step['kernel']} {step['elapsed_ms']:.2f}" for step in steps)
+        return result, ms, f"over Flight {flight_ms:.2f}; {kernels}"
 
     def peer_ms(self, work: Callable[[], Any]) -> float:
-        return median_ms(lambda: work().cpu(), repeats=21, budget_s=0.5, warmups=3)
+        return median_ms(lambda: work().cpu(), repeats=41, budget_s=0.5, warmups=3)
 
     def attend(self, q: Any, k: Any, v: Any) -> np.ndarray:
         """The float64 answer, a few rows at a time."""

@@ -11,6 +11,9 @@ from einquery.dense import Dense
 
 from .stats import Stats
 
+Rerun = Callable[[Stats, Callable[[], None]], Dense | None]
+"""Runs a cached plan's kernels again, checking for cancellation. None if it is gone, or needs DuckDB this time."""
+
 
 class Result:
     """Rows that can be read once. It holds its snapshot until they have all been read, or it is closed."""
@@ -29,6 +32,7 @@ class Result:
         self.dense = dense  # set when kernels made the whole answer
         self.types = types  # DuckDB's name for each column's type, when DuckDB made the rows
         self.sources: list[dict[str, Any]] = []  # the dims and attrs of the uploaded tables that the query names
+        self.rerun: Rerun | None = None  # set when the request was one SELECT, and its plan is cached and all kernels
         self._batches = batches
         self._release: Callable[[], None] | None = None
 

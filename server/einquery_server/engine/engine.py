@@ -28,6 +28,7 @@ from ..settings import Settings
 from ..stats import Stats
 from . import tables
 from .explain import column_types, explain_sql, result_schema
+from .repeats import Repeats
 from .script import Script
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ log = logging.getLogger(__name__)
 class Engine:
     def __init__(self, settings: Settings) -> None:
         self._database = Database(settings.database, settings.read_dirs, settings.max_sql_bytes, settings.max_sql_depth)
+        self._repeats = Repeats()
         self._counts: tables.Counts = {}
         try:
             self._router = Router(settings)
@@ -44,7 +46,10 @@ class Engine:
             raise
 
     def query(self, request: QueryRequest, context: Context) -> Result:
-        stats = Stats()
+        stats, state = Stats(), self._database.versions.state
+        context.limit(request.options.timeout_s)
+        if self._database.failure is None and (repeated := self._repeats.run(request, context, state, stats)):
+            return repeated
         session = self._open(context, request.options)
         try:
             with self._failures(context, session):
@@ -56,6 +61,8 @@ class Engine:
             result.on_close(session.close)
         else:
             session.close()
+        if self._database.versions.state is state:
+            self._repeats.remember(request, context, state, result)
         return result
 
     def execute_many(self, sql: str, rows: Iterable[Params], context: Context) -> int:

@@ -60,6 +60,9 @@ class Script:
                 "the request ended inside a transaction, so the transaction was rolled back; "
                 "send BEGIN and COMMIT in the same request",
             )
+        if len(statements) > 1:
+            for each in filter(None, (result, rows)):
+                each.rerun = None
         return result if rows is None or self._returns_rows(statements[-1]) else rows
 
     def run_many(self, sql: str, rows: Iterable[Params]) -> int:
@@ -219,7 +222,9 @@ class Script:
         if routed.dense is None:
             return self._stream(routed.sql(), None)
         self._stats.step("emit", "cpu", rows=routed.dense.num_rows)
-        return Result.of_dense(routed.dense, self._stats)
+        result = Result.of_dense(routed.dense, self._stats)
+        result.rerun = routed.rerun
+        return result
 
     def _fall_back(self, error: BaseException, sql: str, params: Params) -> Routed | None:
         """DuckDB failed over the kernels' result. Let it run the statement as written, to give its own answer."""

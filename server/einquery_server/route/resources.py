@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -55,6 +55,10 @@ class Resources:
     def rates(self) -> cost.Rates:
         return cost.GPU if self.devices.working[0].is_gpu else cost.CPU
 
+    def wishes(self, options: Options) -> Wishes:
+        size, devices = options.block_size or self.settings.block_size, options.block_devices
+        return Wishes.of(size, devices) if size or devices else NO_WISHES
+
     def close(self) -> None:
         self.preloader.close()
         self.cache.invalidate(None)
@@ -76,6 +80,7 @@ class Request:
     stats: Stats
     explain: bool = False
     in_background: bool = False
+    plan_keys: tuple[Hashable, ...] = ()  # in the cache: of its plan, then of that plan's tensors
     loads: list[Loaded] = field(default_factory=list)
     _private: dict[TableName, Tensors] = field(default_factory=dict)  # of tables that must not enter the cache
 
@@ -130,16 +135,13 @@ class Request:
         return grid
 
     def run(self, program: Program) -> dict[Step, np.ndarray]:
-        arrays = program.run(self.resources.devices, self.stats, self.session.context.check, self.wishes)
+        arrays = program.run(
+            self.resources.devices, self.stats, self.session.context.check, self.resources.wishes(self.options)
+        )
         return dict(zip(program.results, arrays, strict=True))
 
     def explain_steps(self, program: Program) -> None:
-        program.explain(self.resources.devices, self.stats, self.wishes)
-
-    @property
-    def wishes(self) -> Wishes:
-        size, devices = self.options.block_size or self.resources.settings.block_size, self.options.block_devices
-        return Wishes.of(size, devices) if size or devices else NO_WISHES
+        program.explain(self.resources.devices, self.stats, self.resources.wishes(self.options))
 
     def register(self, table: pa.Table) -> str:
         """Show DuckDB some rows, with the columns c0, c1, ..."""

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from einquery.dense import Dense
 from einquery_kernels.backend import OutOfMemory
 from einquery_server.database import Session, TableName
 from einquery_server.errors import RequestError
+from einquery_server.plan.declined import Declined
 from einquery_server.requests import EinsumRequest, Options
 from einquery_server.route.describe import describe_table, summarise
 from einquery_server.route.einsum import run_einsum
 from einquery_server.route.resources import Request, Resources
 from einquery_server.route.select import Params, Selects
-from einquery_server.route.statement_plan import Routed
+from einquery_server.route.statement_plan import Routed, StatementPlan
 from einquery_server.settings import Settings
 from einquery_server.stats import Stats
 from einquery_server.tensor.adopt import grid_of
@@ -35,7 +38,10 @@ class Router:
     ) -> Routed | None:
         """Run on kernels what they should do of a SELECT. None leaves all of it to DuckDB."""
         steps, declined = len(stats.steps), len(stats.declined)
-        routed = self._selects.route(Request(self._resources, session, options, stats, explain), sql, params)
+        request = Request(self._resources, session, options, stats, explain)
+        routed = self._selects.route(request, sql, params)
+        if routed and routed.dense and request.plan_keys:
+            routed = replace(routed, rerun=partial(self._rerun, request.plan_keys, options))
         if routed or len(stats.declined) > declined:
             self._count(routed is not None, stats.steps[steps:])
         return routed
@@ -85,6 +91,22 @@ class Router:
 
     def close(self) -> None:
         self._resources.close()
+
+    def _rerun(
+        self, keys: tuple[Hashable, ...], options: Options, stats: Stats, check: Callable[[], None]
+    ) -> Dense | None:
+        plan: StatementPlan | None = self._resources.cache.get(*keys)
+        if plan is None or plan.whole is None or not plan.whole.is_dense or plan.evaluated:
+            return None
+        try:
+            dense = plan.whole.dense(plan.compute(self._resources, options, stats, check))
+        except (Declined, OutOfMemory):
+            stats.steps.clear()
+            return None
+        for reason in plan.declined:
+            stats.decline(reason)
+        self._count(True, stats.steps)
+        return dense
 
     def _count(self, routed: bool, steps: list[dict[str, Any]]) -> None:
         with self._lock:

@@ -145,9 +145,8 @@ def _find_plan(request: Request, parsed: _Parsed, sql: str, params: Params) -> S
         return _plan(request, parsed, sql, params)[0]
     kind = parsed, request.options.route, request.options.precision, session.in_user_transaction
     key = *kind, *versions.values()
-    if plan := cache.get(key):
-        for resident in versions.items():
-            cache.get(resident)  # its tensors are in use too
+    request.plan_keys = key, *versions.items()
+    if plan := cache.get(*request.plan_keys):
         for computed in plan.evaluated:
             request.stats.step("sql", "duckdb", computes=computed, cached=True)
         return plan  # type: ignore[no-any-return]

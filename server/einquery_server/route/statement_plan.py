@@ -10,10 +10,13 @@ import pyarrow as pa
 from einquery.dense import Dense
 from einquery_server.database import quote
 from einquery_server.execute.run import Program
-from einquery_server.plan.output import Output
+from einquery_server.plan.output import Arrays, Output
 from einquery_server.plan.sql import unparse
 from einquery_server.plan.sql.types import SqlType
-from einquery_server.route.resources import Request
+from einquery_server.requests import Options
+from einquery_server.results import Rerun
+from einquery_server.route.resources import Request, Resources
+from einquery_server.stats import Stats
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Routed:
 
     dense: Dense | None  # the whole answer, where kernels made it all
     sql: Callable[[], str]  # shows DuckDB the kernels' results, and gives the SELECT that finishes the statement
+    rerun: Rerun | None = None
 
 
 @dataclass(frozen=True)
@@ -54,12 +58,16 @@ class StatementPlan:
             tables = [part.rows.schema.empty_table() for part in self.parts]
             dense = Dense(self.whole.schema, (0,), ()) if self.whole and self.whole.is_dense else None
             return Routed(dense, lambda: self._text(request, tables))
-        arrays = dict(zip(self._results, request.run(self.program).values(), strict=True))
+        arrays = self.compute(request.resources, request.options, request.stats, request.session.context.check)
         if self.whole and self.whole.is_dense:
             dense = self.whole.dense(arrays)
             return Routed(dense, lambda: self._text(request, [dense.to_table()]))
         tables = [part.rows.table(arrays) if isinstance(part.rows, Output) else part.rows for part in self.parts]
         return Routed(None, lambda: self._text(request, tables))
+
+    def compute(self, resources: Resources, options: Options, stats: Stats, check: Callable[[], None]) -> Arrays:
+        arrays = self.program.run(resources.devices, stats, check, resources.wishes(options))
+        return dict(zip(self._results, arrays, strict=True))
 
     def _text(self, request: Request, tables: Sequence[pa.Table]) -> str:
         parts = [

@@ -51,11 +51,12 @@ class Cache:
     def holds(self, key: Hashable) -> bool:
         return key in self._entries
 
-    def get(self, key: Hashable) -> Any:
+    def get(self, key: Hashable, *also_used: Hashable) -> Any:
         with self._lock:
             if key not in self._entries:
                 return None
-            self._entries.move_to_end(key)
+            for used in filter(self._entries.__contains__, (*also_used, key)):
+                self._entries.move_to_end(used)
             return self._entries[key].value
 
     def put(self, key: Hashable, value: Any, tables: Iterable[TableName], nbytes: int) -> None:

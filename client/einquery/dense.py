@@ -56,11 +56,21 @@ class Dense:
             for column in self.columns
         ]
         present = _flatten(self.present)
+        cycles: dict[int, pa.Array] = {}  # keys that repeat within a batch are made once, and sliced
+
+        def keys(number: int, column: Labels, span: slice) -> pa.Array:
+            period = math.prod(self.shape[column.axis :])
+            if period > cells or size < 3 * cells:
+                return self._keys(column, span)
+            if number not in cycles:
+                cycles[number] = self._keys(column, slice(0, period + cells))
+            return cycles[number].slice(span.start % period, span.stop - span.start)
+
         for start in range(0, size, cells):
             span = slice(start, min(start + cells, size))
             arrays = [
-                self._keys(column, span) if isinstance(column, Labels) else _values(column, span, field.type)
-                for column, field in zip(flat, self.schema, strict=True)
+                keys(number, column, span) if isinstance(column, Labels) else _values(column, span, field.type)
+                for number, (column, field) in enumerate(zip(flat, self.schema, strict=True))
             ]
             batch = pa.RecordBatch.from_arrays(arrays, schema=self.schema)
             yield batch if present is None else batch.filter(pa.array(present[span]))

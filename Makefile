@@ -27,7 +27,7 @@ serve: $(call extras) ## Start the server
 dev: $(call extras,dev) $(VENV)/.tried-compiler ## Only install the development tools
 
 test: dev ## Run the tests
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile --max-worker-restart 0 $(ARGS)
 
 soak: dev ## Run 32 mixed clients for five minutes on the CPU, and two on a GPU
 	$(BIN)/python -m pytest tests/api/test_soak.py --full -s $(ARGS)

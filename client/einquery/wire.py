@@ -21,6 +21,7 @@ from einquery.dense import Cells, Dense, Labels, numpy_type
 VERSION = 1
 SCHEMA = pa.schema([pa.field("bytes", pa.uint8(), nullable=False)])
 BATCH_BYTES = 1 << 20
+STREAM_BYTES = 2 << 20  # of the dense form in one batch; fewer, larger batches cost the receiver fewer page faults
 MAX_RANK = 64
 
 # Schema metadata keys, and the messages that are not data.
@@ -156,8 +157,8 @@ def batches(segments: Sequence[np.ndarray]) -> Iterator[pa.RecordBatch]:
         if segment.size:
             column = pa.Array.from_buffers(pa.uint8(), segment.size, [None, pa.py_buffer(segment)])
             whole = pa.RecordBatch.from_arrays([column], schema=SCHEMA)
-            for start in range(0, segment.size, BATCH_BYTES):
-                yield whole.slice(start, BATCH_BYTES)
+            for start in range(0, segment.size, STREAM_BYTES):
+                yield whole.slice(start, STREAM_BYTES)
 
 
 def fill(segments: Sequence[np.ndarray], arriving: Iterator[pa.RecordBatch]) -> None:

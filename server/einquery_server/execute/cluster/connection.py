@@ -145,6 +145,6 @@ class Cluster:
             if task:
                 task.cancel()
         if self.client:
-            await self.client.close(timeout=_CLOSE_S / 4)
+            await self.client.close(timeout=_CLOSE_S / 4)  # type: ignore[misc]
         if self._own:
             await self._own.close()  # type: ignore[misc]

@@ -29,7 +29,7 @@ class World:
 
     def __init__(self, db, seed):
         self.db, self.rng, self.oracle = db, random.Random(seed), duckdb.connect(config={"threads": 1})
-        self.oracle.execute("SET TimeZone = 'UTC'")
+        self.oracle.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
         self.log, self.counts, self.asked = [], Counter(), []
         pool = tables.indices(self.rng)
         self.tables = [tables.table(self.rng, name, pool) for name in "abcd"]

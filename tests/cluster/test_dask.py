@@ -138,8 +138,11 @@ def test_a_scheduler_over_tls_that_loses_its_workers_and_then_restarts(tmp_path,
             port = int(tls["cluster"].rpartition(":")[2])
             with distributed.LocalCluster(
                 n_workers=1, processes=False, security=security, scheduler_port=port, **where
-            ):
-                eventually(lambda: http.get("/readyz").json()["workers"] == 1, 60)
+            ) as restarted:
+                # Until its next look at the scheduler, the server may still count the old worker.
+                addresses = [worker.address for worker in restarted.workers.values()]
+                eventually(lambda: [each["worker"] for each in db.devices() if "worker" in each] == addresses, 60)
+                assert http.get("/readyz").json()["workers"] == 1
                 assert product() == (True, [])
 
 

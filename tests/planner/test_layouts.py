@@ -197,11 +197,11 @@ def test_auto_loads_a_large_table_in_the_background_once_it_is_in_demand(cpu_twi
 def test_a_repeated_query_runs_its_kernels_and_sees_every_write(twins):
     twins.grid("a", i=6, k=8)
     twins.grid("b", k=8, j=3)
-    twins.run("CREATE OR REPLACE VIEW c AS FROM b; CREATE OR REPLACE TABLE log (n INT)")
-    sql = PRODUCT.replace("JOIN b", "JOIN c b")
+    twins.run("CREATE OR REPLACE VIEW seen AS FROM b; CREATE OR REPLACE TABLE log (n INT)")
+    sql = PRODUCT.replace("JOIN b", "JOIN seen b")
     for write in [
         "UPDATE a SET v = v + 1",
-        "CREATE OR REPLACE VIEW c AS FROM b WHERE j > 0",
+        "CREATE OR REPLACE VIEW seen AS FROM b WHERE j > 0",
         "DELETE FROM b WHERE k = 0",
     ]:
         assert [twins.kernels(sql) for _ in range(3)] == [["contract"]] * 3

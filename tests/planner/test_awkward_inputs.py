@@ -123,3 +123,8 @@ def test_a_sequence_advances_once(cpu_twins):
     cpu_twins.run("CREATE SEQUENCE counter")
     cpu_twins.check("SELECT MAX(n), SUM(s) FROM (SELECT nextval('counter') AS n, SUM(v) AS s FROM a GROUP BY i)")
     cpu_twins.check("SELECT nextval('counter')")
+
+
+def test_an_integer_that_is_null_in_the_only_row(twins):
+    twins.run("CREATE OR REPLACE TABLE lone AS SELECT 1 AS k, NULL::INTEGER AS v")
+    assert twins.kernels("SELECT k, greatest(v, v + 1), least(v, v + 1) FROM lone")

@@ -145,7 +145,7 @@ class Evaluator:
         result = values[last]
         if result is not out:
             if out is not None:
-                out[...] = result
+                np.copyto(out, result, casting="unsafe")  # assignment raises for a scalar NaN bound for an integer
             if block and self._axes[last] == self._every_axis and self._formula[last].op in _ARITHMETIC:
                 spare.append(result)
         return result

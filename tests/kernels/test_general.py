@@ -12,7 +12,7 @@ from einquery_kernels.cuda.plans import Call
 from einquery_kernels.layout import Strided, View
 from support.backend_oracles import INTEGERS, plain, random_array, scrambled
 from support.contraction_cases import CASES, TYPES
-from support.gpu import contraction_of, open_cuda
+from support.gpu import contraction_of, open_cuda, require_hopper
 
 pytestmark = pytest.mark.gpu
 
@@ -62,8 +62,8 @@ def small_integers(rng, equation, extents, dtypes):
 )
 def test_every_variant_at_awkward_sizes(backend, monkeypatch, family, dtypes, slow_float64, sample):
     """The sample is for compute-sanitizer, under which each launch is slow."""
-    if family == "dgemm" and backend.device.arch != "sm_90a":
-        pytest.skip("needs a Hopper card")
+    if family == "dgemm":
+        require_hopper(backend)
     monkeypatch.setattr(backend.device, "slow_float64", slow_float64)
     backend.selector.forget()
     rng, ran = np.random.default_rng(0), defaultdict(set)
@@ -135,8 +135,7 @@ def test_plans_that_copy_are_accurate_and_those_that_round_alike_agree(backend, 
     ],
 )
 def test_persistent_blocks_over_many_ragged_tiles(backend, equation, extents):
-    if backend.device.arch != "sm_90a":
-        pytest.skip("needs a Hopper card")
+    require_hopper(backend)
     rng = np.random.default_rng(3)
     a, b = (random_array(rng, [extents[index] for index in term]) for term in equation.partition("->")[0].split(","))
     contraction = contraction_of(equation, plain(backend, a), plain(backend, b), np.float64)

@@ -10,7 +10,7 @@ import pytest
 from einquery_kernels.cuda.wgmma.variants import FINISHES, PACKS, PRODUCTS
 from einquery_kernels.layout import Strided, View
 from support.backend_oracles import place, plain, scrambled
-from support.gpu import contraction_of, open_cuda
+from support.gpu import contraction_of, open_cuda, require_hopper
 
 pytestmark = pytest.mark.gpu
 
@@ -21,8 +21,7 @@ ORIENTATIONS = {"ik,kj->ij": "kn", "ik,jk->ij": "kk", "ki,kj->ij": "mn", "ki,jk-
 @pytest.fixture(scope="module")
 def backend():
     backend = open_cuda()
-    if backend.device.arch != "sm_90a":
-        pytest.skip("needs a Hopper card")
+    require_hopper(backend)
     yield backend
     backend.close()
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from support.backend_oracles import FLOATS, plain, scrambled
-from support.gpu import open_cuda
+from support.gpu import open_cuda, require_hopper
 
 pytestmark = pytest.mark.gpu
 
@@ -13,8 +13,7 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture(scope="module")
 def backend():
     backend = open_cuda()
-    if backend.device.arch != "sm_90a":
-        pytest.skip("needs a Hopper card")
+    require_hopper(backend)
     yield backend
     backend.close()
 

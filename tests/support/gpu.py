@@ -25,6 +25,11 @@ def open_cuda(tuning="off", memory_budget=None):
     return backend
 
 
+def require_hopper(backend):
+    if backend.device.arch != "sm_90a":
+        pytest.skip("needs a Hopper card")
+
+
 def contraction_of(equation, a, b, dtype, **options):
     a_indices, b_indices, out = (tuple(map(ord, term)) for term in equation.replace("->", ",").split(","))
     return Contraction(a, a_indices, b, b_indices, out, np.dtype(dtype), **options)

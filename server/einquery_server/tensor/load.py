@@ -87,12 +87,20 @@ class Tensors:
             if grid is None:
                 grid = self._infer(source, columns, max_cells, every_key, fresh)
                 self.grids.append(grid)
+            self._share_values(grid, columns)
             missing = [name for name in columns if name not in grid.keys and name not in grid.values]
             source.expect([name for name in missing if name not in self._stored])
             for name in missing:
                 raw = self._stored.get(name) or fresh.pop(name, None) or read(source, name)
                 grid.values[name] = self._values(source, grid, name, raw)
             return grid
+
+    def _share_values(self, grid: Grid, columns: Mapping[str, Role]) -> None:
+        """Grids that read the rows in place and alike have the same tensors, which a device then holds once."""
+        for other in self.grids:
+            if grid.offsets is None and other.offsets is None and other.modes == grid.modes:
+                for name in (columns.keys() & other.values.keys()) - grid.keys.keys():
+                    grid.values.setdefault(name, other.values[name])
 
     def _infer(
         self, source: Source, columns: Mapping[str, Role], max_cells: int, every_key: bool, fresh: dict[str, Raw]

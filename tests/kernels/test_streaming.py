@@ -37,7 +37,7 @@ def test_common_work_takes_the_fast_variants(backend):
     assert backend.map(formula_of((Op.DIV, "0", (Op.ROW_SUM, "1"))), views, F64, 1).kernel == "interpret_lean"
 
 
-@pytest.mark.parametrize(("rows", "length"), [(4099, 1031), (1025, 4096), (5303, 9000), (131, 140_001)])
+@pytest.mark.parametrize(("rows", "length"), [(4099, 1031), (1025, 4097), (5303, 9001), (131, 140_001)])
 def test_many_long_rows_take_one_launch(backend, rows, length):
     rng = np.random.default_rng(0)
     array = rng.standard_normal((rows, length), np.float32)

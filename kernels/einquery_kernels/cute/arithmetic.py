@@ -19,6 +19,7 @@ from einquery_kernels.cute.trace import (
     Value,
     Values,
     bitcast,
+    branch,
     exchange,
     greatest,
     halves,
@@ -96,6 +97,18 @@ def exp(x: Value) -> Value:
     return fma(series, rest, 1) * _power_of_two(exponent >> 1) * _power_of_two(exponent - (exponent >> 1))
 
 
+def mild_exp(x: Value) -> Value:
+    """The same bits in fewer steps, where `are_mild`."""
+    exponent, rest, series = _split_exp(x)
+    low, high = halves(fma(series, rest, 1))
+    return joined(low, high + (exponent << 20), Float64)
+
+
+def are_mild(values: Values) -> Value:
+    """Whether every magnitude is under 320, so that its exponential is within the safe range."""
+    return tree(greatest, [(halves(value)[1] << 1).to(Uint32) for value in values]) < Uint32(0x40740000 << 1)
+
+
 def tanh(x: Value) -> Value:
     """As `m / (m + 2)` with `m = exp(2|x|) - 1`, which has no cancellation near 0."""
     size = cute.math.abs(x)
@@ -135,6 +148,22 @@ def quotient(a: Value, b: Value, inverse: Value, zeros: bool = True) -> Value:
     guess = a * inverse
     corrected = fma(fma(-b, guess, a), inverse, guess)
     return cute.math.copysign(corrected, guess) if zeros else corrected  # the correction can lose a zero's sign
+
+
+def divided(cells: Values, b: Value) -> list[Value]:
+    """Each cell over one divisor, correctly rounded."""
+
+    def plainly() -> list[Value]:
+        return in_turns(lambda _, pair: [a / b for a in pair], cells)
+
+    def quickly(zeros: bool) -> list[Value]:
+        inverse = reciprocal(b)
+        return [quotient(a, b, inverse, zeros) for a in cells]
+
+    def with_zeros() -> list[Value]:
+        return branch(can_divide_quickly(cells, [b]), functools.partial(quickly, True), plainly, cells)
+
+    return branch(are_moderate([*cells, b]), functools.partial(quickly, False), with_zeros, cells)
 
 
 def in_turns(function: Callable[[Value, Values], Values], cells: Values) -> list[Value]:

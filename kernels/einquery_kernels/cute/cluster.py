@@ -1,7 +1,7 @@
-"""Combining one value from each warp of a cluster of blocks.
+"""Combining one value from each thread of a row, within a block or over a cluster of blocks.
 
-Every block has a barrier and a table for each fold, twice over: steps take turns, since one block may be a step
-ahead of another. A warp sends its value to all the tables, and a barrier opens when its table is full. So no
+In a cluster, every block has a barrier and a table for each fold, twice over: steps take turns, since one block may be
+a step ahead of another. A warp sends its value to all the tables, and a barrier opens when its table is full. So no
 block can exit while another still has something to send it.
 """
 
@@ -10,11 +10,45 @@ from __future__ import annotations
 from cutlass import Float64, Int32, Int64, cute
 
 from einquery_kernels.cuda.opcodes import CLUSTER_FOLDS, CLUSTER_WARPS
-from einquery_kernels.cute.arithmetic import BINARY, IDENTITIES, across_warp
-from einquery_kernels.cute.trace import Value, bitcast, instruction, load, loop, ptx, repeat, when
+from einquery_kernels.cute.arithmetic import BINARY, IDENTITIES, across_lanes, across_warp
+from einquery_kernels.cute.trace import (
+    Value,
+    bitcast,
+    branch,
+    instruction,
+    least,
+    load,
+    loop,
+    ptx,
+    repeat,
+    select,
+    shared_base,
+    store,
+    when,
+)
 from einquery_kernels.formula import Op
 
 _TABLES = 2 * CLUSTER_FOLDS
+
+
+def across_block(op: Op, own: Value) -> Value:
+    """A block is (threads of a row, rows), and its shared memory starts with EXCHANGE_BYTES, where its warps meet."""
+    (column, row, _), lanes = cute.arch.thread_idx(), cute.arch.block_dim()[0]
+    thread = row * lanes + column
+
+    def whole_warps() -> list[Value]:
+        value = across_warp(op, own)
+        return branch(lanes > 32, lambda: across_warps(value), lambda: [value], [value])
+
+    def across_warps(value: Value) -> list[Value]:
+        lane, warps = thread & 31, lanes >> 5
+        store("shared", shared_base() + (thread >> 5) * 8, [value], only_if=lane == 0)
+        cute.arch.barrier()
+        (part,) = load("shared", shared_base() + (row * warps + least(lane, warps - 1)) * 8, Float64)
+        cute.arch.barrier()
+        return [across_warp(op, select(lane < warps, part, IDENTITIES[op]))]
+
+    return branch(lanes < 32, lambda: [across_lanes(BINARY[op], own, lanes)], whole_warps, [own])[0]
 
 
 def blocks_in_cluster() -> Value:

@@ -15,7 +15,7 @@ from cutlass import Float64, Int32, Int64, cute
 from einquery_kernels.cuda import opcodes
 from einquery_kernels.cuda.opcodes import CONVERSION_SHIFT, EXCHANGE_BYTES, IMMEDIATE, REVERSED, Code, Read
 from einquery_kernels.cute import arithmetic, cluster
-from einquery_kernels.cute.arithmetic import BINARY, IDENTITIES, LONG, UNARY, across_lanes, across_warp, in_turns, tree
+from einquery_kernels.cute.arithmetic import BINARY, IDENTITIES, LONG, UNARY, in_turns, tree
 from einquery_kernels.cute.cells import Access, Launch, Place, own_columns, seek
 from einquery_kernels.cute.elements import by_size, load_elements, narrowed, widened
 from einquery_kernels.cute.terms import CONSTANT
@@ -25,7 +25,6 @@ from einquery_kernels.cute.trace import (
     bitcast,
     branch,
     joined,
-    least,
     load,
     repeat,
     select,
@@ -156,21 +155,8 @@ class _Instruction:
         return {"cells": plainly()}
 
     def by_scalar(self, op: Op) -> Changes:
-        cells, b = self.cells, self._scalar(self.a)
-
-        def plainly() -> list[Value]:
-            return self._by_pairs(op, lambda _, pair: [BINARY[op](a, b) for a in pair])
-
-        def quickly(zeros: bool) -> list[Value]:
-            inverse = arithmetic.reciprocal(b)
-            return [arithmetic.quotient(a, b, inverse, zeros) for a in cells]
-
-        def with_zeros() -> list[Value]:
-            return branch(arithmetic.can_divide_quickly(cells, [b]), partial(quickly, True), plainly, cells)
-
-        if op == Op.DIV:
-            return {"cells": branch(arithmetic.are_moderate([*cells, b]), partial(quickly, False), with_zeros, cells)}
-        return {"cells": plainly()}
+        b = self._scalar(self.a)
+        return {"cells": arithmetic.divided(self.cells, b) if op == Op.DIV else [BINARY[op](a, b) for a in self.cells]}
 
     def by_float64(self, op: Op, read: Read = Read.BITS, size: int = 8) -> Changes:
         def use(bits: Values) -> Values:
@@ -223,24 +209,12 @@ class _Instruction:
         def across_blocks() -> list[Value]:
             return [cluster.across_cluster(op, own, _cluster_area(self.launch), self.b - 1, self.state.step)]
 
-        if self.wide:
-            return branch(cluster.blocks_in_cluster() > 1, across_blocks, lambda: self._over_block(op, own), [own])
-        return self._over_block(op, own)
+        def within_block() -> list[Value]:
+            return [cluster.across_block(op, own)]
 
-    def _over_block(self, op: Op, own: Value) -> list[Value]:
-        def whole_warps() -> list[Value]:
-            value = across_warp(op, own)
-            return branch(self.lanes > 32, partial(across_warps, value), lambda: [value], [value])
-
-        def across_warps(value: Value) -> list[Value]:
-            lane, warps = self.thread & 31, self.lanes >> 5
-            store("shared", shared_base() + (self.thread >> 5) * 8, [value], only_if=lane == 0)
-            cute.arch.barrier()
-            (part,) = load("shared", shared_base() + (self.local_row * warps + least(lane, warps - 1)) * 8, Float64)
-            cute.arch.barrier()
-            return [across_warp(op, select(lane < warps, part, IDENTITIES[op]))]
-
-        return branch(self.lanes < 32, lambda: [across_lanes(BINARY[op], own, self.lanes)], whole_warps, [own])
+        return (
+            branch(cluster.blocks_in_cluster() > 1, across_blocks, within_block, [own]) if self.wide else within_block()
+        )
 
     def _by_pairs(self, op: Op, function: Callable[[Value, Values], Values]) -> list[Value]:
         if op in LONG:

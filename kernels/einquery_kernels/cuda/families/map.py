@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 
 import numpy as np
 
 from einquery_kernels.backend import Computed
-from einquery_kernels.cuda.device import Device
-from einquery_kernels.cuda.families import interpret
+from einquery_kernels.cuda.device import Device, address
+from einquery_kernels.cuda.families import interpret, normalise
 from einquery_kernels.cuda.families.reduce import reduce
+from einquery_kernels.cuda.linker import Card, Program, Source
 from einquery_kernels.cuda.programs import NO_PROGRAM, plan_map
 from einquery_kernels.cuda.words import PlanCache
-from einquery_kernels.formula import Formula
+from einquery_kernels.formula import Formula, simplified
 from einquery_kernels.layout import View, row_major
 from einquery_kernels.rows import reduce_rows_first
-
-_plans = PlanCache(lambda signs, *arguments: plan_map(*arguments))
 
 
 def map_cells(device: Device, formula: Formula, inputs: Sequence[View], dtype: np.dtype, row_modes: int) -> Computed:
@@ -26,10 +25,28 @@ def map_cells(device: Device, formula: Formula, inputs: Sequence[View], dtype: n
     if 0 in shape:
         return Computed(View(device.empty(0, dtype), row_major(shape)), "empty")
     card, sources = interpret.card_of(device), interpret.sources_of(inputs)
-    program = _plans(interpret.signs_of(formula), card, formula, sources, dtype, row_modes)
-    if program is NO_PROGRAM:
+    skews = tuple([address(view) % 16 for view in inputs]) if row_modes else ()
+    plan = _plans(interpret.signs_of(formula), card, formula, sources, dtype, row_modes, skews)
+    if plan is NO_PROGRAM:
         formula, inputs = reduce_rows_first(partial(reduce, device), formula, inputs, row_modes)
         view, kernel = map_cells(device, formula, inputs, dtype, 0)
         return Computed(view, f"{kernel}+passes")
     out = device.empty(math.prod(shape), dtype)
-    return Computed(View(out, row_major(shape)), interpret.run(device, program, inputs, out))
+    kernel = interpret.run(device, plan, inputs, out) if isinstance(plan, Program) else plan.run(device, inputs, out)
+    return Computed(View(out, row_major(shape)), kernel)
+
+
+def _plan(
+    signs: Hashable,
+    card: Card,
+    formula: Formula,
+    sources: tuple[Source, ...],
+    dtype: np.dtype,
+    row_modes: int,
+    skews: tuple[int, ...],
+) -> Program | normalise.Plan:
+    own = normalise.plan(card, simplified(formula), sources, dtype, row_modes, skews)
+    return own or plan_map(card, formula, sources, dtype, row_modes)
+
+
+_plans = PlanCache(_plan)

@@ -39,7 +39,6 @@ from einquery_kernels.cute.trace import (
 from einquery_kernels.formula import Op
 
 _SIZES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "bool": 1}
-_STREAMING = "global.nc.L1::no_allocate.L2::128B"
 
 
 class Launch(NamedTuple):
@@ -97,7 +96,7 @@ class _Reducer:
         return x + self.offset(x_terms, index) * self.size, moved
 
     def read(self, x: Value, mask: Value) -> tuple[Values, Values]:
-        words = load(_STREAMING, x, Int32, 4)
+        words = load(f"global.nc.L1::no_allocate.L2::{256 if self.size >= 4 else 128}B", x, Int32, 4)
         if not self.masked:
             return words, ()
         return words, load("global.nc", mask, Int32, max(1, self.width // 4), min(32, 8 * self.width))

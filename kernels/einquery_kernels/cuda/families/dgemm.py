@@ -152,7 +152,9 @@ def _runner(device: Device, launch: Launch) -> Runner:
     groups = (fold.m, units_m * cluster * _TILE), (fold.n, units_n * _TILE), (fold.batch, batches)
     table = device.upload(np.concatenate([_byte_offsets(*group) for group in groups]))
     band = min(units_m, _BAND_ROWS // (_TILE * cluster))
-    blocks = min(units_m * units_n * batches, device.sm_count // cluster) * cluster
+    units = units_m * units_n * batches
+    turns = -(-units // (device.sm_count // cluster))
+    blocks = -(-units // turns) * cluster  # no more than are needed to end as soon, so that they stay in step
     arguments = (_paired(launch), *fold.extents, *a_matrix[1:], *b_matrix[1:], units_m, units_n, band, cluster, blocks)
 
     def run(call: Call) -> bool:

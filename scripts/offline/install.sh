@@ -32,6 +32,7 @@ unpacking=$!
 "$python" -m pip install --quiet --no-index --no-deps --no-compile --no-cache-dir --disable-pip-version-check \
     --root-user-action=ignore --target "$prefix/site" "$bundle"/wheels/*.whl
 [ ! -f "$bundle/kernels.tar.gz" ] || tar -xzf "$bundle/kernels.tar.gz" --no-same-owner -C "$prefix/kernels"
+"$python" -m compileall -qq -j 0 "$prefix/site" # pip would use one core
 wait "$unpacking"
 
 cat >"$prefix/env.sh" <<END

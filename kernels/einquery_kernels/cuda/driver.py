@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 from einquery_kernels.backend import DeviceFailed, DeviceUnavailable, OutOfMemory
@@ -38,12 +39,13 @@ def device_count() -> int:
     return int(check(load().cuDeviceGetCount()))
 
 
-def start_early() -> None:
-    """Start the driver on another thread. It takes about a second, which a server can spend on its imports."""
+def start_early(indices: Iterable[int]) -> None:
+    """Start the driver and these cards' contexts on another thread. A server can spend that second on its imports."""
 
     def start() -> None:
-        with contextlib.suppress(DeviceUnavailable, DeviceFailed):  # opening a device raises it again
-            load()
+        with contextlib.suppress(DeviceUnavailable, DeviceFailed, OutOfMemory):  # opening a device raises it again
+            for index in indices:
+                check(load().cuDevicePrimaryCtxRetain(check(load().cuDeviceGet(index))))
 
     threading.Thread(target=start, name="einquery-driver").start()
 

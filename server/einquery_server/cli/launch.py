@@ -58,7 +58,7 @@ def local_server(*flags: str, database: str = ":memory:") -> Iterator[LocalServe
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     raise CommandError(f"the server did not start:\n{log.read().decode(errors='replace').strip()}")
-                time.sleep(0.05)
+                time.sleep(0.02)
             yield LocalServer(port, flight_port, process)
         finally:
             process.terminate()

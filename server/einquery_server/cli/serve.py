@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import re
 from typing import Any
 
@@ -27,13 +28,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = read_settings(args)
-    if settings.device != "cpu":
+    if settings.device.startswith(("auto", "cuda")):
         from einquery_kernels.cuda import start_early
 
-        start_early()  # the driver starts while the server is imported
+        start_early({int(name.partition(":")[2] or 0) for name in settings.device.split(",")})
 
+    gc.disable()  # imports make no garbage worth looking for
     from einquery_server.serve import StartError, serve
 
+    gc.freeze()
+    gc.enable()
     try:
         serve(settings)
     except StartError as error:

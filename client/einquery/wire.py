@@ -141,17 +141,12 @@ class Parcel:
 
 
 def share(segments: Sequence[np.ndarray], index: int, shares: int) -> list[np.ndarray]:
-    """Views of the `index`th of `shares` equal runs of the bytes."""
-    total = sum(segment.size for segment in segments)
-    start, stop = total * index // shares, total * (index + 1) // shares
-    views = []
-    for segment in segments:
-        views.append(segment[max(start, 0) : max(stop, 0)])
-        start, stop = start - segment.size, stop - segment.size
-    return views
+    """Views of every `shares`th piece of the bytes, from the `index`th. So all streams begin near the start."""
+    pieces = [(segment, start) for segment in segments for start in range(0, segment.size, STREAM_BYTES)]
+    return [segment[start : start + STREAM_BYTES] for segment, start in pieces[index::shares]]
 
 
-def batches(segments: Sequence[np.ndarray]) -> Iterator[pa.RecordBatch]:
+def batches(segments: Iterable[np.ndarray]) -> Iterator[pa.RecordBatch]:
     """The bytes as batches, with no copy."""
     for segment in segments:
         if segment.size:

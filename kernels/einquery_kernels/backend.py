@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -57,6 +57,13 @@ class Computed(NamedTuple):
     kernel: str  # the variant that ran
 
 
+class Arrival(NamedTuple):
+    """An array that is being filled, from its first byte on."""
+
+    array: np.ndarray
+    wait: Callable[[int], None]  # until so many bytes are there
+
+
 class DeviceInfo(NamedTuple):
     model: str
     memory_total: int
@@ -79,6 +86,9 @@ class Backend(Protocol):
 
     def download(self, view: View) -> np.ndarray:
         """A C-contiguous array of the view's shape and type, which the caller must not change."""
+
+    def start_download(self, view: View) -> Arrival:
+        """The same, but it may return before the cells are there."""
 
     def copy(self, view: View, dtype: np.dtype) -> Computed:
         """Repack a view, converting as `ndarray.astype` does. Integers do not pass through a float."""
@@ -109,6 +119,9 @@ class Backend(Protocol):
         under `limits[i]`; nothing at another `j` reaches it, not even a NaN. The softmax subtracts the row's maximum,
         so a row is NaN if that is not finite, or if it sees no `j`.
         """
+
+    def mark(self) -> Callable[[], None]:
+        """A function that waits for the work given so far, and for none that is given later."""
 
     def synchronize(self) -> None: ...
 

@@ -3,16 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
 
 from einquery.dense import Dense
 
+from .context import Context
+from .execute.arrivals import NONE_LAG, Arrivals
 from .stats import Stats
 
-Rerun = Callable[[Stats, Callable[[], None]], Dense | None]
-"""Runs a cached plan's kernels again, checking for cancellation. None if it is gone, or needs DuckDB this time."""
+Rerun = Callable[[Stats, Context], "Result | None"]
+"""Runs a request again by a short cut. None if it must take the usual path this time."""
+
+
+class Answer(NamedTuple):
+    """A dense form whose cells may still be coming from a device."""
+
+    early: Dense
+    arrivals: Arrivals = NONE_LAG
+
+    def whole(self) -> Dense:
+        self.arrivals.wait()
+        return self.early
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        yield from self.whole().batches()
 
 
 class Result:
@@ -24,15 +40,15 @@ class Result:
         batches: Iterable[pa.RecordBatch],
         stats: Stats,
         *,
-        dense: Dense | None = None,
+        answer: Answer | None = None,
         types: list[str] | None = None,
     ) -> None:
         self.schema = schema
         self.stats = stats
-        self.dense = dense  # set when kernels made the whole answer
+        self.answer = answer  # set when kernels made all of it
         self.types = types  # DuckDB's name for each column's type, when DuckDB made the rows
         self.sources: list[dict[str, Any]] = []  # the dims and attrs of the uploaded tables that the query names
-        self.rerun: Rerun | None = None  # set when the request was one SELECT, and its plan is cached and all kernels
+        self.rerun: Rerun | None = None  # holds for as long as the state of the database does
         self._batches = batches
         self._release: Callable[[], None] | None = None
 
@@ -41,8 +57,10 @@ class Result:
         return cls(table.schema, table.to_batches(), stats, types=types)
 
     @classmethod
-    def of_dense(cls, dense: Dense, stats: Stats) -> Self:
-        return cls(dense.schema, dense.batches(), stats, dense=dense)
+    def of_answer(cls, answer: Answer, stats: Stats, rerun: Rerun | None = None) -> Self:
+        result = cls(answer.early.schema, answer.batches(), stats, answer=answer)
+        result.rerun = rerun
+        return result
 
     @classmethod
     def of_count(cls, count: int, stats: Stats) -> Self:

@@ -11,6 +11,7 @@ from einquery_server.context import Context
 from einquery_server.engine import Engine
 from einquery_server.errors import RequestError
 from einquery_server.requests import Options, QueryRequest
+from einquery_server.results import Answer
 from einquery_server.settings import Settings
 
 
@@ -64,7 +65,7 @@ class Detour:
     """A routed query whose rows DuckDB has already computed."""
 
     def __init__(self, sql, dense=None):
-        self.sql, self.dense = lambda: sql, dense
+        self.sql, self.answer, self.rerun = lambda: sql, dense and Answer(dense), None
 
 
 class StandInRouter:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from einquery_kernels.backend import DeviceUnavailable, OutOfMemory
-from einquery_kernels.cuda import CudaBackend, device_count, store, transfer, tuning
+from einquery_kernels.cuda import CudaBackend, device_count, locked, store, transfer, tuning
 from einquery_kernels.layout import View, row_major
 from support.backend_oracles import plain
 from support.gpu import contraction_of, kernel_dir, open_cuda
@@ -158,3 +158,21 @@ def test_nothing_is_tuned_under_load(opened, records):
         assert not records()
     backend.selector.tuner.wait()
     assert records()
+
+
+def test_blocks_of_locked_arrays_arrive_whole_and_the_lock_goes_with_the_array(opened, monkeypatch):
+    monkeypatch.setattr(locked, "LEAST_BYTES", 0)
+    first, second = opened(), opened()
+    for seed in range(3):  # the allocator is likely to give the same pages again
+        flat = np.random.default_rng(seed).standard_normal(6 * 500 * 2000)
+        whole = flat.reshape(6, 500, 2000)
+        first.lock_pages(flat)
+        second.lock_pages(flat)
+        direct = np.s_[:], np.s_[5], np.s_[..., 1001:], np.s_[:, 3:77], np.s_[1, ::3, 5:1000]
+        staged = np.s_[::-1], np.s_[:, 3:77, :1000], np.s_[..., ::2], np.s_[..., :100]
+        for panel in (*direct, *staged):
+            assert (locked.lines_of(whole[panel]) is not None) == (panel in direct)
+            view = View(second.upload(whole[panel]), row_major(whole[panel].shape))
+            np.testing.assert_array_equal(second.download(view), whole[panel])
+        del flat, whole
+        assert not locked._tried

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from einquery_kernels.axes import common_axes
-from einquery_kernels.backend import Computed, Contraction, DeviceInfo, Precision, row_limits
+from einquery_kernels.backend import Arrival, Computed, Contraction, DeviceInfo, Precision, row_limits
 from einquery_kernels.cpu.attention import attention_into
 from einquery_kernels.cpu.blocks import BLOCK_CELLS, Workers, readers
 from einquery_kernels.cpu.contract import contract_into, result_shape
@@ -45,6 +45,9 @@ class CpuBackend:
             shared.flags.writeable = False
             return shared
         return self.download(self.copy(view, view.dtype).view)
+
+    def start_download(self, view: View) -> Arrival:
+        return Arrival(self.download(view), lambda nbytes: None)
 
     def copy(self, view: View, dtype: np.dtype) -> Computed:
         out, result = self._result(view.shape, dtype)
@@ -90,6 +93,9 @@ class CpuBackend:
                 out.reshape(shape), arrays[0], arrays[1], arrays[2], scale, row_limits(limits, shape[1], k.shape[1])
             )
         return Computed(result, "numpy_attention")
+
+    def mark(self) -> Callable[[], None]:
+        return self.synchronize
 
     def synchronize(self) -> None:
         """Every call has finished its work when it returns."""

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from einquery_kernels.backend import (
+    Arrival,
     Computed,
     Contraction,
     DeviceFailed,
@@ -48,18 +49,30 @@ class CudaBackend:
     def upload(self, array: np.ndarray) -> Buffer:
         return self._run(Device.upload, array)
 
+    def lock_pages(self, array: np.ndarray) -> None:
+        """Make later uploads of a flat array's blocks quicker, at the cost of about one upload now."""
+        self._run(Device.lock_pages, array)
+
     def download(self, view: View) -> np.ndarray:
         if not is_compact(view):
             view = self.copy(view, view.dtype).view
         shape = view.shape
         return self._run(Device.download, cast(DeviceBuffer, view.buffer), view.offset, math.prod(shape)).reshape(shape)
 
-    def download_into(self, view: View, target: np.ndarray) -> None:
-        """Fill a writable array, of any strides, that has the view's shape and type."""
-        if (target.shape, target.dtype) != (view.shape, view.dtype):
-            raise ValueError(f"a {view.dtype} view of shape {view.shape} cannot fill {target.dtype} {target.shape}")
+    def start_download(self, view: View) -> Arrival:
         if not is_compact(view):
             view = self.copy(view, view.dtype).view
+        nbytes = math.prod(view.shape) * view.dtype.itemsize
+        raw, wait = self._run(lambda device: device.transfers.start_to_host(address(view), nbytes, view.buffer))
+        return Arrival(raw.view(view.dtype).reshape(view.shape), lambda nbytes: self._run(lambda _: wait(nbytes)))
+
+    def download_into(self, view: View, target: np.ndarray) -> None:
+        """Fill a writable array, of any strides, that has the shape and type of a compact view.
+
+        The view's own work must have finished. The copy then waits for no other.
+        """
+        if (target.shape, target.dtype) != (view.shape, view.dtype) or not is_compact(view):
+            raise ValueError(f"this {view.dtype} view of shape {view.shape} cannot fill {target.dtype} {target.shape}")
         self._run(lambda device: device.transfers.into_host(address(view), target))
 
     def receive(self, buffer: Buffer, source: CudaBackend) -> Buffer:
@@ -89,6 +102,10 @@ class CudaBackend:
         self, q: View, k: View, v: View, scale: float, limits: np.ndarray | None = None, precision: Precision = "full"
     ) -> Computed:
         return self._run(attention, q, k, v, scale, limits, precision)
+
+    def mark(self) -> Callable[[], None]:
+        wait = self._run(Device.mark)
+        return lambda: self._run(lambda _: wait())
 
     def synchronize(self) -> None:
         self._run(Device.synchronize)

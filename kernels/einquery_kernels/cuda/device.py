@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from einquery_kernels.backend import DeviceUnavailable
-from einquery_kernels.cuda import catalogue, driver
+from einquery_kernels.cuda import catalogue, driver, locked
 from einquery_kernels.cuda.catalogue import Variant
 from einquery_kernels.cuda.driver import check
 from einquery_kernels.cuda.loader import KernelPool
@@ -115,6 +116,9 @@ class Device:
         self.transfers.to_device(buffer.pointer, array)
         return buffer
 
+    def lock_pages(self, array: np.ndarray) -> None:
+        locked.lock(array, self._context)
+
     def download(self, buffer: DeviceBuffer, start: int = 0, size: int | None = None) -> np.ndarray:
         """Wait for the work so far, and fetch a run of elements."""
         itemsize = buffer.dtype.itemsize
@@ -162,6 +166,16 @@ class Device:
         with self._table_lock:
             self._tables.clear()
             self._table_bytes = 0
+
+    def mark(self) -> Callable[[], None]:
+        event = check(self.cuda.cuEventCreate(self.cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+
+        def wait() -> None:
+            check(self.cuda.cuEventSynchronize(event))
+
+        weakref.finalize(wait, self.cuda.cuEventDestroy, event)
+        check(self.cuda.cuEventRecord(event, self.stream))
+        return wait
 
     def synchronize(self) -> None:
         check(self.cuda.cuStreamSynchronize(self.stream))

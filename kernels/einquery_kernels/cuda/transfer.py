@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from einquery_kernels.backend import OutOfMemory
-from einquery_kernels.cuda import driver
+from einquery_kernels.backend import Arrival, OutOfMemory
+from einquery_kernels.cuda import driver, locked
 from einquery_kernels.cuda.driver import check
 
 _SMALL = 1 << 18  # below this the driver's own staging is as fast as ours
 _CHUNK = 4 << 20
+_PIECES = 16  # of a download that is read as it arrives
 _LANES = 4  # one thread's memcpy is a quarter of the bus's speed
 _WORKERS = 12  # several transfers may run at once
 _PINNED_LIMIT = 2 << 30
@@ -103,11 +104,14 @@ class Transfers:
         self._bind = bind
         self._pinned = PinnedPool(_PINNED_LIMIT)
         self._idle_streams: list[tuple[Any, Any]] = []
+        self._idle_events: list[Any] = []
         self._workers = ThreadPoolExecutor(_WORKERS, thread_name_prefix="einquery-copy")
 
     def to_device(self, pointer: int, source: np.ndarray) -> None:
         """The cells of an array with any strides, in C order."""
-        if source.nbytes >= _SMALL:
+        if source.nbytes >= _SMALL and (lines := locked.lines_of(source)):
+            self._send_lines(pointer, lines)
+        elif source.nbytes >= _SMALL:
             self._in_lanes(self._send, pointer, source)
         elif source.nbytes:
             # From pageable memory, the driver has taken its copy by the time this returns.
@@ -128,9 +132,32 @@ class Transfers:
             self._in_lanes(self._fetch, pointer, target)
         return target
 
+    def start_to_host(self, pointer: int, nbytes: int, owner: object) -> Arrival:
+        """`owner` keeps the device's memory, and is held until the copy ends."""
+        if nbytes < 2 * _CHUNK or (target := self._pinned.borrow(nbytes)) is None:
+            return Arrival(self.to_host(pointer, nbytes), lambda nbytes: None)
+        cuda, first, piece = self._cuda, target.ctypes.data, max(_CHUNK, -(-nbytes // _PIECES))
+        events = [self._event() for _ in range(0, nbytes, piece)]
+        with self._side_stream() as stream:
+            for start, event in zip(range(0, nbytes, piece), events, strict=True):
+                check(cuda.cuMemcpyDtoHAsync(first + start, pointer + start, min(piece, nbytes - start), stream))
+                check(cuda.cuEventRecord(event, stream))
+
+        def wait(wanted: int) -> None:
+            check(cuda.cuEventSynchronize(events[min(max(wanted, 1) - 1, nbytes - 1) // piece]))
+
+        def hold(*buffers: object) -> None:
+            """Neither end may be lent again while the copy runs, even if nobody wants it any more."""
+            self._bind()
+            wait(nbytes)
+
+        weakref.finalize(wait, self._idle_events.extend, events)
+        self._workers.submit(hold, owner, target)
+        return Arrival(target, wait)
+
     def into_host(self, pointer: int, target: np.ndarray) -> None:
-        """Fill an array with any strides, in C order."""
-        self._in_lanes(self._fetch, pointer, target)
+        """Fill an array with any strides, in C order, from memory whose work has finished."""
+        self._in_lanes(self._fetch, pointer, target, in_turn=False)
 
     def from_peer(self, pointer: int, context: Any, source: int, source_context: Any, nbytes: int) -> None:
         with self._side_stream() as stream:
@@ -141,7 +168,7 @@ class Transfers:
         self._workers.shutdown()
         self._pinned.trim()
 
-    def _in_lanes(self, move: Callable[..., None], pointer: int, host: np.ndarray) -> None:
+    def _in_lanes(self, move: Callable[..., None], pointer: int, host: np.ndarray, in_turn: bool = True) -> None:
         parts = list(chunks(host, _CHUNK))
 
         def lane(first: int) -> None:
@@ -149,7 +176,7 @@ class Transfers:
             stage = self._pinned.borrow(_CHUNK)
             if stage is None:
                 stage = np.empty(_CHUNK, np.uint8)
-            with self._side_stream() as stream:
+            with self._side_stream(in_turn) as stream:
                 for start, part in parts[first::_LANES]:
                     move(pointer + start, part, stage[: part.nbytes].view(part.dtype).reshape(part.shape), stream)
 
@@ -160,6 +187,19 @@ class Transfers:
             errors = [other.exception() for other in others]  # no lane may outlive the buffers
         for error in filter(None, errors):
             raise error
+
+    def _send_lines(self, pointer: int, lines: locked.Lines) -> None:
+        cuda = self._cuda
+        with self._side_stream() as stream:
+            if lines.height == 1:
+                check(cuda.cuMemcpyHtoDAsync(pointer, lines.first, lines.width, stream))
+            else:
+                copy, kinds = cuda.CUDA_MEMCPY2D(), cuda.CUmemorytype
+                copy.srcMemoryType, copy.srcHost, copy.srcPitch = kinds.CU_MEMORYTYPE_HOST, lines.first, lines.pitch
+                copy.dstMemoryType, copy.dstDevice, copy.dstPitch = kinds.CU_MEMORYTYPE_DEVICE, pointer, lines.width
+                copy.WidthInBytes, copy.Height = lines.width, lines.height
+                check(cuda.cuMemcpy2DAsync(copy, stream))
+            check(cuda.cuStreamSynchronize(stream))
 
     def _send(self, pointer: int, part: np.ndarray, stage: np.ndarray, stream: Any) -> None:
         np.copyto(stage, part)
@@ -173,16 +213,22 @@ class Transfers:
         check(start(target, source, nbytes, stream))
         check(self._cuda.cuStreamSynchronize(stream))
 
+    def _event(self) -> Any:
+        try:
+            return self._idle_events.pop()
+        except IndexError:
+            return check(self._cuda.cuEventCreate(self._cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+
     @contextmanager
-    def _side_stream(self) -> Iterator[Any]:
-        """A stream for this thread alone, which starts after the work that the main one has been given so far."""
+    def _side_stream(self, in_turn: bool = True) -> Iterator[Any]:
+        """A stream for this thread alone. In turn, it starts after the work that the main one has been given so far."""
         cuda = self._cuda
         try:
             stream, event = self._idle_streams.pop()
         except IndexError:
-            stream = check(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
-            event = check(cuda.cuEventCreate(cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-        check(cuda.cuEventRecord(event, self._stream))
-        check(cuda.cuStreamWaitEvent(stream, event, 0))
+            stream, event = check(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)), self._event()
+        if in_turn:
+            check(cuda.cuEventRecord(event, self._stream))
+            check(cuda.cuStreamWaitEvent(stream, event, 0))
         yield stream
         self._idle_streams.append((stream, event))

@@ -36,6 +36,8 @@ class Job:
     def __init__(self, gate: Gate, request_id: str, context: Context, has_left: Callable[[], bool] | None) -> None:
         self.id = request_id
         self.context = context
+        self.brief = False  # it is known to end soon
+        self.by_kernels = False  # they made all of its answer
         self._gate = gate
         self._has_left = has_left
         self._lock = threading.Lock()
@@ -135,6 +137,7 @@ class Gate:
         self._running: set[Job] = set()
         self._new: dict[Job, float] = {}  # when each stops being new
         self._queue: dict[Job, Callable[[], object]] = {}
+        self._alone: Job | None = None
         self._held_back = threading.Event()
         self._stopped = threading.Event()
         self.draining = False
@@ -178,6 +181,16 @@ class Gate:
         else:
             self.dequeue(job)
 
+    def start_alone(self, job: Job) -> bool:
+        """Start a brief job at once, and no other until it ends. False if it might have to wait for a long one."""
+        with self._lock:
+            others = (*self._running, *self._queue)
+            if len(self._running) >= self._settings.workers or not all(other.brief for other in others):
+                return False
+            self._running.add(job)
+            self._alone = job
+        return True
+
     def dequeue(self, job: Job) -> None:
         """End a failed job's wait, with no worker."""
         with self._lock:
@@ -190,13 +203,16 @@ class Gate:
             self._jobs.discard(job)
             self._running.discard(job)
             self._new.pop(job, None)
-        self.dequeue(job)
-        self._dispatch()
+            self._alone = None if self._alone is job else self._alone
+            waiting = bool(self._queue)
+        if waiting:
+            self.dequeue(job)
+            self._dispatch()
 
     def _dispatch(self) -> None:
         starting = []
         with self._lock:
-            while self._queue and len(self._running) < self._settings.workers:
+            while self._queue and len(self._running) < self._settings.workers and self._alone is None:
                 now = time.monotonic()
                 self._new = {job: until for job, until in self._new.items() if until > now}
                 if len(self._new) >= NEW_AT_ONCE:

@@ -64,8 +64,8 @@ def encode(result: Result, media_type: str, job: Job, settings: Settings, spread
         return (buffer for buffers, _ in wire.ipc_stream(schema, batches) for buffer in buffers)
 
     # Making a dense result's rows twice costs less than framing them, and holds none of them.
-    measured = result.dense is not None and math.prod(result.dense.shape) in MEASURED_CELLS
-    length = sum(map(len, stream(result.dense.batches()))) if result.dense is not None and measured else None
+    measured = result.answer is not None and math.prod(result.answer.early.shape) in MEASURED_CELLS
+    length = sum(map(len, stream(result.answer.batches()))) if result.answer is not None and measured else None
     return Body(stream(result.batches()), length)
 
 
@@ -75,7 +75,7 @@ def _json(result: Result, job: Job, settings: Settings) -> list[bytes]:
     columns = [{"name": name, "type": kind} for name, kind in zip(result.schema.names, types, strict=True)]
     pieces = [b'{"columns":' + dumps(columns) + b',"rows":[']
     size = 0
-    whole = None if result.dense is None else small_grid(result.dense, types)
+    whole = None if result.answer is None else small_grid(result.answer.whole(), types)
     for piece in row_chunks(result.batches(), types) if whole is None else [whole]:
         if size:  # not at the first piece, which may be the count of a write that has committed
             job.check()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -23,12 +24,13 @@ class Metrics:
         self._latency = Histogram(
             "einquery_request_seconds", "From arrival to the last byte", labels, buckets=BUCKETS_S, registry=registry
         )
+        self._count_of, self._latency_of = cache(self._requests.labels), cache(self._latency.labels)
         ProcessCollector(registry=registry)
         registry.register(_State(engine, gate))
 
     def count_request(self, protocol: str, operation: str, status: int, seconds: float) -> None:
-        self._requests.labels(protocol, operation, status).inc()
-        self._latency.labels(protocol, operation).observe(seconds)
+        self._count_of(protocol, operation, status).inc()
+        self._latency_of(protocol, operation).observe(seconds)
 
     def text(self) -> bytes:
         return generate_latest(self._registry)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, BinaryIO, TypeVar
 
 import pyarrow as pa
 
@@ -28,16 +28,17 @@ from ..settings import Settings
 from ..stats import Stats
 from . import tables
 from .explain import column_types, explain_sql, result_schema
-from .repeats import Repeats
+from .repeats import Repeats, key_of
 from .script import Script
 
 log = logging.getLogger(__name__)
+R = TypeVar("R", QueryRequest, EinsumRequest)
 
 
 class Engine:
     def __init__(self, settings: Settings) -> None:
         self._database = Database(settings.database, settings.read_dirs, settings.max_sql_bytes, settings.max_sql_depth)
-        self._repeats = Repeats()
+        self._repeats = Repeats(self._database.versions.state)
         self._counts: tables.Counts = {}
         try:
             self._router = Router(settings)
@@ -46,41 +47,15 @@ class Engine:
             raise
 
     def query(self, request: QueryRequest, context: Context) -> Result:
-        stats, state = Stats(), self._database.versions.state
-        context.limit(request.options.timeout_s)
-        if self._database.failure is None and (repeated := self._repeats.run(request, context, state, stats)):
-            return repeated
-        session = self._open(context, request.options)
-        try:
-            with self._failures(context, session):
-                result = Script(session, self._router, request.options, stats).run(request.sql, request.params)
-        except BaseException:
-            session.close()
-            raise
-        if session.streaming:
-            result.on_close(session.close)
-        else:
-            session.close()
-        if self._database.versions.state is state:
-            self._repeats.remember(request, context, state, result)
-        return result
+        return self._repeated(request, context, self._query)
+
+    def einsum(self, request: EinsumRequest, context: Context) -> Result:
+        return self._repeated(request, context, self._einsum)
 
     def execute_many(self, sql: str, rows: Iterable[Params], context: Context) -> int:
         """Run one statement for each row of parameters, all in one transaction. Returns the rows changed."""
         with self._session(context) as session:
             return Script(session, self._router, Options(timeout_s=None), Stats()).run_many(sql, rows)
-
-    def einsum(self, request: EinsumRequest, context: Context) -> Result:
-        stats = Stats()
-        with self._session(context, request.options) as session:
-            if request.into is None:
-                session.begin()
-                return Result.of_dense(self._einsum(session, request, stats), stats)
-            session.begin(writable=True, claims=lookup.claims(request.into))
-            table = lookup.target(session, request.into)
-            count = store(session, table, self._einsum(session, request, stats), "replace", None)
-            session.commit()
-            return Result.of_count(count, stats)
 
     def explain(self, request: QueryRequest | EinsumRequest, context: Context) -> dict[str, Any]:
         stats = Stats()
@@ -89,7 +64,7 @@ class Engine:
                 columns = explain_sql(session, self._router, request, stats)
             else:
                 session.begin()
-                columns = column_types(session, self._einsum(session, request, stats, explain=True).schema)
+                columns = column_types(session, self._contract(session, request, stats, explain=True).schema)
         return {**stats.to_json(), "columns": columns}
 
     def prepare(self, sql: str, context: Context) -> tuple[pa.Schema | None, int]:
@@ -158,6 +133,10 @@ class Engine:
             return {**readiness, "ready": False, "reason": self._database.failure}
         return readiness
 
+    def stamp(self) -> object:
+        """While this stays equal, a request costs about what it did before: nothing is written, loaded or evicted."""
+        return self._database.versions.state, self._router.stamp()
+
     def counters(self) -> dict[str, float]:
         return self._router.counters()
 
@@ -167,7 +146,45 @@ class Engine:
         finally:
             self._database.close()
 
-    def _einsum(self, session: Session, request: EinsumRequest, stats: Stats, explain: bool = False) -> Dense:
+    def _repeated(self, request: R, context: Context, run: Callable[[R, Context, Stats], Result]) -> Result:
+        stats, key, repeats, versions = Stats(), key_of(request), self._repeats, self._database.versions
+        context.limit(request.options.timeout_s)
+        if repeats.state is not (state := versions.state):
+            repeats = self._repeats = Repeats(state)
+        if self._database.failure is None and (result := repeats.run(key, context, stats)):
+            return result
+        result = run(request, context, stats)
+        if versions.state is state:
+            repeats.remember(key, result)
+        return result
+
+    def _query(self, request: QueryRequest, context: Context, stats: Stats) -> Result:
+        session = self._open(context, request.options)
+        try:
+            with self._failures(context, session):
+                result = Script(session, self._router, request.options, stats).run(request.sql, request.params)
+        except BaseException:
+            session.close()
+            raise
+        if session.streaming:
+            result.on_close(session.close)
+        else:
+            session.close()
+        return result
+
+    def _einsum(self, request: EinsumRequest, context: Context, stats: Stats) -> Result:
+        with self._session(context, request.options) as session:
+            if request.into is None:
+                session.begin()
+                return self._contract(session, request, stats)
+            session.begin(writable=True, claims=lookup.claims(request.into))
+            table, answer = lookup.target(session, request.into), self._contract(session, request, stats).answer
+            assert answer is not None
+            count = store(session, table, answer.whole(), "replace", None)
+            session.commit()
+            return Result.of_count(count, stats)
+
+    def _contract(self, session: Session, request: EinsumRequest, stats: Stats, explain: bool = False) -> Result:
         for operand in request.operands if session.part("views") else ():
             if isinstance(operand, str | TableOperand):
                 name = operand if isinstance(operand, str) else operand.table

@@ -27,7 +27,7 @@ def explain_sql(session: Session, router: Router, request: QueryRequest, stats: 
     policy.check(session, statement, params)
     if statement.is_select:
         routed = router.select(session, statement.text, params, request.options, stats, explain=True)
-        stats.step(*(("sql", "duckdb") if routed is None or routed.dense is None else ("emit", "cpu")))
+        stats.step(*(("sql", "duckdb") if routed is None or routed.answer is None else ("emit", "cpu")))
         return _columns(_bind(session, statement, statement.text, params, routed))
     if statement.embedded is not None:
         query, inner = statement.embedded.query, split(statement, params)[0]

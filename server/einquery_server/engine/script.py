@@ -21,6 +21,7 @@ from ..requests import Options
 from ..results import Result
 from ..route import Routed, Router
 from ..stats import Stats, milliseconds_since
+from .lookups import Lookup
 
 _BATCH_ROWS = 1 << 16
 _CONFLICT_RETRIES = 8
@@ -196,10 +197,10 @@ class Script:
         assert embedded is not None
         with writes.recording(session, statement, reach):
             result = self._run(embedded.around(routed.sql()), params, statement)
-        if routed.dense is not None and embedded.fills_new_table and definition and not definition.if_clause:
+        if routed.answer is not None and embedded.fills_new_table and definition and not definition.if_clause:
             table = session.resolve(definition.name)
             if table is not None and not table.temporary and table.key in session.changes.tables:
-                session.changes.stored[table.key] = routed.dense
+                session.changes.stored[table.key] = routed.answer.whole()
         return result
 
     def _select(self, statement: Statement, params: Params, reach: policy.Reach) -> Result:
@@ -214,17 +215,17 @@ class Script:
             policy.check(self._session, statement, params)
             result = self._answer(routed, statement, params)
         result.sources = sources
+        if routed is None:
+            result.rerun = Lookup.of(self._session, statement, params, reach, result)
         return result
 
     def _answer(self, routed: Routed | None, statement: Statement, params: Params) -> Result:
         if routed is None:
-            return self._stream(statement.text, params)
-        if routed.dense is None:
+            return self._stream(statement.parsed, params)
+        if routed.answer is None:
             return self._stream(routed.sql(), None)
-        self._stats.step("emit", "cpu", rows=routed.dense.num_rows)
-        result = Result.of_dense(routed.dense, self._stats)
-        result.rerun = routed.rerun
-        return result
+        self._stats.step("emit", "cpu", rows=routed.answer.early.num_rows)
+        return Result.of_answer(routed.answer, self._stats, routed.rerun)
 
     def _fall_back(self, error: BaseException, sql: str, params: Params) -> Routed | None:
         """DuckDB failed over the kernels' result. Let it run the statement as written, to give its own answer."""
@@ -235,7 +236,7 @@ class Script:
         never = self._options.model_copy(update={"route": "never"})
         return self._router.select(self._session, sql, params, never, self._stats)
 
-    def _stream(self, sql: str, params: Params) -> Result:
+    def _stream(self, sql: duckdb.Statement | str, params: Params) -> Result:
         started, step = time.perf_counter(), self._stats.step("sql", "duckdb")
         relation = self._session.cursor.sql(sql, params=params)  # which, unlike execute, does not copy the rows
         result = self._read(relation.types, relation.to_arrow_reader(_BATCH_ROWS))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from einquery_kernels.backend import DeviceFailed, OutOfMemory
+from einquery_server.execute.arrivals import NONE_LAG, Arrivals
 from einquery_server.execute.blocks.choose import NO_WISHES, SLICE_SECONDS, Target, Wishes
 from einquery_server.execute.blocks.local import LocalSite, spreading_seconds
 from einquery_server.execute.blocks.plan import plan_blocks
@@ -88,7 +89,12 @@ class Program:
         return plan
 
     def run(
-        self, devices: Devices, stats: Stats, check: Callable[[], None], wishes: Wishes = NO_WISHES
+        self,
+        devices: Devices,
+        stats: Stats,
+        check: Callable[[], None],
+        wishes: Wishes = NO_WISHES,
+        arrivals: Arrivals = NONE_LAG,
     ) -> list[np.ndarray]:
         """The results, in host memory. What a cluster or a GPU cannot hold or finish runs again nearer home.
 
@@ -106,7 +112,7 @@ class Program:
         while True:
             del stats.steps[mark:]
             try:
-                return self._run_on(group, devices.cpu, stats, check, wishes)
+                return self._run_on(group, devices.cpu, stats, check, wishes, arrivals)
             except OutOfMemory as error:
                 if group == [devices.cpu]:
                     raise
@@ -138,12 +144,18 @@ class Program:
                 stats.decline(f"{_names(own)} has too little memory ({error})")
 
     def _run_on(
-        self, group: list[Device], host: Device, stats: Stats, check: Callable[[], None], wishes: Wishes
+        self,
+        group: list[Device],
+        host: Device,
+        stats: Stats,
+        check: Callable[[], None],
+        wishes: Wishes,
+        arrivals: Arrivals,
     ) -> list[np.ndarray]:
         home, mark, divisors = self._home(group), len(stats.steps), _BUDGET_DIVISORS
         if self._runs_whole(group, home, wishes):
             try:
-                return run_whole(self, home, stats, check)
+                return run_whole(self, home, stats, check, arrivals)
             except NeedsBlocks:
                 pass
             except OutOfMemory:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from einquery_kernels.layout import Buffer, View
+from einquery_server.execute.arrivals import Arrivals
 from einquery_server.execute.devices import Device
 from einquery_server.execute.launch import launch
 from einquery_server.execute.program import Either, Load, Step
@@ -22,12 +23,14 @@ class NeedsBlocks(Exception):
     """A step that was planned only once it was needed is too large, or too slow, to run whole."""
 
 
-def run_whole(program: Program, device: Device, stats: Stats, check: Callable[[], None]) -> list[np.ndarray]:
+def run_whole(
+    program: Program, device: Device, stats: Stats, check: Callable[[], None], arrivals: Arrivals
+) -> list[np.ndarray]:
     device.users.append(None)
     try:
         buffers = _compute(program, device, stats, check)
         started = time.perf_counter()
-        arrays = [device.backend.download(View(buffers[step], step.modes)) for step in program.results]
+        arrays = [arrivals.download(step, View(buffers[step], step.modes), device.backend) for step in program.results]
     finally:
         device.users.pop()
     stats.step("emit", device.name, bytes=sum(a.nbytes for a in arrays), elapsed_ms=milliseconds_since(started))

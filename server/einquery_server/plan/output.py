@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -54,6 +55,10 @@ class Output:
         self.steps = (*self._stored.values(), *frame.guards)
         self.cells = terms.cells(frame.axes)
         self.is_dense = not any(isinstance(c, _Cells) and c.needs_rows for c in self._columns)
+        self.passed_on = frozenset(
+            step for step in self._stored.values() if step.dtype.kind == "f" and math.prod(step.shape) == self.cells
+        ) - set(frame.guards)
+        """The steps whose results `dense` neither reads nor copies."""
         del self._planner
 
     def dense(self, arrays: Arrays) -> wire.Dense:
@@ -66,7 +71,9 @@ class Output:
 
         def filled(source: Step | np.ndarray) -> np.ndarray:
             array = arrays[source] if isinstance(source, Step) else source
-            return np.broadcast_to(array, terms.extents(self._axes)).reshape(shape)
+            if array.size != self.cells:
+                array = np.broadcast_to(array, terms.extents(self._axes))
+            return array.reshape(shape)
 
         def mask(source: Step | np.ndarray | None) -> np.ndarray | None:
             return None if source is None or (array := filled(source)).all() else array

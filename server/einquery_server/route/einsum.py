@@ -12,6 +12,7 @@ import numpy as np
 from einquery import dense as wire
 from einquery_server.database import Session, TableName, find, quote
 from einquery_server.errors import RequestError
+from einquery_server.execute.arrivals import Arrivals
 from einquery_server.execute.run import Program
 from einquery_server.plan.declined import Declined, NoRoom
 from einquery_server.plan.einsum import operands
@@ -25,8 +26,10 @@ from einquery_server.plan.rules.scan_grid import scan_grid
 from einquery_server.plan.sql.relations import Block, EinsumCall
 from einquery_server.plan.sql.trees.bound_plan import Unbound, bind
 from einquery_server.plan.sql.types import BIGINT, DOUBLE, SqlType
-from einquery_server.requests import ArrayOperand, EinsumRequest, TableOperand
-from einquery_server.route.resources import Request, planned_bytes
+from einquery_server.requests import ArrayOperand, EinsumRequest, Options, TableOperand
+from einquery_server.results import Answer, Result
+from einquery_server.route.resources import Request, Resources, planned_bytes
+from einquery_server.stats import Stats
 from einquery_server.tensor.host import Lossy
 from einquery_server.tensor.load import Role, Tensors
 from einquery_server.tensor.source import ArrowSource, Source
@@ -38,8 +41,22 @@ class _Plan:
     program: Program
     positional: tuple[bool, ...]
 
+    def answer(self, resources: Resources, options: Options, stats: Stats, check: Callable[[], None]) -> Answer:
+        arrivals = Arrivals(self.output.passed_on)
+        arrays = resources.run(self.program, options, stats, check, arrivals)
+        try:
+            dense = self.output.dense(arrays)
+        except Declined:
+            raise RequestError("overflow", "the result does not fit in int64; give the operands a float type") from None
+        labels = [column for column in dense.columns if isinstance(column, wire.Labels)]
+        keys = [wire.Labels(key.axis, key.values, flag) for key, flag in zip(labels, self.positional, strict=True)]
+        return Answer(wire.Dense(dense.schema, dense.shape, (*keys, dense.columns[-1]), dense.present), arrivals)
 
-def run_einsum(request: Request, einsum: EinsumRequest) -> wire.Dense:
+    def rerun(self, resources: Resources, options: Options, stats: Stats, check: Callable[[], None]) -> Result:
+        return Result.of_answer(self.answer(resources, options, stats, check), stats)
+
+
+def run_einsum(request: Request, einsum: EinsumRequest) -> Answer:
     session, resources = request.session, request.resources
     specs = [TableOperand(table=spec) if isinstance(spec, str) else spec for spec in einsum.operands]
     if len(specs) > resources.settings.max_einsum_operands:
@@ -52,7 +69,8 @@ def run_einsum(request: Request, einsum: EinsumRequest) -> wire.Dense:
     versions = tuple((table, None if session.view_sql(table) else session.version(table)) for table in tables.values())
     cacheable = all(isinstance(spec, TableOperand) for spec in specs) and all(v is not None for _, v in versions)
     key = (einsum.model_dump_json(), versions) if cacheable else None
-    plan: _Plan | None = resources.cache.get(key) if key else None
+    request.plan_keys = (key, *versions) if key else ()
+    plan: _Plan | None = resources.cache.get(*request.plan_keys) if key else None
     if plan is None:
         try:
             plan = _plan(request, einsum, specs, tables)
@@ -62,15 +80,8 @@ def run_einsum(request: Request, einsum: EinsumRequest) -> wire.Dense:
             resources.cache.put(key, plan, tables.values(), planned_bytes(plan.program.steps))
     if request.explain:
         request.explain_steps(plan.program)
-        return wire.Dense(plan.output.schema, (0,), ())
-    arrays = request.run(plan.program)
-    try:
-        dense = plan.output.dense(arrays)
-    except Declined:
-        raise RequestError("overflow", "the result does not fit in int64; give the operands a float type") from None
-    labels = [column for column in dense.columns if isinstance(column, wire.Labels)]
-    keys = [replace(column, positional=flag) for column, flag in zip(labels, plan.positional, strict=True)]
-    return replace(dense, columns=(*keys, dense.columns[-1]))
+        return Answer(wire.Dense(plan.output.schema, (0,), ()))
+    return plan.answer(resources, request.options, request.stats, session.context.check)
 
 
 def einsum_columns(session: Session, planner: Planner, call: EinsumCall) -> tuple[tuple[str, ...], tuple[SqlType, ...]]:

@@ -5,15 +5,15 @@ from __future__ import annotations
 import itertools
 import os
 import time
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
 from einquery_kernels.layout import Tabled
 from einquery_server.database import Session, TableName
+from einquery_server.execute.arrivals import NONE_LAG, Arrivals
 from einquery_server.execute.blocks.choose import NO_WISHES, Wishes
 from einquery_server.execute.devices import Devices
 from einquery_server.execute.explain import layout_text
@@ -21,6 +21,7 @@ from einquery_server.execute.program import Load, Step
 from einquery_server.execute.run import Program
 from einquery_server.plan import cost
 from einquery_server.plan.declined import NoRoom
+from einquery_server.plan.output import Arrays
 from einquery_server.plan.planner import Planner
 from einquery_server.plan.scratch import Scratch
 from einquery_server.requests import Options
@@ -58,6 +59,12 @@ class Resources:
     def wishes(self, options: Options) -> Wishes:
         size, devices = options.block_size or self.settings.block_size, options.block_devices
         return Wishes.of(size, devices) if size or devices else NO_WISHES
+
+    def run(
+        self, program: Program, options: Options, stats: Stats, check: Callable[[], None], arrivals: Arrivals = NONE_LAG
+    ) -> Arrays:
+        arrays = program.run(self.devices, stats, check, self.wishes(options), arrivals)
+        return dict(zip(program.results, arrays, strict=True))
 
     def close(self) -> None:
         self.preloader.close()
@@ -134,11 +141,8 @@ class Request:
         self.stats.step("load", "duckdb", **details, cached=False, elapsed_ms=milliseconds_since(started))
         return grid
 
-    def run(self, program: Program) -> dict[Step, np.ndarray]:
-        arrays = program.run(
-            self.resources.devices, self.stats, self.session.context.check, self.resources.wishes(self.options)
-        )
-        return dict(zip(program.results, arrays, strict=True))
+    def run(self, program: Program) -> Arrays:
+        return self.resources.run(program, self.options, self.stats, self.session.context.check)
 
     def explain_steps(self, program: Program) -> None:
         program.explain(self.resources.devices, self.stats, self.resources.wishes(self.options))

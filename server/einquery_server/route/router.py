@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from einquery.dense import Dense
 from einquery_kernels.backend import OutOfMemory
+from einquery_server.context import Context
 from einquery_server.database import Session, TableName
 from einquery_server.errors import RequestError
 from einquery_server.plan.declined import Declined
 from einquery_server.requests import EinsumRequest, Options
+from einquery_server.results import Result
 from einquery_server.route.describe import describe_table, summarise
 from einquery_server.route.einsum import run_einsum
 from einquery_server.route.resources import Request, Resources
 from einquery_server.route.select import Params, Selects
-from einquery_server.route.statement_plan import Routed, StatementPlan
+from einquery_server.route.statement_plan import Routed
 from einquery_server.settings import Settings
 from einquery_server.stats import Stats
 from einquery_server.tensor.adopt import grid_of
@@ -40,20 +42,22 @@ class Router:
         steps, declined = len(stats.steps), len(stats.declined)
         request = Request(self._resources, session, options, stats, explain)
         routed = self._selects.route(request, sql, params)
-        if routed and routed.dense and request.plan_keys:
+        if routed and routed.answer and request.plan_keys:
             routed = replace(routed, rerun=partial(self._rerun, request.plan_keys, options))
         if routed or len(stats.declined) > declined:
             self._count(routed is not None, stats.steps[steps:])
         return routed
 
-    def einsum(self, session: Session, request: EinsumRequest, stats: Stats, explain: bool = False) -> Dense:
+    def einsum(self, session: Session, einsum: EinsumRequest, stats: Stats, explain: bool = False) -> Result:
         """With `into`, the result includes beta times that table. With `explain`, only its schema counts."""
+        request = Request(self._resources, session, einsum.options, stats, explain)
         try:
-            dense = run_einsum(Request(self._resources, session, request.options, stats, explain), request)
+            answer = run_einsum(request, einsum)
         except OutOfMemory as error:
             raise RequestError("too_large", f"this einsum needs more than host_memory allows: {error}", 413) from None
         self._count(True, stats.steps)
-        return dense
+        rerun = partial(self._rerun, request.plan_keys, einsum.options) if request.plan_keys else None
+        return Result.of_answer(answer, stats, rerun)
 
     def invalidate(self, tables: Iterable[TableName] | None) -> None:
         """Drop the tensors of tables that have been written; of all tables, if None."""
@@ -80,6 +84,11 @@ class Router:
     def readiness(self) -> dict[str, Any]:
         return self._resources.devices.readiness()
 
+    def stamp(self) -> tuple[object, ...]:
+        """Changes when a tensor or a plan comes or goes, or a device fails."""
+        cache, devices = self._resources.cache, self._resources.devices.all
+        return cache.nbytes, cache.evictions, [(device.evictions, device.failure) for device in devices]
+
     def counters(self) -> dict[str, float]:
         cache, devices = self._resources.cache, self._resources.devices.all
         return {
@@ -92,21 +101,16 @@ class Router:
     def close(self) -> None:
         self._resources.close()
 
-    def _rerun(
-        self, keys: tuple[Hashable, ...], options: Options, stats: Stats, check: Callable[[], None]
-    ) -> Dense | None:
-        plan: StatementPlan | None = self._resources.cache.get(*keys)
-        if plan is None or plan.whole is None or not plan.whole.is_dense or plan.evaluated:
-            return None
+    def _rerun(self, keys: tuple[Hashable, ...], options: Options, stats: Stats, context: Context) -> Result | None:
+        plan = self._resources.cache.get(*keys)
         try:
-            dense = plan.whole.dense(plan.compute(self._resources, options, stats, check))
+            result: Result | None = plan and plan.rerun(self._resources, options, stats, context.check)
         except (Declined, OutOfMemory):
             stats.steps.clear()
             return None
-        for reason in plan.declined:
-            stats.decline(reason)
-        self._count(True, stats.steps)
-        return dense
+        if result is not None:
+            self._count(True, stats.steps)
+        return result
 
     def _count(self, routed: bool, steps: list[dict[str, Any]]) -> None:
         with self._lock:

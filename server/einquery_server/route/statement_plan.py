@@ -9,12 +9,13 @@ import pyarrow as pa
 
 from einquery.dense import Dense
 from einquery_server.database import quote
+from einquery_server.execute.arrivals import NONE_LAG, Arrivals
 from einquery_server.execute.run import Program
 from einquery_server.plan.output import Arrays, Output
 from einquery_server.plan.sql import unparse
 from einquery_server.plan.sql.types import SqlType
 from einquery_server.requests import Options
-from einquery_server.results import Rerun
+from einquery_server.results import Answer, Rerun, Result
 from einquery_server.route.resources import Request, Resources
 from einquery_server.stats import Stats
 
@@ -23,7 +24,7 @@ from einquery_server.stats import Stats
 class Routed:
     """What is left of a statement once its kernels have run."""
 
-    dense: Dense | None  # the whole answer, where kernels made it all
+    answer: Answer | None  # where kernels made it all
     sql: Callable[[], str]  # shows DuckDB the kernels' results, and gives the SELECT that finishes the statement
     rerun: Rerun | None = None
 
@@ -56,17 +57,35 @@ class StatementPlan:
         if request.explain:
             request.explain_steps(self.program)
             tables = [part.rows.schema.empty_table() for part in self.parts]
-            dense = Dense(self.whole.schema, (0,), ()) if self.whole and self.whole.is_dense else None
-            return Routed(dense, lambda: self._text(request, tables))
-        arrays = self.compute(request.resources, request.options, request.stats, request.session.context.check)
+            empty = Answer(Dense(self.whole.schema, (0,), ())) if self.whole and self.whole.is_dense else None
+            return Routed(empty, lambda: self._text(request, tables))
+        how = request.resources, request.options, request.stats, request.session.context.check
         if self.whole and self.whole.is_dense:
-            dense = self.whole.dense(arrays)
-            return Routed(dense, lambda: self._text(request, [dense.to_table()]))
+            answer = self.answer(*how)
+            return Routed(answer, lambda: self._text(request, [answer.whole().to_table()]))
+        arrays = self._compute(*how, NONE_LAG)
         tables = [part.rows.table(arrays) if isinstance(part.rows, Output) else part.rows for part in self.parts]
         return Routed(None, lambda: self._text(request, tables))
 
-    def compute(self, resources: Resources, options: Options, stats: Stats, check: Callable[[], None]) -> Arrays:
-        arrays = self.program.run(resources.devices, stats, check, resources.wishes(options))
+    def answer(self, resources: Resources, options: Options, stats: Stats, check: Callable[[], None]) -> Answer:
+        assert self.whole is not None
+        lagging = zip(self._results, self.program.results, strict=True)
+        arrivals = Arrivals([step for planned, step in lagging if planned in self.whole.passed_on])
+        return Answer(self.whole.dense(self._compute(resources, options, stats, check, arrivals)), arrivals)
+
+    def rerun(self, resources: Resources, options: Options, stats: Stats, check: Callable[[], None]) -> Result | None:
+        if self.whole is None or not self.whole.is_dense or self.evaluated:
+            return None
+        answer = self.answer(resources, options, stats, check)
+        for reason in self.declined:
+            stats.decline(reason)
+        stats.step("emit", "cpu", rows=answer.early.num_rows)
+        return Result.of_answer(answer, stats)
+
+    def _compute(
+        self, resources: Resources, options: Options, stats: Stats, check: Callable[[], None], arrivals: Arrivals
+    ) -> Arrays:
+        arrays = self.program.run(resources.devices, stats, check, resources.wishes(options), arrivals)
         return dict(zip(self._results, arrays, strict=True))
 
     def _text(self, request: Request, tables: Sequence[pa.Table]) -> str:

@@ -25,11 +25,11 @@ from einquery_server.api.flight.rows import WHOLE_BYTES, peek
 from einquery_server.api.json_rows import dumps
 from einquery_server.api.service import Service, Visit, too_large
 from einquery_server.errors import RequestError
+from einquery_server.execute.arrivals import Arrivals
 from einquery_server.requests import ArrayOperand, EinsumRequest, Mode, QueryRequest
 from einquery_server.results import Result
 
 MAX_STREAMS = 16
-MIN_SHARE_BYTES = 1 << 20  # below this, another stream costs more than it saves
 
 
 class Table(BaseModel):
@@ -55,7 +55,7 @@ class Command(BaseModel):
 class Exchanges:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._shares: dict[bytes, list[np.ndarray]] = {}  # by ticket, for as long as the result's own call lasts
+        self._shares: dict[bytes, Iterator[pa.RecordBatch]] = {}  # by ticket, while the result's own call lasts
 
     def serve(self, call: Call, descriptor: flight.FlightDescriptor, reader: Any, writer: Any) -> None:
         command = self._parse(descriptor.command or b"", call.visit)
@@ -71,10 +71,10 @@ class Exchanges:
             writer.write_metadata(answer)
 
     def share(self, ticket: bytes) -> flight.FlightDataStream:
-        views = self._shares.pop(ticket, None)
-        if views is None:
+        batches = self._shares.pop(ticket, None)
+        if batches is None:
             raise RequestError("not_found", "that part of a result was already fetched, or its call has ended", 404)
-        return flight.RecordBatchStream(pa.Table.from_batches(wire.batches(views), wire.SCHEMA))
+        return flight.RecordBatchStream(pa.RecordBatchReader.from_batches(wire.SCHEMA, batches))
 
     def _parse(self, text: bytes, visit: Visit) -> Command:
         if len(text) > self._service.settings.max_request_bytes:
@@ -143,22 +143,24 @@ class Exchanges:
                 with job.waiting():
                     writer.write_batch(batch)
 
-        if result.dense is None:
+        if result.answer is None:
             rows = peek(result)
             if isinstance(rows, list):
                 return send_whole(reply(), (b for buffers, _ in wire.ipc_stream(result.schema, rows) for b in buffers))
             pieces = (piece for batch in rows for piece in wire.slices(batch))
             send_batches(reply(tickets=[]), result.schema, pieces)
             return job.close()
-        manifest, segments = wire.pack(result.dense)
+        dense, arrivals = result.answer
+        manifest, segments = wire.pack(dense)
         size = sum(segment.size for segment in segments)
         if size <= WHOLE_BYTES:
+            arrivals.wait()
             return send_whole(reply(dense=manifest), (segment.data for segment in segments))
-        shares = max(1, min(streams, MAX_STREAMS, size // MIN_SHARE_BYTES))
-        parked = {secrets.token_hex(16): wire.share(segments, index, shares) for index in range(1, shares)}
-        self._shares.update({ticket.encode(): views for ticket, views in parked.items()})
+        shares = max(1, min(streams, MAX_STREAMS, size // wire.STREAM_BYTES))
+        own, *others = (_as_they_arrive(segments, index, shares, arrivals) for index in range(shares))
+        parked = {secrets.token_hex(16): batches for batches in others}
+        self._shares.update({ticket.encode(): batches for ticket, batches in parked.items()})
         try:
-            own = wire.batches(wire.share(segments, 0, shares))
             send_batches(reply(dense=manifest, tickets=list(parked)), wire.SCHEMA, own)
             if parked:
                 with job.waiting():
@@ -187,6 +189,15 @@ class Exchanges:
                 return engine.upload_all(command.name, members, tables, command.mode, job.context)
             data, dims = next(tables)
             return engine.upload(command.name, data, command.mode, dims, job.context)
+
+
+def _as_they_arrive(
+    segments: list[np.ndarray], index: int, shares: int, arrivals: Arrivals
+) -> Iterator[pa.RecordBatch]:
+    """One share of a result that its device may still be copying out."""
+    for piece in wire.share(segments, index, shares):
+        arrivals.wait_for(piece)
+        yield from wire.batches([piece])
 
 
 def _receive_table(

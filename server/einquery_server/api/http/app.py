@@ -20,6 +20,7 @@ from einquery_server.api.access import require_write
 from einquery_server.api.admission import Job
 from einquery_server.api.encodings import Body
 from einquery_server.api.http import files, openapi
+from einquery_server.api.http.brief import LONGEST_REQUEST, Briefs
 from einquery_server.api.http.guard import RETRY_AFTER_S, Endpoint, Guard, error_response
 from einquery_server.api.http.work import FLUSH_BYTES, Work, Workers, body_chunks
 from einquery_server.api.json_rows import dumps
@@ -51,36 +52,46 @@ def create_app(service: Service, pool: Workers, flight_port: int) -> ASGIApp:
 def _add_queries(app: FastAPI, service: Service, pool: Workers) -> dict[str, Endpoint]:
     """Returns the busiest routes. They use nothing of FastAPI's, and are quicker when called directly."""
 
-    async def read_json(request: Request) -> Any:
-        chunks = body_chunks(request, service.settings, "the request", "max_request_bytes")
-        try:
-            return pydantic_core.from_json(b"".join([chunk async for chunk in chunks]))  # keeps large integers exact
-        except ValueError as error:
-            raise RequestError("invalid_request", f"the body is not JSON: {error}") from None
+    briefs = Briefs(service)
 
-    def compute(request: Request, asked: QueryRequest | EinsumRequest) -> Response:
+    async def read_body(request: Request) -> bytes:
+        chunks = body_chunks(request, service.settings, "the request", "max_request_bytes")
+        return b"".join([chunk async for chunk in chunks])
+
+    async def compute(request: Request, kind: type[QueryRequest | EinsumRequest]) -> Response:
+        text = await read_body(request)
+        asked = kind.model_validate(_parsed(text))
         media_type = encodings.negotiate(request.headers.get("accept", ""))
         spreadsheet_safe = media_type == encodings.CSV and _flag(request, "spreadsheet_safe")
 
         def body(job: Job) -> Body:
-            return encodings.encode(service.compute(asked, job), media_type, job, service.settings, spreadsheet_safe)
+            result = service.compute(asked, job)
+            job.by_kernels = result.answer is not None
+            return encodings.encode(result, media_type, job, service.settings, spreadsheet_safe)
 
-        return Work(pool, body, media_type, asked.options)
+        if len(text) > LONGEST_REQUEST:
+            return Work(pool, body, media_type, asked.options)
+        key, visit = (text, media_type), request.scope["visit"]
+        if briefs.knows(key) and (whole := await briefs.run(key, visit, asked.options, body)) is not None:
+            return Response(whole, media_type=media_type)
+        job = visit.admit(asked.options)
+        job.brief = briefs.knows(key)
+        return Work(pool, body, media_type, timed=functools.partial(briefs.note, key, briefs.stamp(), job))
 
     @app.post("/v1/query", responses=openapi.RESULT, openapi_extra=openapi.json_body(QueryRequest) | openapi.CSV_FLAG)
     async def query(request: Request) -> Response:
         """Run a statement, or a script. A script gives its last result."""
-        return compute(request, QueryRequest.model_validate(await read_json(request)))
+        return await compute(request, QueryRequest)
 
     @app.post("/v1/einsum", responses=openapi.RESULT, openapi_extra=openapi.json_body(EinsumRequest) | openapi.CSV_FLAG)
     async def einsum(request: Request) -> Response:
         """Evaluate an equation over tables and inline arrays."""
-        return compute(request, EinsumRequest.model_validate(await read_json(request)))
+        return await compute(request, EinsumRequest)
 
     @app.post("/v1/explain", openapi_extra=openapi.json_body(QueryRequest, EinsumRequest))
     async def explain(request: Request) -> Response:
         """The steps, layouts and declines of either kind of request, without running it."""
-        body = await read_json(request)
+        body = _parsed(await read_body(request))
         asked = (EinsumRequest if isinstance(body, dict) and "equation" in body else QueryRequest).model_validate(body)
         return Work(pool, lambda job: Body([dumps(service.engine.explain(asked, job.context))]), options=asked.options)
 
@@ -184,6 +195,13 @@ def _add_console(app: FastAPI) -> None:
     @app.get("/", include_in_schema=False, name="console")
     async def index() -> Response:
         return await console("index.html")
+
+
+def _parsed(text: bytes) -> Any:
+    try:
+        return pydantic_core.from_json(text)  # keeps large integers exact
+    except ValueError as error:
+        raise RequestError("invalid_request", f"the body is not JSON: {error}") from None
 
 
 def _flag(request: Request, name: str) -> bool:

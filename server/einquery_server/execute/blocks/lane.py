@@ -7,6 +7,8 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +20,6 @@ from einquery_server.execute.launch import accumulate
 
 _LAUNCHES_AHEAD = 64
 LOADERS = 2
-_BRIEF_S = 5e-5  # a kernel that takes less is not worth waiting for
 
 
 class Stopped(Exception):
@@ -33,12 +34,16 @@ class Held:
     view: View
 
 
+class _Running(NamedTuple):
+    wait: Callable[[], None]
+    write: Callable[[], None] | None
+
+
 class Lane:
     """It holds the inputs of the next few launches, within the stage's room, which keeps them safe from eviction."""
 
     def __init__(self, device: Device, stage: Stage, load: Callable[[Read], View], stop: threading.Event) -> None:
         self._device, self._room, self._load, self._stop = device, stage.input_room, load, stop
-        self._paced = stage.space.seconds(stage.blocking.sizes, on_gpu=True) > _BRIEF_S
         self._loaders = ThreadPoolExecutor(LOADERS, thread_name_prefix="einquery-block-in")
         self._writers = ThreadPoolExecutor(RESULTS_IN_FLIGHT - 1, thread_name_prefix="einquery-block-out")
         self._ahead: deque[tuple[Task, Launch]] = deque()
@@ -47,6 +52,7 @@ class Lane:
         self._input_bytes = 0
         self._writes: deque[Future[None]] = deque()
         self._total: View | None = None
+        self._running: _Running | None = None
         self._done: list[tuple[str, Held | None]] = []
 
     def run(self, tasks: Sequence[Task], result: np.ndarray | None) -> list[tuple[str, Held | None]]:
@@ -59,15 +65,15 @@ class Lane:
                     self._expect(task, launch)
             while self._ahead:
                 self._launch_next(result)
+            self._follow(None)
             for write in self._writes:
                 write.result()
-            self._device.backend.synchronize()
             return self._done
         finally:
             self._loaders.shutdown(cancel_futures=True)
             self._writers.shutdown(cancel_futures=True)
             self._inputs.clear()  # at once: an exception keeps this lane alive for as long as it is handled
-            self._total, self._done = None, []
+            self._total, self._running, self._done = None, None, []
 
     def _has_room_for(self, launch: Launch) -> bool:
         fresh = sum(read.nbytes for read in launch.reads if read not in self._inputs)
@@ -87,17 +93,25 @@ class Lane:
         self._total = computed.view if launch.dtype is None else None
         if launch.dtype is not None:
             self._done.append((computed.kernel, Held(self._device, computed.view) if result is None else None))
-            if result is not None:
-                self._writes.append(self._writers.submit(write, self._device, computed.view, result[task.slices]))
-        if self._paced:  # a copy waits for the kernels that were launched before it, so they must not queue up
-            self._device.backend.synchronize()
-        while len(self._writes) >= RESULTS_IN_FLIGHT:
-            self._writes.popleft().result()
+        own_write = None
+        if launch.dtype is not None and result is not None:
+            own_write = partial(write, self._device, computed.view, result[task.slices])
+        self._follow(_Running(self._device.backend.mark(), own_write))
         for read in launch.reads:
             self._readers[read] -= 1
             if not self._readers[read]:
                 del self._inputs[read]
                 self._input_bytes -= read.nbytes
+
+    def _follow(self, running: _Running | None) -> None:
+        """Finish the launch before this one. So the device always has a kernel queued, and uploads wait behind few."""
+        before, self._running = self._running, running
+        if before is not None:
+            before.wait()
+            if before.write is not None:
+                self._writes.append(self._writers.submit(before.write))
+        while len(self._writes) >= RESULTS_IN_FLIGHT:
+            self._writes.popleft().result()
 
     def _compute(self, launch: Launch) -> Computed:
         views = [self._inputs[read].result() for read in launch.reads]
@@ -108,7 +122,7 @@ class Lane:
 
 
 def write(device: Device, view: View, target: np.ndarray) -> None:
-    """Copy a computed block into its part of a host array."""
+    """Copy a finished block into its part of a host array."""
     if hasattr(device.backend, "download_into"):
         device.backend.download_into(View(view.buffer, row_major(target.shape)), target)
     else:

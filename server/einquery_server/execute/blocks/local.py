@@ -107,6 +107,8 @@ class LocalSite:
         buffer = device.resident.get(source, window)
         if buffer is None and streamed:  # a pool that is full to its budget takes more than that, for its gaps
             device.evict_down_to(int(device.budget * USABLE_SHARE) - (LOADERS - 1) * read.nbytes)
+            if isinstance(source, HostTensor) and source.name and hasattr(device.backend, "lock_pages"):
+                device.backend.lock_pages(source.data)
         if buffer is None and window is None:
             with self._whole[device]:  # both of a lane's loaders may want the one tensor
                 buffer = device.resident.get(source) or self._bring(device, source, None)

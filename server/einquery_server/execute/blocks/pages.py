@@ -11,7 +11,7 @@ import numpy as np
 
 _MADV_POPULATE_WRITE = 23  # faults pages in and changes no byte, so it may race with writers. Older kernels refuse it
 _LEAST_BYTES = 256 << 20
-_STEP = 32 << 20
+_STEP = 8 << 20  # no thread can start, nor memory be mapped, during one call
 _THREADS = 4
 
 

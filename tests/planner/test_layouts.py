@@ -6,6 +6,7 @@ import pytest
 import xarray as xr
 
 import einquery
+from einquery_server.tensor import source
 from support.servers import eventually, start
 
 PRODUCT = "SELECT i, j, SUM(a.v * b.v) AS v FROM a JOIN b USING (k) GROUP BY i, j"
@@ -212,3 +213,43 @@ def test_a_repeated_query_runs_its_kernels_and_sees_every_write(twins):
     twins.run("DROP TABLE a")
     with pytest.raises(einquery.Error, match="does not exist"):
         twins.db.sql(sql, route="always")
+
+
+@pytest.mark.parametrize("order", ["n, k", "n DESC, k", "hash(n, k)"])
+@pytest.mark.parametrize(
+    "key",
+    [
+        "n * 1000",
+        "(30 - n) * 1000",
+        "n * n * n * n * n * n",
+        "(9 - n) * 100_000_000",
+        "(n * 1e17)::UBIGINT",
+        "nullif(n - 20, 7)::INTEGER",
+        "make_timestamp(n * n * 1_000_000)",
+        "(n * 7.5)::DECIMAL(12, 2)",
+    ],
+)
+def test_keys_that_outgrow_their_first_rows(cpu_twins, monkeypatch, key, order):
+    monkeypatch.setattr(source, "_READ_WHOLE", 0)
+    monkeypatch.setattr(source, "_BATCH", 2048)
+    cells = f"SELECT {key} AS i, k, (n + k % 7)::DOUBLE AS v FROM range(100) a(n), range(90) b(k) ORDER BY {order}"
+    cpu_twins.run(f"CREATE OR REPLACE TABLE a AS {cells}")
+    assert cpu_twins.kernels("SELECT i, SUM(v * k) FROM a GROUP BY i")
+
+
+def test_shuffled_keys_that_span_their_whole_type(cpu_twins):
+    cells = "SELECT n::TINYINT AS i, k, (n * k)::DOUBLE AS v FROM range(-128, 128) a(n), range(5) b(k)"
+    cpu_twins.run(f"CREATE OR REPLACE TABLE a AS {cells} ORDER BY hash(n, k)")
+    assert cpu_twins.kernels("SELECT i, SUM(v) FROM a GROUP BY i")
+
+
+def test_a_norm_joined_back_reads_its_table_once(twins):
+    twins.grid("x", t=6, d=8)
+    twins.grid("gain", d=8)
+    stats = twins.check(
+        """WITH energy AS (SELECT t, AVG(v * v) AS ms FROM x GROUP BY t)
+        SELECT t, d, x.v * gain.v / sqrt(ms + 1e-5) AS v FROM x JOIN energy USING (t) JOIN gain USING (d)"""
+    )
+    on_device = [step for step in stats["steps"] if step["device"] == twins.device]
+    assert sorted(step["tensor"] for step in on_device if step["op"] == "load") == ["gain.v", "x.v"]
+    assert [step["op"] for step in on_device if "kernel" in step] == ["map"]

@@ -112,7 +112,7 @@ class Tensors:
         source.expect(list(roles))
         coded: dict[str, Coded] = {}
         for name in (name for name in candidates if name not in self._traits):
-            raw = self._stored.get(name) or read(source, name)
+            raw = self._stored.get(name) or read(source, name, as_key=True)
             self._traits[name] = traits = _Traits.of(raw)
             if traits.measured:
                 fresh[name] = raw

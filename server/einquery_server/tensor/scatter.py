@@ -33,15 +33,16 @@ def code(raw: Raw) -> Coded:
     rows = len(raw.data)
     if raw.valid is None and raw.data.dtype.kind in "iu" and rows:
         least, span = raw.data.min(), int(raw.data.max()) - int(raw.data.min()) + 1
-        if span <= max(rows, 1024) and span <= np.iinfo(raw.data.dtype).max:
+        if span <= max(rows, 1024):
+            unsigned = f"u{raw.data.itemsize}"  # a difference may wrap, and is then right in this type
             seen = np.zeros(span, bool)
             for block in blocks(rows):
-                seen[raw.data[block] - least] = True
+                seen[(raw.data[block] - least).view(unsigned)] = True
             labels = np.flatnonzero(seen).astype(raw.data.dtype) + least
             rank = (np.cumsum(seen) - 1).astype(np.min_scalar_type(len(labels)))
             codes = np.empty(rows, rank.dtype)
             for block in blocks(rows):
-                codes[block] = rank[raw.data[block] - least]
+                codes[block] = rank[(raw.data[block] - least).view(unsigned)]
             return Coded(codes, Labels(from_numbers(labels, None, raw.type)))
     codes, dictionary = encode(from_numbers(raw.data, raw.valid, raw.type))
     return Coded(codes.astype(np.min_scalar_type(len(dictionary))), Labels(dictionary))

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from einquery_server.database import Session, TableName, quote
 from einquery_server.tensor.host import Raw, one_array, storage_type, to_numbers
+from einquery_server.tensor.pages import fresh
 
 _READ_WHOLE = 1 << 19  # up to this many rows, one query reads all the columns wanted
 _BATCH = 1 << 19
@@ -96,31 +97,46 @@ class TableSource:
         return f"SELECT {', '.join(map(quote, columns))} FROM {self._table.sql}"
 
 
-def read(source: Source, column: str) -> Raw:
-    """Read a column, holding no more than one piece of it twice."""
+def read(source: Source, column: str, as_key: bool = False) -> Raw:
+    """Read a column, holding no more than one piece of it twice. A key's integers are held as narrowly as they fit."""
     try:
-        return _read_numbers(source, column) or _read_codes(source, column)
+        return _read_numbers(source, column, as_key) or _read_codes(source, column)
     except OverflowError:
         return _read_codes(source, column)
 
 
-def _read_numbers(source: Source, column: str) -> Raw | None:
-    raw, start = None, 0
+def _read_numbers(source: Source, column: str, as_key: bool) -> Raw | None:
+    raw, start, bounds = None, 0, (0, 0)
     for piece in source.pieces(column):
         if raw is None:
             if (dtype := storage_type(piece.type)) is None:
                 return None
             if len(piece) == source.rows:
                 return Raw(piece.type, *to_numbers(piece))
-            raw = Raw(piece.type, np.empty(source.rows, dtype))
-        span = slice(start, start + len(piece))
-        raw.data[span], valid = to_numbers(piece)
+            narrows = as_key and dtype.kind in "iu" and dtype.itemsize > 2
+            raw = Raw(piece.type, fresh(source.rows, np.dtype(np.uint16) if narrows else dtype))
+        span, (numbers, valid) = slice(start, start + len(piece)), to_numbers(piece)
+        if narrows and len(piece):
+            bounds = min(bounds[0], int(numbers.min())), max(bounds[1], int(numbers.max()))
+            raw.data = _fitting(raw.data, start, bounds, numbers.dtype)
+        raw.data[span] = numbers
         if valid is not None:
             if raw.valid is None:
                 raw.valid = np.ones(source.rows, bool)
             raw.valid[span] = valid
         start = span.stop
     return raw
+
+
+def _fitting(data: np.ndarray, filled: int, bounds: tuple[int, int], widest: np.dtype) -> np.ndarray:
+    """The same integers, in the narrowest type that holds these bounds."""
+    limits = (np.iinfo(name) for name in ("u2", "i2", "u4", "i4"))
+    dtype = next((each.dtype for each in limits if each.min <= bounds[0] and bounds[1] <= each.max), widest)
+    if dtype == data.dtype:
+        return data
+    wider = fresh(len(data), dtype)
+    wider[:filled] = data[:filled]
+    return wider
 
 
 def _read_codes(source: Source, column: str) -> Raw:

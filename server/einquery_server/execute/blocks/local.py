@@ -15,11 +15,11 @@ from einquery_kernels.layout import Buffer, View, row_major
 from einquery_server.execute.blocks.choose import USABLE_SHARE, Target
 from einquery_server.execute.blocks.lane import LOADERS, Held, Lane, Stopped, write
 from einquery_server.execute.blocks.layouts import Window
-from einquery_server.execute.blocks.pages import populate
 from einquery_server.execute.blocks.site import Done
 from einquery_server.execute.blocks.stage import Read, Stage, Task
 from einquery_server.execute.devices import Device
 from einquery_server.tensor.host import HostTensor
+from einquery_server.tensor.pages import populate
 
 POLL_S = 0.02
 _HOST_BYTES_PER_SECOND = 2e10

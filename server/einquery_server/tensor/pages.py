@@ -1,25 +1,32 @@
-"""Have the system back a fresh result with memory before its blocks arrive."""
+"""Have the system back a fresh array with memory before its cells arrive."""
 
 from __future__ import annotations
 
 import ctypes
 import mmap
+import os
 import sys
 import threading
 
 import numpy as np
 
 _MADV_POPULATE_WRITE = 23  # faults pages in and changes no byte, so it may race with writers. Older kernels refuse it
-_LEAST_BYTES = 256 << 20
+_LEAST_BYTES = 32 << 20
 _STEP = 8 << 20  # no thread can start, nor memory be mapped, during one call
-_THREADS = 4
+_THREADS = max(1, min(4, (os.cpu_count() or 1) // 2))
+
+
+def fresh(size: int, dtype: np.dtype) -> np.ndarray:
+    """An empty array that is about to be filled."""
+    array = np.empty(size, dtype)
+    populate(array, threading.Event())
+    return array
 
 
 def populate(array: np.ndarray, stop: threading.Event) -> None:
     """Start on a contiguous array's pages in the background, from its first byte on.
 
-    One block's rows are spread over many pages, so the first few blocks would otherwise take every fault, and hold up
-    the device meanwhile.
+    Otherwise the one thread that fills it, or the first few blocks of a streamed result, would take every fault.
     """
     if sys.platform != "linux" or array.nbytes < _LEAST_BYTES:
         return

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from http.client import HTTPConnection, HTTPResponse
+from http.client import HTTPConnection, HTTPResponse, IncompleteRead
 from pathlib import Path
 from typing import Any, Self
 
@@ -38,7 +38,12 @@ class Http:
 
     def query(self, sql: str, **options: Any) -> pa.Table:
         with self._post(sql, options, ARROW) as reply:
-            return pa.ipc.open_stream(reply).read_all()
+            if reply.length is None:
+                return pa.ipc.open_stream(reply).read_all()
+            body = pa.allocate_buffer(reply.length)
+            if reply.readinto(memoryview(body).cast("B")) < body.size:
+                raise IncompleteRead(b"")
+            return pa.ipc.open_stream(body).read_all()
 
     def query_json(self, sql: str, **options: Any) -> dict[str, Any]:
         with self._post(sql, options, "application/json") as reply:

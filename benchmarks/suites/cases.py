@@ -15,6 +15,7 @@ import re
 import statistics
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -108,9 +109,11 @@ def _time(ask: Callable[[], pa.Table], warmups: int) -> Timing:
     early_ms = []
     for _ in range(1 + warmups):
         start = time.perf_counter()
-        answer = ask()
+        ask()
         early_ms.append((time.perf_counter() - start) * 1e3)
-    return Timing(answer, early_ms, median_ms(ask, repeats=7, budget_s=1, warmups=0))
+    last: deque[pa.Table] = deque(maxlen=1)
+    warm_ms = median_ms(lambda: (last.clear(), last.append(ask())), repeats=7, budget_s=1, warmups=0)
+    return Timing(last[0], early_ms, warm_ms)
 
 
 def _on_duckdb(setup: str, query: str) -> Timing:

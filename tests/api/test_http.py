@@ -300,3 +300,27 @@ def test_a_backup_is_a_duckdb_file(http, tmp_path):
     (tmp_path / "copy.duckdb").write_bytes(http.get("/v1/backup").content)
     with duckdb.connect(tmp_path / "copy.duckdb") as copy:
         assert copy.sql("SELECT sum(v) FROM b").fetchall() == [(B.sum(),)]
+
+
+@pytest.mark.parametrize("height", [512, 1021])
+@pytest.mark.parametrize(
+    ("key", "value", "where"),
+    [
+        ("n::SMALLINT", "k::FLOAT", "true"),
+        ("DATE '2000-01-01' + n::INT", "k::DOUBLE", "true"),
+        ("'label ' || n", "k::DOUBLE", "true"),
+        ("nullif(n, 900)", "k::DOUBLE", "true"),
+        ("n", "nullif(n + k, 1100)::DOUBLE", "true"),
+        ("n", "k::DOUBLE", "n + k <> 1100"),
+    ],
+)
+def test_a_large_dense_result_has_just_its_declared_length(http, height, key, value, where):
+    cells = f"SELECT {key} AS i, k, {value} AS v FROM range({height}) a(n), range(257) b(k) WHERE {where} ORDER BY n, k"
+    sql = "SELECT i, k, v * 2 AS v, v > 9 AS large FROM cells ORDER BY i, k"
+    oracle = duckdb.connect()
+    for run in (oracle.execute, lambda text: query(http, text)):
+        run(f"CREATE OR REPLACE TABLE cells AS {cells}")
+    body = {"sql": sql, "options": {"route": "always"}}
+    reply = http.post("/v1/query", json=body, headers={"Accept": "application/vnd.apache.arrow.stream"})
+    assert int(reply.headers["content-length"]) == len(reply.content)
+    assert pa.ipc.open_stream(reply.content).read_all().equals(oracle.sql(sql).to_arrow_table())

@@ -189,3 +189,24 @@ def test_more_than_2_to_the_31_elements(backend, family):
     flat = View(large.buffer, (Strided((rows * columns,), (1,)),))
     total = backend.download(run("k,k->", flat, flat, np.float32))
     np.testing.assert_allclose(total, (u @ u) * (v @ v), rtol=1e-4)
+
+
+def test_more_than_2_to_the_31_doubles(backend):
+    """The large array is first a result of the TMA kernel, and then each kind of input to it."""
+    require_hopper(backend)
+    rng = np.random.default_rng(0)
+    u, v = (rng.integers(-2, 3, (rows, 64)).astype(np.float64) for rows in (2**16 + 6, 2**15 + 10))
+    u_view, v_view = plain(backend, u), plain(backend, v)
+
+    def run(equation, a, b):
+        contraction = contraction_of(equation, a, b, np.float64)
+        choice = backend.selector.choice(contraction)
+        choice.prefer([plan.name for plan in choice.plans if plan.name.startswith("dgemm") and "pack" not in plan.name])
+        view, kernel = backend.contract(contraction)
+        assert kernel.startswith("dgemm")
+        return view
+
+    large = run("ik,jk->ij", u_view, v_view)
+    assert large.buffer.size > 2**31
+    np.testing.assert_array_equal(backend.download(run("ij,jk->ik", large, v_view)), u @ (v.T @ v))
+    np.testing.assert_array_equal(backend.download(run("ij,ik->jk", large, u_view)), v @ (u.T @ u))

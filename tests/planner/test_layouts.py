@@ -6,6 +6,7 @@ import pytest
 import xarray as xr
 
 import einquery
+from einquery_server.route import resources
 from einquery_server.tensor import source
 from support.servers import eventually, start
 
@@ -193,6 +194,33 @@ def test_auto_loads_a_large_table_in_the_background_once_it_is_in_demand(cpu_twi
         return not stats["declined"]
 
     eventually(routed, seconds=60)
+
+
+def test_auto_loads_a_table_once_a_formula_has_streamed_as_many_rows(cpu_twins):
+    db, cells = cpu_twins.db, "SELECT i, k, (i - k) / 500 AS v FROM range({}) a(i), range(500) b(k) ORDER BY i, k"
+    db.sql(f"CREATE TABLE long AS {cells.format(2000)}", route="never")
+    for sql in ["FROM long"] * 3 + ["SELECT i, k, exp(v) FROM long WHERE i < 300"] * 3:
+        assert db.sql(sql).to_arrow().num_rows >= 150_000
+    assert scans(db.sql("SELECT SUM(v) FROM long", route="always").stats) == ["long"]
+    db.sql(f"CREATE OR REPLACE TABLE long AS {cells.format(600)}", route="never")
+
+    def routed():
+        result = db.sql("SELECT i, k, exp(v) AS v FROM long")
+        expected = np.exp(np.subtract.outer(np.arange(600), np.arange(500)) / 500).ravel()
+        np.testing.assert_allclose(result.to_arrow()["v"].to_numpy(), expected)
+        return any("kernel" in step for step in result.stats["steps"])
+
+    eventually(routed, seconds=60)
+
+
+def test_auto_makes_no_large_sparse_grid_for_a_smaller_join(cpu_twins, monkeypatch):
+    monkeypatch.setattr(resources, "_SMALL_GRID", 1000)
+    for name, keys in (("a", "ik"), ("b", "kj")):
+        cpu_twins.grid(name, **dict.fromkeys(keys, 400), where=f"hash({', '.join(keys)}) % 100 = 0")
+    stats = cpu_twins.check(PRODUCT, route="auto")
+    assert scans(stats) == []
+    assert "too sparse" in stats["declined"][0]
+    assert "contract" in cpu_twins.kernels(PRODUCT)
 
 
 def test_a_repeated_query_runs_its_kernels_and_sees_every_write(twins):

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from einquery import text, wire
+from einquery.dense import Labels
 from einquery_server.api.admission import Job
 from einquery_server.api.json_rows import dumps, row_chunks, small_grid
 from einquery_server.api.service import too_large
 from einquery_server.errors import RequestError
-from einquery_server.results import Result
+from einquery_server.results import Answer, Result
 from einquery_server.settings import Settings
 
 JSON = "application/json"
@@ -59,14 +60,25 @@ def encode(result: Result, media_type: str, job: Job, settings: Settings, spread
         pieces = _json(result, job, settings)
         return Body(pieces, sum(map(len, pieces)))
     schema = schema_with_stats(result)
+    return Body(_stream(schema, result.batches()), result.answer and _stream_bytes(schema, result.answer))
 
-    def stream(batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:
-        return (buffer for buffers, _ in wire.ipc_stream(schema, batches) for buffer in buffers)
 
-    # Making a dense result's rows twice costs less than framing them, and holds none of them.
-    measured = result.answer is not None and math.prod(result.answer.early.shape) in MEASURED_CELLS
-    length = sum(map(len, stream(result.answer.batches()))) if result.answer is not None and measured else None
-    return Body(stream(result.batches()), length)
+def _stream(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:
+    return (buffer for buffers, _ in wire.ipc_stream(schema, batches) for buffer in buffers)
+
+
+def _stream_bytes(schema: pa.Schema, answer: Answer) -> int | None:
+    """Making a dense result's rows twice costs less than framing them. Often the first batch is enough."""
+    dense = answer.early
+    cells, columns = math.prod(dense.shape), dense.columns
+    if cells not in MEASURED_CELLS:
+        return None
+    has_nulls = any(c.values.null_count if isinstance(c, Labels) else c.valid is not None for c in columns)
+    if has_nulls or dense.present is not None or not all(map(pa.types.is_primitive, schema.types)):
+        return sum(map(len, _stream(schema, answer.batches())))
+    first = next(answer.batches())
+    alike = [first.slice(0, cells - start) for start in range(0, cells, first.num_rows)]
+    return sum(map(len, _stream(schema, alike)))
 
 
 def _json(result: Result, job: Job, settings: Settings) -> list[bytes]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import duckdb
@@ -27,6 +28,9 @@ _BATCH_ROWS = 1 << 16
 _CONFLICT_RETRIES = 8
 _BEGIN, _COMMIT, _ROLLBACK = ("begin", "start"), ("commit", "end"), ("rollback", "abort")
 _AGGREGATES = frozenset({"sum", "avg", "mean", "count", "min", "max"})
+
+Ended = Callable[[int], None] | None
+"""Is told the number of rows, once a long result has been read."""
 
 
 class Script:
@@ -221,7 +225,8 @@ class Script:
 
     def _answer(self, routed: Routed | None, statement: Statement, params: Params) -> Result:
         if routed is None:
-            return self._stream(statement.parsed, params)
+            ended = partial(self._router.streamed, self._session, statement.text, params, self._options)
+            return self._stream(statement.parsed, params, ended)
         if routed.answer is None:
             return self._stream(routed.sql(), None)
         self._stats.step("emit", "cpu", rows=routed.answer.early.num_rows)
@@ -236,18 +241,20 @@ class Script:
         never = self._options.model_copy(update={"route": "never"})
         return self._router.select(self._session, sql, params, never, self._stats)
 
-    def _stream(self, sql: duckdb.Statement | str, params: Params) -> Result:
+    def _stream(self, sql: duckdb.Statement | str, params: Params, ended: Ended = None) -> Result:
         started, step = time.perf_counter(), self._stats.step("sql", "duckdb")
         relation = self._session.cursor.sql(sql, params=params)  # which, unlike execute, does not copy the rows
-        result = self._read(relation.types, relation.to_arrow_reader(_BATCH_ROWS))
+        result = self._read(relation.types, relation.to_arrow_reader(_BATCH_ROWS), ended=ended)
         step["elapsed_ms"] = milliseconds_since(started)
         return result
 
-    def _read(self, types: Iterable[object], reader: pa.RecordBatchReader, stream: bool = True) -> Result:
+    def _read(
+        self, types: Iterable[object], reader: pa.RecordBatchReader, stream: bool = True, ended: Ended = None
+    ) -> Result:
         """Read as far as the second batch, so that early errors come before any rows do."""
         head = list(itertools.islice(reader, 2 if stream else None))
         self._session.streaming = stream and len(head) == 2
-        batches = _rest(head, reader, self._session.context) if self._session.streaming else head
+        batches = _rest(head, reader, self._session.context, ended) if self._session.streaming else head
         return Result(reader.schema, batches, self._stats, types=[str(kind) for kind in types])
 
     def _run(self, sql: duckdb.Statement | str, params: Params, statement: Statement, stream: bool = False) -> Result:
@@ -280,14 +287,20 @@ def only_statement(session: Session, sql: str, purpose: str) -> Statement:
     return statements[0]
 
 
-def _rest(head: list[pa.RecordBatch], reader: pa.RecordBatchReader, context: Context) -> Iterator[pa.RecordBatch]:
+def _rest(
+    head: list[pa.RecordBatch], reader: pa.RecordBatchReader, context: Context, ended: Ended
+) -> Iterator[pa.RecordBatch]:
+    rows = sum(batch.num_rows for batch in head)
     try:
         while head:
             yield head.pop(0)
         for batch in reader:
             context.check()
+            rows += batch.num_rows
             yield batch
         context.check()
+        if ended is not None:
+            ended(rows)
     except DUCKDB_ERRORS as error:
         raise request_error(error, context) from error
 

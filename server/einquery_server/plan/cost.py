@@ -15,6 +15,7 @@ from einquery_server.plan.sql import relations as r
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _ROW_GROUP = 122_880  # DuckDB gives each thread at least this many rows of a table
 _SLOW_OPS = {Op.EXP, Op.LN, Op.POW, Op.TANH, Op.SIN, Op.COS, Op.FMOD}
+_SLOW_CALLS = {"exp", "ln", "pow", "power", "tanh", "sin", "cos"}
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,9 @@ GPU = Rates(step=6e-5, multiply_add=8e-14, operation=3e-12, download=5e-11)
 
 def in_duckdb(relation: r.Relation, inputs: Sequence[float], rows: float) -> float:
     """DuckDB's time for one operator on one thread, given the rows of its inputs and of its result."""
-    calls = sum(isinstance(part, e.Call | e.Cast) for expr in relation.expressions for part in e.walk(expr))
+    parts = [part for expr in relation.expressions for part in e.walk(expr)]
+    calls = sum(isinstance(part, e.Call | e.Cast) for part in parts)
+    slow = sum(isinstance(part, e.Call) and part.name in _SLOW_CALLS for part in parts)
     match relation:
         case r.Scan():
             return 3e-4 + rows * len(relation.types) * 1e-9
@@ -46,7 +49,7 @@ def in_duckdb(relation: r.Relation, inputs: Sequence[float], rows: float) -> flo
             return inputs[0] * 5e-9
         case r.Order():
             return rows * 4e-8
-    return sum(inputs) * calls * 1.5e-9
+    return sum(inputs) * (calls * 1.5e-9 + slow * 1.5e-8)
 
 
 def duckdb_threads(largest_table: int) -> float:

@@ -50,7 +50,7 @@ def worth_binding(request: Request, outline: Outline) -> bool:
         return False
     if request.options.route == "always":
         return bool(outline.tables or outline.functions)
-    if outline.functions & request.resources.scratch.aggregate_functions:
+    if request.in_background or outline.functions & request.resources.scratch.aggregate_functions:
         return True
     resident = [request.tensors(table) for table in tables]
     return all(tensors.grids for tensors in resident) and sum(t.rows or 0 for t in resident) >= _WORTH_A_MAP

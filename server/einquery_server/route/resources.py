@@ -35,6 +35,7 @@ from einquery_server.tensor.source import Source, TableSource
 
 _SPARSEST = 200  # no grid has more cells than this for each row
 _SMALL_GRID = 1 << 24  # but under `always`, any grid may have this many
+_SPARSEST_LARGE = 16  # under `auto`, a sparser grid that is not small must spare DuckDB a join twice its size
 _names = itertools.count()
 
 
@@ -88,6 +89,7 @@ class Request:
     explain: bool = False
     in_background: bool = False
     plan_keys: tuple[Hashable, ...] = ()  # in the cache: of its plan, then of that plan's tensors
+    largest_join: Callable[[], int] | None = None  # DuckDB's estimate of its rows, where loads are weighed
     loads: list[Loaded] = field(default_factory=list)
     _private: dict[TableName, Tensors] = field(default_factory=dict)  # of tables that must not enter the cache
 
@@ -132,6 +134,8 @@ class Request:
             raise NoRoom(f"{source.name} has {source.rows:,} rows, which is more than memory allows for one tensor")
         if not every_key:  # einsum has no DuckDB to fall back on
             cells = min(cells, max(_SPARSEST * source.rows, 0 if self.options.route == "auto" else _SMALL_GRID))
+            if self.largest_join and cells > (plain := max(_SMALL_GRID, _SPARSEST_LARGE * source.rows)):
+                cells = min(cells, max(plain, self.largest_join() // 2))
         try:
             grid = tensors.load(source, columns, cells, every_key)
         except TooLarge as error:

@@ -18,6 +18,7 @@ from einquery_server.errors import RequestError
 from einquery_server.plan.declined import Declined
 from einquery_server.plan.sql import relations as r
 from einquery_server.plan.sql import unparse
+from einquery_server.plan.sql.trees.bound_plan import largest_join
 from einquery_server.plan.sql.trees.parse_tree import Outline, Statement
 from einquery_server.route import admit
 from einquery_server.route.einsum import einsum_columns
@@ -47,6 +48,7 @@ class _Parsed:
     tables: tuple[TableName, ...] = ()
     refusal: str = ""
     versions: Versions | None = None  # of the tables, when it was last planned
+    streamed: int = 0  # the rows that DuckDB has given for it since its tables were last loaded
 
 
 class Selects:
@@ -87,6 +89,13 @@ class Selects:
         return self.route(
             Request(request.resources, request.session, never, request.stats, request.explain), sql, params
         )
+
+    def streamed(self, request: Request, sql: str, params: Params, rows: int) -> None:
+        parsed = self._find(request, sql, params)
+        parsed.streamed += rows
+        if parsed.streamed > rows:
+            job = functools.partial(_preload_if_repaid, request, parsed, sql, params)
+            request.resources.preloader.start(request.session, job)
 
     def _find(self, request: Request, sql: str, params: Params) -> _Parsed:
         if (version := request.session.catalog_version) is None:
@@ -179,6 +188,8 @@ def _plan(
                 request.session, functools.partial(_preload, request, parsed, sql, params)
             )
         return StatementPlan(declined=[verdict.reason] if verdict.reason else []), verdict.lasting, None
+    if request.options.route == "auto" and not has_einsum:
+        request.largest_join = functools.partial(largest_join, request.session.cursor, sql, params)
     if parsed.names is None:
         parsed.names = _column_names(request, parsed.root, None if has_einsum else sql, params)
     request.loads.clear()
@@ -193,10 +204,25 @@ def _plan(
 
 def _preload(like: Request, parsed: _Parsed, sql: str, params: Params, session: Session) -> None:
     """Plan a statement as `explain` would, which loads its tables, or learns that they are not worth it."""
-    if session.catalog_version == parsed.catalog_version:
-        request = Request(like.resources, session, like.options, Stats(), explain=True, in_background=True)
+    if request := _in_background(like, parsed, session):
         with contextlib.suppress(Declined, Lossy, duckdb.Error):
             _find_plan(request, parsed, sql, params)
+
+
+def _preload_if_repaid(like: Request, parsed: _Parsed, sql: str, params: Params, session: Session) -> None:
+    """Loading a table costs about as much as streaming its rows once."""
+    if request := _in_background(like, parsed, session):
+        with contextlib.suppress(Declined, Lossy, duckdb.Error):
+            split = parsed.root is not None or _split(request, parsed, sql, params)
+            if split and sum(map(request.rows, parsed.tables)) <= parsed.streamed:
+                parsed.streamed = 0
+                _find_plan(request, parsed, sql, params)
+
+
+def _in_background(like: Request, parsed: _Parsed, session: Session) -> Request | None:
+    if session.catalog_version != parsed.catalog_version:
+        return None
+    return Request(like.resources, session, like.options, Stats(), explain=True, in_background=True)
 
 
 def _column_names(request: Request, root: r.Block, sql: str | None, params: Params) -> tuple[str, ...]:

@@ -33,8 +33,9 @@ class Scales:
             return f"a step would take {large.nbytes:,} bytes, which is more than memory allows"
         outputs = [part.rows for part in plan.parts if isinstance(part.rows, Output)]
         ours = cost.on_kernels(program.steps, program.results, resources.rates) + _PLANNING * replanned
-        ours += sum(cost.handing_over(output.cells, len(output.schema)) for output in outputs)
-        ours += 0 if plan.whole else _REGISTERING * len(plan.parts)
+        if not plan.whole:  # the statement's own rows must be made either way
+            ours += sum(cost.handing_over(output.cells, len(output.schema)) for output in outputs)
+            ours += _REGISTERING * len(plan.parts)
         saved = sum(self.duckdb_seconds.pop(block, 0) for block in replaced) / cost.duckdb_threads(self.largest_input)
         self.spent += ours
         self._saved += saved

@@ -10,7 +10,7 @@ import pytest
 
 import einquery
 from einquery_server.execute import devices
-from einquery_server.execute.blocks.pages import populate
+from einquery_server.tensor.pages import populate
 from support.blocks import PRODUCT, MockCard, serving, steps, upload_product
 from support.servers import eventually, http_client, is_idle
 

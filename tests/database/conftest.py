@@ -88,6 +88,9 @@ class StandInRouter:
         session.cursor.execute(f"CREATE TEMP TABLE {name} AS {sql}", params)
         return Detour(f"SELECT * FROM {name}")
 
+    def streamed(self, session, sql, params, options, rows):
+        pass
+
     def detour_through(self, sql, array=None):
         self.detour = Detour(sql, None if array is None else dense(array))
 
@@ -135,5 +138,6 @@ def db(open_engine):
 
 
 @pytest.fixture
-def spied(open_engine):
+def spied(open_engine, monkeypatch):
+    monkeypatch.setattr("einquery_server.engine.lookups.QUICK_MS", -1)  # so that a repeat reaches the router too
     return open_engine(stand_in=True)

@@ -251,6 +251,8 @@ def _compute_tiles(config: Constexpr, shared: Int32, warp: Int32, grid: Grid, re
             hw.barrier_wait(shared + _FULL + 8 * stage, parity)
             shift = stage * 2 * _OPERAND
             _multiply_stage(config, acc, [at + shift for at in sA], [at + shift for at in sB])
+            # Reads can queue behind other warps' stores, and the arrival alone would let TMA overwrite them.
+            hw.ptx("fence.proxy.async.shared::cta;")
             cute.arch.sync_warp()
             hw.barrier_arrive_at(shared + _EMPTY + 8 * stage, lane, lane < grid.cluster)
             stage, parity = _advance(stage, parity)

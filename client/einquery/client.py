@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import flight
 
-from einquery import sources, wire
+from einquery import heap, sources, wire
 from einquery.dense import Dense
 from einquery.display import Description, Listing, Plan
 from einquery.errors import Error, reported
@@ -173,7 +173,8 @@ class Client:
         parcel = wire.Parcel(reply["dense"])
         segments = parcel.allocate()
         if "tickets" in reply:
-            self._transport.gather(call, reader, reply["tickets"], segments)
+            heap.keep_large_blocks()
+            self._transport.gather(call, reader, reply["tickets"], wire.pieces(segments, reply["piece_bytes"]))
         else:
             wire.fill_from(segments, rest)
         return parcel.unpack(segments)

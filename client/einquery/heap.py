@@ -1,12 +1,15 @@
-"""Keeps glibc from hoarding the chunks of a streamed upload."""
+"""Steers how much freed memory glibc keeps: little during a streamed upload, and more for large results."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
 import platform
 from collections.abc import Iterator
+
+import numpy as np
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's parameters
 _SETTLED_BYTES = 32 << 20
@@ -28,6 +31,12 @@ def returning_large_blocks() -> Iterator[None]:
         yield
     finally:
         _set_threshold(_SETTLED_BYTES)
+
+
+@functools.cache
+def keep_large_blocks() -> None:
+    """Hasten that learning, with one block that is never touched. Until then, gRPC's buffers cost a fault a page."""
+    np.empty(_SETTLED_BYTES - (1 << 20), np.uint8)
 
 
 def _set_threshold(size: int) -> None:

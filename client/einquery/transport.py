@@ -124,20 +124,25 @@ class Transport:
         return json.loads(reply.body.to_pybytes())
 
     def gather(
-        self, call: Call, first: flight.FlightStreamReader, tickets: list[str], segments: list[np.ndarray]
+        self, call: Call, first: flight.FlightStreamReader, tickets: list[str], pieces: list[np.ndarray]
     ) -> None:
-        """Fill the segments: one share from `first`, and one for each ticket, each over its own connection."""
+        """Fill the pieces from `first` and from a stream for each ticket, each over its own connection."""
+        missing = {b"%d" % number: piece for number, piece in enumerate(pieces)}
+
+        def take(reader: flight.FlightStreamReader) -> None:
+            with contextlib.suppress(StopIteration):
+                while (chunk := reader.read_chunk()).data is not None:
+                    wire.place(missing, bytes(chunk.app_metadata or b""), chunk.data)
 
         def fetch(index: int, ticket: str) -> None:
-            reader = self._client(index).do_get(flight.Ticket(wire.SHARE + ticket.encode()), self._options)
-            arriving = read_batches(call.track(reader))
-            wire.fill(wire.share(segments, index, len(tickets) + 1), arriving)
-            next(arriving, None)
+            take(call.track(self._client(index).do_get(flight.Ticket(wire.SHARE + ticket.encode()), self._options)))
 
         others = [self._pool.submit(fetch, index, ticket) for index, ticket in enumerate(tickets, 1)]
-        wire.fill(wire.share(segments, 0, len(tickets) + 1), read_batches(first))
+        take(first)
         for other in others:
             other.result()
+        if missing:
+            raise wire.WireError("the streams ended before all the bytes of the dense form had arrived")
 
     def _client(self, index: int = 0) -> flight.FlightClient:
         with self._lock:

@@ -1,8 +1,8 @@
 """The dense form on the wire: a JSON manifest, then raw bytes in a stream of one-column batches.
 
 The bytes are the segments that the manifest implies, end to end: for each column its labels (raw integers, or Arrow
-IPC) or its cells and their validity (row-major), then the presence mask. A large payload is cut into shares, one for
-each stream.
+IPC) or its cells and their validity (row-major), then the presence mask. A large result comes over several
+streams, in pieces. Each stream takes the next piece when it is free, and gives its number as the batch's metadata.
 """
 
 from __future__ import annotations
@@ -140,10 +140,17 @@ class Parcel:
         return raw.view(bool).reshape(self.shape)
 
 
-def share(segments: Sequence[np.ndarray], index: int, shares: int) -> list[np.ndarray]:
-    """Views of every `shares`th piece of the bytes, from the `index`th. So all streams begin near the start."""
-    pieces = [(segment, start) for segment in segments for start in range(0, segment.size, STREAM_BYTES)]
-    return [segment[start : start + STREAM_BYTES] for segment, start in pieces[index::shares]]
+def pieces(segments: Sequence[np.ndarray], size: int) -> list[np.ndarray]:
+    """Views of up to `size` bytes that cover the segments in order, one batch each."""
+    return [segment[at : at + size] for segment in segments for at in range(0, segment.size, size)]
+
+
+def place(missing: dict[bytes, np.ndarray], number: bytes, batch: pa.RecordBatch) -> None:
+    """Copy a batch into its piece, which leaves `missing`."""
+    piece, data = missing.pop(number, None), bytes_of(batch)
+    if piece is None or piece.size != data.size:
+        raise WireError("a batch does not fit the dense form's manifest")
+    piece[:] = data
 
 
 def batches(segments: Iterable[np.ndarray]) -> Iterator[pa.RecordBatch]:

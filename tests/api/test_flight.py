@@ -142,14 +142,15 @@ def test_repeated_labels_are_duplicate_keys(client, db):
 
 
 def test_the_shares_of_a_result_go_with_its_call(client, server, db):
-    db.upload("wide", np.ones(1024))
+    db.upload("wide", np.ones(2048))
     request = {"equation": "i,j->ij", "operands": ["wide", "wide"]}
     writer, reader = open_exchange(client, op="einsum", request=request, streams=4)
     tickets = [
         wire.SHARE + text.encode() for text in json.loads(reader.read_chunk().app_metadata.to_pybytes())["tickets"]
     ]
     assert len(tickets) == 3
-    assert client.do_get(flight.Ticket(tickets[0])).read_all().num_rows == 2 << 20
+    fetched = client.do_get(flight.Ticket(tickets[0])).read_all().num_rows
+    assert 8 << 20 < fetched <= 32 << 20  # more than an even share, as no other stream is being read
     reader.cancel()
     with pytest.raises(flight.FlightCancelledError):
         writer.close()

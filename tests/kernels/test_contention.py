@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from einquery_kernels.formula import Op, formula_of
+from einquery_kernels.layout import View, row_major
 from support.backend_oracles import plain
 from support.gpu import contraction_of, open_cuda
 
@@ -26,7 +27,7 @@ def backend():
 )
 def test_every_plan_is_exact_time_after_time(backend, equation, element, result):
     a, b = np.random.default_rng(0).integers(-2, 3, (2, 8192, 64)).astype(np.float32)
-    expected = plain(backend, a @ b.T)
+    expected = View(backend.upload((a @ b.T).ravel()), row_major((8192, 8192)))
     terms = equation.partition("->")[0].split(",")
     views = [
         plain(backend, (x.T if term[0] == "k" else x).astype(element)) for x, term in zip((a, b), terms, strict=True)

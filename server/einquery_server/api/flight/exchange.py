@@ -31,6 +31,8 @@ from einquery_server.results import Result
 
 MAX_STREAMS = 16
 
+Numbered = tuple[pa.RecordBatch, bytes]
+
 
 class Table(BaseModel):
     member: str | None = None
@@ -55,7 +57,7 @@ class Command(BaseModel):
 class Exchanges:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._shares: dict[bytes, Iterator[pa.RecordBatch]] = {}  # by ticket, while the result's own call lasts
+        self._shares: dict[bytes, Iterator[Numbered]] = {}  # by ticket, while the result's own call lasts
 
     def serve(self, call: Call, descriptor: flight.FlightDescriptor, reader: Any, writer: Any) -> None:
         command = self._parse(descriptor.command or b"", call.visit)
@@ -74,7 +76,7 @@ class Exchanges:
         batches = self._shares.pop(ticket, None)
         if batches is None:
             raise RequestError("not_found", "that part of a result was already fetched, or its call has ended", 404)
-        return flight.RecordBatchStream(pa.RecordBatchReader.from_batches(wire.SCHEMA, batches))
+        return flight.GeneratorStream(wire.SCHEMA, batches)
 
     def _parse(self, text: bytes, visit: Visit) -> Command:
         if len(text) > self._service.settings.max_request_bytes:
@@ -135,20 +137,19 @@ class Exchanges:
             job.close()
             writer.write_metadata(message)
 
-        def send_batches(header: bytes, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
+        def begin(header: bytes, schema: pa.Schema) -> None:
             with job.waiting():
                 writer.write_metadata(header)
                 writer.begin(schema)
-            for batch in batches:
-                with job.waiting():
-                    writer.write_batch(batch)
 
         if result.answer is None:
             rows = peek(result)
             if isinstance(rows, list):
                 return send_whole(reply(), (b for buffers, _ in wire.ipc_stream(result.schema, rows) for b in buffers))
-            pieces = (piece for batch in rows for piece in wire.slices(batch))
-            send_batches(reply(tickets=[]), result.schema, pieces)
+            begin(reply(tickets=[]), result.schema)
+            for piece in (piece for batch in rows for piece in wire.slices(batch)):
+                with job.waiting():
+                    writer.write_batch(piece)
             return job.close()
         dense, arrivals = result.answer
         manifest, segments = wire.pack(dense)
@@ -157,13 +158,17 @@ class Exchanges:
             arrivals.wait()
             return send_whole(reply(dense=manifest), (segment.data for segment in segments))
         shares = max(1, min(streams, MAX_STREAMS, size // wire.STREAM_BYTES))
-        own, *others = (_as_they_arrive(segments, index, shares, arrivals) for index in range(shares))
+        own, *others = _shares(segments, shares, arrivals)
         parked = {secrets.token_hex(16): batches for batches in others}
         self._shares.update({ticket.encode(): batches for ticket, batches in parked.items()})
         try:
-            send_batches(reply(dense=manifest, tickets=list(parked)), wire.SCHEMA, own)
+            begin(reply(dense=manifest, tickets=list(parked), piece_bytes=wire.STREAM_BYTES), wire.SCHEMA)
+            for batch, number in own:
+                with job.waiting():
+                    writer.write_with_metadata(batch, number)
             if parked:
                 with job.waiting():
+                    writer.write_metadata(b"end")
                     next(read_batches(reader), None)  # the client closes its side once it has every share
             job.close()
         finally:
@@ -191,13 +196,16 @@ class Exchanges:
             return engine.upload(command.name, data, command.mode, dims, job.context)
 
 
-def _as_they_arrive(
-    segments: list[np.ndarray], index: int, shares: int, arrivals: Arrivals
-) -> Iterator[pa.RecordBatch]:
-    """One share of a result that its device may still be copying out."""
-    for piece in wire.share(segments, index, shares):
-        arrivals.wait_for(piece)
-        yield from wire.batches([piece])
+def _shares(segments: list[np.ndarray], count: int, arrivals: Arrivals) -> list[Iterator[Numbered]]:
+    """Streams that take turns at the pieces of a result, which its device may still be copying out."""
+    unsent = enumerate(wire.pieces(segments, wire.STREAM_BYTES))
+
+    def share() -> Iterator[Numbered]:
+        for number, piece in unsent:
+            arrivals.wait_for(piece)
+            yield next(wire.batches([piece])), b"%d" % number
+
+    return [share() for _ in range(count)]
 
 
 def _receive_table(

@@ -77,6 +77,8 @@ class Dense:
 
     def _keys(self, column: Labels, span: slice) -> pa.Array:
         labels, run = column.values, math.prod(self.shape[column.axis + 1 :])
+        if run == 1 and span.stop <= len(labels):
+            return labels[span]
         plain = pa.types.is_integer(labels.type) and not labels.null_count
         cycle = labels.to_numpy() if plain else np.arange(len(labels))
         first, last = span.start // run, (span.stop - 1) // run

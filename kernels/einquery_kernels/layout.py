@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,7 +37,7 @@ class Strided:
     shape: tuple[int, ...]
     stride: tuple[int, ...]
 
-    @property
+    @functools.cached_property
     def extent(self) -> int:
         return math.prod(self.shape)
 
@@ -84,7 +85,7 @@ class View:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(mode.extent for mode in self.modes)
+        return tuple([mode.extent for mode in self.modes])
 
     @property
     def dtype(self) -> np.dtype:
@@ -93,4 +94,9 @@ class View:
 
 def row_major(shape: Sequence[int]) -> tuple[Strided, ...]:
     """The modes of a compact array whose last axis is fastest."""
+    return _row_major(*map(int, shape))
+
+
+@functools.lru_cache(1024)
+def _row_major(*shape: int) -> tuple[Strided, ...]:
     return tuple(Strided((extent,), (math.prod(shape[axis + 1 :]),)) for axis, extent in enumerate(shape))

@@ -113,7 +113,7 @@ def test_every_variant_at_awkward_small_sizes(backend):
     for dtype in [*FLOATS, np.dtype(bool)]:
         for order in ((0, 1), (1, 0)):
             check(
-                lambda side, x: side.reduce("sum", IDENTITY, [x], 1), random_array(rng, (67, 131), dtype), order=order
+                lambda side, x: side.reduce("sum", IDENTITY, [x], 1), random_array(rng, (67, 1031), dtype), order=order
             )
         check(lambda side, x: side.copy(x, x.dtype), random_array(rng, (16, 48), dtype), order=(1, 0))
     weights = (Op.EXP, (Op.SUB, "0", (Op.ROW_MAX, "0")))

@@ -43,3 +43,16 @@ def test_a_special_value_reaches_only_the_rows_that_see_it(backend, operand, spe
     result = backend.download(backend.attention(*(plain(backend, array) for array in arrays), 0.2, limits).view)
     assert np.isfinite(result[0]).all() and np.isfinite(result[1, :43]).all()
     assert_close(result, attended(*arrays, 0.2, limits), 1e-10, 1e-10)
+
+
+def test_limits_that_change_between_calls_are_read_afresh(backend):
+    rng = np.random.default_rng(0)
+    arrays, limits = [random_array(rng, (1, 300, 8)) for _ in range(3)], np.arange(300) + 1
+    views, window = [plain(backend, array) for array in arrays], limits[:]
+    window.flags.writeable = False
+    for row in (1, 2, 3):
+        limits[row] = 200
+        fixed = limits.copy()
+        fixed.flags.writeable = False
+        for given in (limits, window, fixed, fixed):
+            assert_close(backend.download(backend.attention(*views, 0.2, given).view), attended(*arrays, 0.2, limits))

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from einquery_kernels.axes import common_axes
-from einquery_kernels.backend import Computed, Precision, row_limits
+from einquery_kernels.backend import Computed, Precision
 from einquery_kernels.cuda.assembler import read_as_float
 from einquery_kernels.cuda.blocks import ATTENTION_KEYS, ATTENTION_ROWS, ATTENTION_THREADS
 from einquery_kernels.cuda.catalogue import Variant
 from einquery_kernels.cuda.device import Device, address
+from einquery_kernels.cuda.limits import limits_on
 from einquery_kernels.cuda.memory import DeviceBuffer
 from einquery_kernels.cuda.wgmma.attention import attend
 from einquery_kernels.cuda.words import PlanCache, Words, on_device
@@ -45,13 +46,12 @@ def attention(
     slab = 32 if width <= 32 else 64
     strips, slabs = -(-rows // ATTENTION_ROWS), -(-width // slab)
     depth_tiles, key_tiles = -(-depth // 8), -(-keys // ATTENTION_KEYS) * ATTENTION_KEYS // 8
-    seen = np.pad(row_limits(limits, rows, keys).astype(np.int32), (0, -rows % ATTENTION_ROWS), "edge")
     transposed = View(v.buffer, (v.modes[0], v.modes[2], v.modes[1]), v.offset)
     buffers = [
         _packed(device, q, strips * ATTENTION_ROWS // 8, depth_tiles),
         _packed(device, k, key_tiles, depth_tiles),
         _packed(device, transposed, slabs * slab // 8, key_tiles),
-        device.upload(seen),
+        limits_on(device, limits, rows, keys, ATTENTION_ROWS),
         out,
     ]
     shared = ATTENTION_THREADS // 32 * ATTENTION_ROWS * (2 + slab) * 8

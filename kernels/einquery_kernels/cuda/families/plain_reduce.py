@@ -38,7 +38,7 @@ _WARPS_PER_SM = 256  # several waves, so that the last is a small share
 _LEAST_VECTORS = 16  # for each lane, before a run is worth splitting
 _LONGEST_SPAN = 1 << 24  # vectors, so that positions in a span fit in 32 bits
 _THREADS_PER_SM = 768  # one wave, since each thread of an outer reduction leaves partial results
-_LEAST_ROWS = 16
+_LEAST_ROWS = 128  # a thread reads so many in about the time of a launch, which each further level of splits costs
 
 
 @dataclass(frozen=True, eq=False)

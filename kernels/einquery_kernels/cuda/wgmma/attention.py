@@ -2,31 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
-from einquery_kernels.backend import Computed, row_limits
+from einquery_kernels.backend import Computed
 from einquery_kernels.cuda.device import Device, address
 from einquery_kernels.cuda.fold import Axis, Fold, offsets
+from einquery_kernels.cuda.limits import limits_on
 from einquery_kernels.cuda.memory import DeviceBuffer
 from einquery_kernels.cuda.wgmma.packing import MAX_TABLE, Packer, Packing
 from einquery_kernels.cuda.wgmma.variants import ARCH, ATTENTIONS, FLOAT_NAMES
 from einquery_kernels.layout import Mode, Strided, View, row_major
 
 _SCALES = (2.0**-100, 2.0**100)  # the kernel takes a row's maximum before it scales, and holds the scale as float32
-
-
-@dataclass(frozen=True)
-class _Limits:
-    """Finds uploaded limits by their value. Comparing them is quick, but hashing all of them is not."""
-
-    cells: bytes
-    keys: int
-
-    def __hash__(self) -> int:
-        return hash((self.cells[:: len(self.cells) // 64 | 1], self.keys))
 
 
 def attend(device: Device, q: View, k: View, v: View, scale: float, limits: np.ndarray | None) -> Computed | None:
@@ -42,10 +32,7 @@ def attend(device: Device, q: View, k: View, v: View, scale: float, limits: np.n
         or any(view.dtype not in FLOAT_NAMES for view in (q, k, v))
     ):
         return None
-    seen = None
-    if limits is not None:
-        key = _Limits(limits.astype(np.int64, copy=False).tobytes(), keys)
-        seen = device.table(key, lambda: row_limits(limits, queries, keys).astype(np.int32))
+    seen = None if limits is None else limits_on(device, limits, queries, keys)
     packed = [_packed(device, view, width) for view in (q, k, v)]
     shape = (batches, queries, columns)
     out, flag = device.empty(math.prod(shape), np.float64), device.zeros(1, np.int32)
@@ -60,16 +47,23 @@ def attend(device: Device, q: View, k: View, v: View, scale: float, limits: np.n
 
 def _packed(device: Device, view: View, width: int) -> DeviceBuffer | None:
     """The view as compact bfloat16 rows of `width`, or None if it is that already."""
-    batch, row, column = axes = [Axis(mode.extent, _step(mode), 0, 0) for mode in view.modes]
+    packing = _packing(view.modes, view.dtype, width, address(view) % 16 == 0)
+    if packing is None:
+        return None
+    column = Axis(view.modes[2].extent, _step(view.modes[2]), 0, 0)
+    tables = device.table(packing, lambda: packing.tables(offsets((column,), "a")))
+    return Packer(device, packing, tables)(address(view))
+
+
+@functools.lru_cache(64)
+def _packing(modes: tuple[Mode, ...], dtype: np.dtype, width: int, aligned: bool) -> Packing | None:
+    batch, row, column = axes = [Axis(mode.extent, _step(mode), 0, 0) for mode in modes]
     wanted = (row.extent * width, width, 1)
     is_compact = all(axis.extent == 1 or axis.a == step for axis, step in zip(axes, wanted, strict=True))
     is_strided = all(isinstance(axis.a, int) for axis in axes)
-    is_bfloat16 = FLOAT_NAMES[view.dtype] == "bf16"
-    if is_bfloat16 and is_strided and is_compact and column.extent == width and address(view) % 16 == 0:
+    if FLOAT_NAMES[dtype] == "bf16" and is_strided and is_compact and column.extent == width and aligned:
         return None
-    packing = Packing(Fold((row,), (), (column,), (batch,)), "a", view.dtype, "bf16", width)
-    tables = device.table(packing, lambda: packing.tables(offsets((column,), "a")))
-    return Packer(device, packing, tables)(address(view))
+    return Packing(Fold((row,), (), (column,), (batch,)), "a", dtype, "bf16", width)
 
 
 def _step(mode: Mode) -> int | Mode:

@@ -82,7 +82,8 @@ def _attention(planner: Planner, weight: Term, value: Term, masks: Sequence[Term
             prefix = prefix_lengths(planner, masks[0], over[0]) if len(masks) == len(over) == 1 else None
             if not prefix or not set(prefix[0]) <= set(rows):
                 return None
-            limits = np.broadcast_to(terms.spread(prefix[1], prefix[0], rows), terms.extents(rows)).ravel()
+            limits = np.broadcast_to(terms.spread(prefix[1], prefix[0], rows), terms.extents(rows)).flatten()
+            limits.flags.writeable = False  # so that a device knows it again at a glance
         if not (rows and outputs):
             return None
         groups = (batch, rows, features), (batch, over, features), (batch, over, outputs)

@@ -23,7 +23,7 @@ from einquery.sources import Rows
 from einquery.transport import CONNECT_TIMEOUT_S, Call, Transport, read_batches
 
 DEFAULT_URL = "grpc://127.0.0.1:8815"
-DEFAULT_STREAMS = max(1, min(8, (os.cpu_count() or 1) // 2))
+DEFAULT_STREAMS = max(1, min(6, (os.cpu_count() or 1) // 2))
 
 Params = Sequence[Any] | Mapping[str, Any] | None
 Mode = Literal["create", "replace", "append"]

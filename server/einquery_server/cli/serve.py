@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from einquery_server.cli import CommandError
+from einquery_server.cli.arenas import limit_arenas
 from einquery_server.settings import Settings
 
 
@@ -28,6 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = read_settings(args)
+    limit_arenas()
     if settings.device.startswith(("auto", "cuda")):
         from einquery_kernels.cuda import start_early
 

@@ -176,6 +176,16 @@ def test_an_input_that_raises_only_on_its_own_does_not_fail_the_query(twins):
     twins.check(f"BEGIN; CREATE OR REPLACE TABLE kept AS {sql}; COMMIT; FROM kept")
 
 
+def test_nor_does_one_that_raises_after_its_first_rows(twins):
+    twins.run(
+        "CREATE OR REPLACE TABLE late AS SELECT range % 3 AS i, range // 3 AS k, "
+        "if(range = 599999, 'n/a', '1') AS v FROM range(600000)"
+    )
+    inner = "SELECT i, k, v::DOUBLE AS v FROM late UNION ALL SELECT 0, 0, 0"
+    stats = twins.check(f"SELECT i, j, SUM(t.v * b.v) FROM ({inner}) t JOIN b USING (k) WHERE k < 7 GROUP BY ALL")
+    assert any("on its own (Conversion Error" in reason for reason in stats["declined"])
+
+
 def test_time_zone_decides_computed_keys(twins):
     twins.run("CREATE OR REPLACE TABLE z AS SELECT TIMESTAMPTZ '2020-01-01 00:00Z' + to_hours(5 * i) AS t, k, v FROM a")
     for zone in ("Asia/Tokyo", "UTC"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 
 import duckdb
 import pyarrow as pa
@@ -33,6 +34,16 @@ _CODES = {
     "FATAL": ("database_error", 500),
 }
 _DISK_FAULT = re.compile(r"No space left on device|Disk quota exceeded|Could not (write|fsync)")
+
+
+def batches_of(reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
+    """A result's batches. However late DuckDB fails, its error is a `duckdb.Error`."""
+    try:
+        yield from reader
+    except (pa.ArrowException, OSError) as error:
+        if _KIND.match(str(error)):
+            raise duckdb.Error(str(error)) from error
+        raise
 
 
 def request_error(error: BaseException, context: Context) -> RequestError:

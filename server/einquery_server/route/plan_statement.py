@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
+from einquery_server.database.failures import batches_of
 from einquery_server.plan.declined import Declined, NoRoom
 from einquery_server.plan.frame import Frame, Lowered
 from einquery_server.plan.lower import Lowering, has_work
@@ -135,7 +136,7 @@ class StatementPlanner:
         sql, started = plan.run(request).sql(), time.perf_counter()
         batches, size = [], 0
         with request.session.cursor.sql(sql).to_arrow_reader() as reader:
-            for batch in reader:
+            for batch in batches_of(reader):
                 request.session.context.check()
                 batches.append(batch)
                 if (size := size + batch.nbytes) > request.resources.max_bytes:

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from einquery_server.database import Session, TableName, quote
+from einquery_server.database.failures import batches_of
 from einquery_server.tensor.host import Raw, one_array, storage_type, to_numbers
 from einquery_server.tensor.pages import fresh
 
@@ -89,7 +90,7 @@ class TableSource:
             yield one_array(self._read[column])
             return
         with self._session.cursor.sql(self._select([column])).to_arrow_reader(_BATCH) as reader:
-            for batch in reader:
+            for batch in batches_of(reader):
                 self._session.context.check()
                 yield batch.column(0)
 

@@ -2,7 +2,8 @@
 
 A warm request over HTTP, with its Arrow result read, may take 1.2 times DuckDB's time in process, plus 10 ms.
 The first three requests after the tables were made are shown too: `auto` may put off loading a table until a query
-has been repeated. The server has run the earlier cases.
+has been repeated. The server has run the earlier cases. Warm runs take turns with DuckDB's, so that a host whose
+speed drifts slows both alike.
 To grow a case, the first two extents of each `range(...), range(...)` list are multiplied by 10, and a lone one
 by 100. Its joins then grow up to 1,000 times, so each side has a cap on time and on memory.
 """
@@ -10,21 +11,21 @@ by 100. Its joins then grow up to 1,000 times, so each side has a cap on time an
 from __future__ import annotations
 
 import contextlib
+import functools
 import http.client
 import re
 import statistics
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import duckdb
 import numpy as np
 import pyarrow as pa
 
-from benchmarks.harness import Bench, Row, median_ms
+from benchmarks.harness import Bench, Row
 from benchmarks.suites._server import Http, MemoryWatch, Refused, plain_duckdb, ran_on, stats_of
 from einquery_server.cli.launch import LocalServer, local_server
 
@@ -32,6 +33,7 @@ CASES = Path(__file__).parents[2] / "tests" / "cases"
 CAP_S = 10
 SETUP_CAP_S = 60
 CAP_MB = 6000
+WARM_S = 8  # after this long, three runs of each side are enough
 RANGE = r"range\((?:(\d+), )?(\d+)\)( \w+\(\w+\))"
 CREATED = """
     SELECT 'VIEW', view_name FROM duckdb_views() WHERE NOT internal AND schema_name = 'main'
@@ -44,11 +46,25 @@ class Capped(Exception):
     pass
 
 
-@dataclass(frozen=True)
-class Timing:
-    answer: pa.Table
-    early_ms: list[float]  # the cold run, then those that warmed it
-    warm_ms: float
+@dataclass
+class Side:
+    """einquery or its peer. Once it has failed, it runs nothing more."""
+
+    name: str
+    ask: Callable[[str, float], pa.Table]
+    answer: pa.Table | None = None
+    failure: str = ""
+    early_ms: list[float] = field(default_factory=list)  # the cold run, then those that warmed it
+    warm_ms: list[float] = field(default_factory=list)
+
+    def run(self, sql: str, cap_s: float) -> float:
+        self.answer = None
+        start = time.perf_counter()
+        try:
+            self.answer = None if self.failure else self.ask(sql, cap_s)
+        except (Capped, Refused, duckdb.Error) as error:
+            self.failure = f"{self.name}: {str(error).splitlines()[0]}"
+        return (time.perf_counter() - start) * 1e3
 
 
 def run(bench: Bench) -> Iterator[Row]:
@@ -85,71 +101,55 @@ def grown(setup: str) -> str:
 
 def _compare(server: LocalServer, work: str, setup: str, query: str) -> Row:
     peer = "1.2 x DuckDB + 10 ms"
-    theirs, their_failure = None, ""
-    try:
-        theirs = _on_duckdb(setup, query)
-    except (Capped, duckdb.Error) as error:
-        their_failure = f"DuckDB: {str(error).splitlines()[0]}"
-    try:
-        ours = _on_server(server, setup, query)
-    except (Capped, Refused) as error:
-        note = "; ".join(filter(None, [f"einquery: {str(error).splitlines()[0]}", their_failure]))
-        return Row(work, None, "ms", peer, floor=1 if theirs else None, note=note)
+    with (
+        plain_duckdb(memory_limit=f"{CAP_MB}MB", temp_directory="") as plain,
+        MemoryWatch(server, CAP_MB, every_s=0.05) as memory,
+    ):
+        theirs = Side("DuckDB", functools.partial(_on_duckdb, plain))
+        ours = Side("einquery", functools.partial(_on_server, Http(server), memory))
+        for kind, name in Http(server).query_json(CREATED)["rows"]:
+            ours.run(f'DROP {kind} "{name}"', SETUP_CAP_S)
+        for side, early in ((theirs, 1), (ours, 3)):
+            for statement in duckdb.extract_statements(setup):
+                side.run(statement.query, SETUP_CAP_S)
+            side.early_ms = [side.run(query, CAP_S) for _ in range(early)]
+        deadline = time.monotonic() + WARM_S
+        while len(ours.warm_ms) < (7 if time.monotonic() < deadline else 3):
+            for side in (theirs, ours):
+                side.warm_ms.append(side.run(query, CAP_S))
 
+    if ours.answer is None:
+        note = "; ".join(filter(None, [ours.failure, theirs.failure]))
+        return Row(work, None, "ms", peer, floor=None if theirs.failure else 1, note=note)
+    our_ms, their_ms = statistics.median(ours.warm_ms), statistics.median(theirs.warm_ms)
     note = f"on {ran_on(stats_of(ours.answer))}; first runs {', '.join(f'{ms:.1f}' for ms in ours.early_ms)}"
-    if theirs is None:
-        return Row(work, ours.warm_ms, "ms", peer, note=f"{note}; unchecked; {their_failure}")
+    if theirs.answer is None:
+        return Row(work, our_ms, "ms", peer, note=f"{note}; unchecked; {theirs.failure}")
     if not same_rows(ours.answer, theirs.answer):
         return Row(work, None, "ms", peer, floor=1, note=f"WRONG ANSWER {note}")
-    note += f"; DuckDB cold {theirs.early_ms[0]:.1f}, warm {theirs.warm_ms:.1f}"
-    return Row(work, ours.warm_ms, "ms", peer, 1.2 * theirs.warm_ms + 10, floor=1, note=note)
+    note += f"; DuckDB cold {theirs.early_ms[0]:.1f}, warm {their_ms:.1f}"
+    return Row(work, our_ms, "ms", peer, 1.2 * their_ms + 10, floor=1, note=note)
 
 
-def _time(ask: Callable[[], pa.Table], warmups: int) -> Timing:
-    early_ms = []
-    for _ in range(1 + warmups):
-        start = time.perf_counter()
-        ask()
-        early_ms.append((time.perf_counter() - start) * 1e3)
-    last: deque[pa.Table] = deque(maxlen=1)
-    warm_ms = median_ms(lambda: (last.clear(), last.append(ask())), repeats=7, budget_s=1, warmups=0)
-    return Timing(last[0], early_ms, warm_ms)
+def _on_duckdb(plain: duckdb.DuckDBPyConnection, sql: str, cap_s: float) -> pa.Table:
+    timer = threading.Timer(cap_s, plain.interrupt)
+    timer.start()
+    try:
+        relation = plain.sql(sql)
+        return pa.table({}) if relation is None else relation.to_arrow_table()
+    except duckdb.InterruptException:
+        raise Capped(f"hit the cap of {cap_s} s") from None
+    except duckdb.OutOfMemoryException:
+        raise Capped(f"hit the cap of {CAP_MB} MB") from None
+    finally:
+        timer.cancel()
 
 
-def _on_duckdb(setup: str, query: str) -> Timing:
-    with plain_duckdb(memory_limit=f"{CAP_MB}MB", temp_directory="") as plain:
-
-        def capped(sql: str, cap_s: float) -> pa.Table:
-            timer = threading.Timer(cap_s, plain.interrupt)
-            timer.start()
-            try:
-                relation = plain.sql(sql)
-                return pa.table({}) if relation is None else relation.to_arrow_table()
-            except duckdb.InterruptException:
-                raise Capped(f"hit the cap of {cap_s} s") from None
-            except duckdb.OutOfMemoryException:
-                raise Capped(f"hit the cap of {CAP_MB} MB") from None
-            finally:
-                timer.cancel()
-
-        for statement in plain.extract_statements(setup):
-            capped(statement.query, SETUP_CAP_S)
-        return _time(lambda: capped(query, CAP_S), warmups=0)
-
-
-def _on_server(server: LocalServer, setup: str, query: str) -> Timing:
-    client = Http(server)
-    with MemoryWatch(server, CAP_MB, every_s=0.05) as memory:
-        try:
-            for kind, name in client.query_json(CREATED)["rows"]:
-                client.query(f'DROP {kind} "{name}"')
-            for statement in duckdb.extract_statements(setup):
-                client.query(statement.query, timeout_s=SETUP_CAP_S)
-            return _time(lambda: client.query(query, timeout_s=CAP_S), warmups=2)
-        except (OSError, http.client.HTTPException, pa.ArrowInvalid) as error:
-            raise Capped(
-                f"hit the cap of {CAP_MB} MB" if memory.capped else f"the reply broke off: {error!r}"
-            ) from None
+def _on_server(client: Http, memory: MemoryWatch, sql: str, cap_s: float) -> pa.Table:
+    try:
+        return client.query(sql, timeout_s=cap_s)
+    except (OSError, http.client.HTTPException, pa.ArrowInvalid) as error:
+        raise Capped(f"hit the cap of {CAP_MB} MB" if memory.capped else f"the reply broke off: {error!r}") from None
 
 
 def same_rows(got: pa.Table, want: pa.Table) -> bool:

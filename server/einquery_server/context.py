@@ -40,8 +40,12 @@ class Context:
             _watchdog.watch(self)
 
     @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._started
+
+    @property
     def stopped(self) -> bool:
-        return self._cancelled or (self._timeout_s is not None and time.monotonic() - self._started > self._timeout_s)
+        return self._cancelled or (self._timeout_s is not None and self.elapsed_s > self._timeout_s)
 
     def check(self) -> None:
         if self._cancelled:

@@ -88,7 +88,7 @@ class StandInRouter:
         session.cursor.execute(f"CREATE TEMP TABLE {name} AS {sql}", params)
         return Detour(f"SELECT * FROM {name}")
 
-    def streamed(self, session, sql, params, options, rows):
+    def streamed(self, session, sql, params, options, rows, seconds):
         pass
 
     def detour_through(self, sql, array=None):

@@ -29,8 +29,8 @@ _CONFLICT_RETRIES = 8
 _BEGIN, _COMMIT, _ROLLBACK = ("begin", "start"), ("commit", "end"), ("rollback", "abort")
 _AGGREGATES = frozenset({"sum", "avg", "mean", "count", "min", "max"})
 
-Ended = Callable[[int], None] | None
-"""Is told the number of rows, once a long result has been read."""
+Ended = Callable[[int, float], None] | None
+"""Is told the number of rows and the request's seconds so far, once a long result has been read."""
 
 
 class Script:
@@ -300,7 +300,7 @@ def _rest(
             yield batch
         context.check()
         if ended is not None:
-            ended(rows)
+            ended(rows, context.elapsed_s)
     except DUCKDB_ERRORS as error:
         raise request_error(error, context) from error
 

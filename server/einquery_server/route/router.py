@@ -48,10 +48,10 @@ class Router:
             self._count(routed is not None, stats.steps[steps:])
         return routed
 
-    def streamed(self, session: Session, sql: str, params: Params, options: Options, rows: int) -> None:
+    def streamed(self, session: Session, sql: str, params: Params, options: Options, rows: int, seconds: float) -> None:
         """Note that DuckDB alone has given a long result, which kernels might give sooner next time."""
         if options.route == "auto" and session.catalog_version is not None:
-            self._selects.streamed(Request(self._resources, session, options, Stats()), sql, params, rows)
+            self._selects.streamed(Request(self._resources, session, options, Stats()), sql, params, rows, seconds)
 
     def einsum(self, session: Session, einsum: EinsumRequest, stats: Stats, explain: bool = False) -> Result:
         """With `into`, the result includes beta times that table. With `explain`, only its schema counts."""

@@ -32,6 +32,7 @@ from einquery_server.tensor.host import HostTensor, Lossy
 logger = logging.getLogger(__name__)
 Params = list[Any] | dict[str, Any] | None
 PLANNER_FAULT = "einquery failed while routing it (see the server's log)"
+_ROWS_LOADED_A_SECOND = 30e6
 _STATEMENTS_KEPT = 1024
 _CHARACTERS_KEPT = 4 << 20
 
@@ -90,8 +91,10 @@ class Selects:
             Request(request.resources, request.session, never, request.stats, request.explain), sql, params
         )
 
-    def streamed(self, request: Request, sql: str, params: Params, rows: int) -> None:
+    def streamed(self, request: Request, sql: str, params: Params, rows: int, seconds: float) -> None:
         parsed = self._find(request, sql, params)
+        if parsed.outline and parsed.outline.functions & request.resources.scratch.aggregate_functions:
+            rows = max(rows, int(seconds * _ROWS_LOADED_A_SECOND))  # its rows understate its cost
         parsed.streamed += rows
         if parsed.streamed > rows:
             job = functools.partial(_preload_if_repaid, request, parsed, sql, params)

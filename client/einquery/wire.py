@@ -153,14 +153,14 @@ def place(missing: dict[bytes, np.ndarray], number: bytes, batch: pa.RecordBatch
     piece[:] = data
 
 
-def batches(segments: Iterable[np.ndarray]) -> Iterator[pa.RecordBatch]:
-    """The bytes as batches, with no copy."""
-    for segment in segments:
-        if segment.size:
-            column = pa.Array.from_buffers(pa.uint8(), segment.size, [None, pa.py_buffer(segment)])
-            whole = pa.RecordBatch.from_arrays([column], schema=SCHEMA)
-            for start in range(0, segment.size, STREAM_BYTES):
-                yield whole.slice(start, STREAM_BYTES)
+def batch_of(piece: np.ndarray) -> pa.RecordBatch:
+    """The bytes as a batch, with no copy."""
+    column = pa.Array.from_buffers(pa.uint8(), piece.size, [None, pa.py_buffer(piece)])
+    return pa.RecordBatch.from_arrays([column], schema=SCHEMA)
+
+
+def batches(segments: Sequence[np.ndarray]) -> Iterator[pa.RecordBatch]:
+    return map(batch_of, pieces(segments, STREAM_BYTES))
 
 
 def fill(segments: Sequence[np.ndarray], arriving: Iterator[pa.RecordBatch]) -> None:

@@ -20,9 +20,6 @@ class Arrivals:
         self._steps = steps
         self._started: list[Arrival] = []
 
-    def __bool__(self) -> bool:
-        return bool(self._started)
-
     def download(self, step: Step, view: View, backend: Backend) -> np.ndarray:
         if step not in self._steps or step.nbytes < LEAST_BYTES:
             return backend.download(view)

@@ -49,7 +49,7 @@ class _Parsed:
     tables: tuple[TableName, ...] = ()
     refusal: str = ""
     versions: Versions | None = None  # of the tables, when it was last planned
-    streamed: int = 0  # the rows that DuckDB has given for it since its tables were last loaded
+    streamed: int = 0  # what DuckDB's runs have cost since its tables were last loaded, counted in rows
 
 
 class Selects:
@@ -97,7 +97,7 @@ class Selects:
             rows = max(rows, int(seconds * _ROWS_LOADED_A_SECOND))  # its rows understate its cost
         parsed.streamed += rows
         if parsed.streamed > rows:
-            job = functools.partial(_preload_if_repaid, request, parsed, sql, params)
+            job = functools.partial(_preload, request, parsed, sql, params, if_repaid=True)
             request.resources.preloader.start(request.session, job)
 
     def _find(self, request: Request, sql: str, params: Params) -> _Parsed:
@@ -205,27 +205,19 @@ def _plan(
     return plan, planner.cacheable, None if plan.evaluated or has_einsum else planner.inspected
 
 
-def _preload(like: Request, parsed: _Parsed, sql: str, params: Params, session: Session) -> None:
+def _preload(
+    like: Request, parsed: _Parsed, sql: str, params: Params, session: Session, if_repaid: bool = False
+) -> None:
     """Plan a statement as `explain` would, which loads its tables, or learns that they are not worth it."""
-    if request := _in_background(like, parsed, session):
+    if session.catalog_version == parsed.catalog_version:
+        request = Request(like.resources, session, like.options, Stats(), explain=True, in_background=True)
         with contextlib.suppress(Declined, Lossy, duckdb.Error):
-            _find_plan(request, parsed, sql, params)
-
-
-def _preload_if_repaid(like: Request, parsed: _Parsed, sql: str, params: Params, session: Session) -> None:
-    """Loading a table costs about as much as streaming its rows once."""
-    if request := _in_background(like, parsed, session):
-        with contextlib.suppress(Declined, Lossy, duckdb.Error):
-            split = parsed.root is not None or _split(request, parsed, sql, params)
-            if split and sum(map(request.rows, parsed.tables)) <= parsed.streamed:
+            if if_repaid:  # loading a table costs about as much as streaming its rows once
+                split = parsed.root is not None or _split(request, parsed, sql, params)
+                if not split or parsed.streamed < sum(map(request.rows, parsed.tables)):
+                    return
                 parsed.streamed = 0
-                _find_plan(request, parsed, sql, params)
-
-
-def _in_background(like: Request, parsed: _Parsed, session: Session) -> Request | None:
-    if session.catalog_version != parsed.catalog_version:
-        return None
-    return Request(like.resources, session, like.options, Stats(), explain=True, in_background=True)
+            _find_plan(request, parsed, sql, params)
 
 
 def _column_names(request: Request, root: r.Block, sql: str | None, params: Params) -> tuple[str, ...]:

@@ -85,8 +85,9 @@ class StatementPlan:
     def _compute(
         self, resources: Resources, options: Options, stats: Stats, check: Callable[[], None], arrivals: Arrivals
     ) -> Arrays:
-        arrays = self.program.run(resources.devices, stats, check, resources.wishes(options), arrivals)
-        return dict(zip(self._results, arrays, strict=True))
+        program = self.program
+        arrays = resources.run(program, options, stats, check, arrivals)
+        return {planned: arrays[step] for planned, step in zip(self._results, program.results, strict=True)}
 
     def _text(self, request: Request, tables: Sequence[pa.Table]) -> str:
         parts = [

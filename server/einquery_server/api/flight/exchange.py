@@ -203,7 +203,7 @@ def _shares(segments: list[np.ndarray], count: int, arrivals: Arrivals) -> list[
     def share() -> Iterator[Numbered]:
         for number, piece in unsent:
             arrivals.wait_for(piece)
-            yield next(wire.batches([piece])), b"%d" % number
+            yield wire.batch_of(piece), b"%d" % number
 
     return [share() for _ in range(count)]
 

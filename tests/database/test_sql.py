@@ -244,3 +244,27 @@ def test_explain_and_prepare_run_nothing(db):
     assert db.engine.prepare("SELECT i, v AS i FROM t", Context()) == (db.table("SELECT i, v AS i FROM t").schema, 0)
     assert db.engine.prepare("SELECT $2, $1, $2", Context()) == (None, 2)
     assert db.rows("SELECT count(*) FROM t") == [(4,)]
+
+
+@pytest.mark.parametrize("route", ["auto", "always", "never"])
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "SELECT i FROM",
+        "FROM t WHERE;",
+        "SELECT 'open",
+        "SELECT sum(v) FROM t) UNION (SELECT 1",
+        "SELECT g, sum(v) FROM t GROUP g",
+        "FROM einsum('i->', t",
+        "FROM (WITH x AS (DELETE FROM t) FROM x",
+    ],
+)
+def test_a_select_that_does_not_parse_gets_duckdbs_message(db, sql, route):
+    db.table(SETUP)
+    with pytest.raises(duckdb.ParserException) as want:
+        duckdb.extract_statements(sql)
+    ran = db.error(sql, route=route)
+    with pytest.raises(RequestError) as prepared:
+        db.engine.prepare(sql, Context())
+    assert [(error.code, error.message) for error in (ran, prepared.value)] == [("syntax_error", str(want.value))] * 2
+    assert db.rows("SELECT count(*) FROM t") == [(4,)]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from einquery import text, wire
-from einquery_server.api import packed_keys, tiled_keys
+from einquery_server.api import packed_keys, small_results, tiled_keys
 from einquery_server.api.admission import Job
 from einquery_server.api.json_rows import dumps, row_chunks, small_grid
 from einquery_server.api.service import too_large
@@ -66,7 +66,7 @@ def encode(result: Result, media_type: str, job: Job, settings: Settings, spread
         return Body(pieces, sum(map(len, pieces)))
     schema = schema_with_stats(result)
     if result.answer is None:
-        return Body(_stream(schema, result.batches()))
+        return Body(_rows(schema, result))
     answer, dense = result.answer, result.answer.early
     measured = math.prod(dense.shape) in MEASURED_CELLS  # making the rows twice costs less than chunks would
     if media_type == ARROW_LZ4 and packed_keys.suits(dense):
@@ -76,8 +76,14 @@ def encode(result: Result, media_type: str, job: Job, settings: Settings, spread
         return Body(packed_keys.stream(schema, dense), length)
     if tiled_keys.suits(dense):
         return Body(_closing(result, tiled_keys.stream(schema, answer)), tiled_keys.length(schema, dense))
-    length = sum(map(len, _stream(schema, answer.batches()))) if measured else None
-    return Body(_stream(schema, result.batches()), length)
+    if measured:
+        return Body(_stream(schema, result.batches()), sum(map(len, _stream(schema, answer.batches()))))
+    return Body(_rows(schema, result))
+
+
+def _rows(schema: pa.Schema, result: Result) -> Iterable[Any]:
+    batches = small_results.peek(result)
+    return small_results.as_stream(schema, batches) if isinstance(batches, list) else _stream(schema, batches)
 
 
 def _stream(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:

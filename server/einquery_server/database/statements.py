@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ QUERY_STARTS = frozenset({"select", "from", "with", "values", "table", "(", "piv
 _MODIFIERS = frozenset({"or", "replace", "temp", "temporary", "local", "global", "unique", "recursive", "secure"})
 _WRITES = words("insert update delete merge truncate copy")
 _SILENT = words("set reset deallocate vacuum analyze analyse begin start commit end rollback abort")
+_NOT_PLAIN = re.compile(rb"[;?$]|pivot", re.IGNORECASE)  # a PIVOT may become several statements
 _CACHE_BYTES = 8 << 20
 _CACHE_ENTRIES = 4096
 
@@ -74,25 +76,27 @@ class Parser:
 
     def __init__(self, max_bytes: int, max_depth: int) -> None:
         self._max_bytes, self._max_depth = max_bytes, max_depth
-        self._cache: OrderedDict[str, tuple[Statement, ...]] = OrderedDict()
+        self._cache: OrderedDict[tuple[str, bool], tuple[Statement, ...]] = OrderedDict()
         self._cached_bytes = 0
         self._lock = threading.Lock()
 
-    def parse(self, cursor: duckdb.DuckDBPyConnection, sql: str) -> tuple[Statement, ...]:
+    def parse(self, cursor: duckdb.DuckDBPyConnection, sql: str, runs_now: bool = False) -> tuple[Statement, ...]:
+        """With `runs_now`, a plain SELECT's syntax is left for DuckDB to check as it runs it, which saves a parse."""
+        key = sql, runs_now
         with self._lock:
-            if (statements := self._cache.get(sql)) is not None:
-                self._cache.move_to_end(sql)
+            if (statements := self._cache.get(key)) is not None:
+                self._cache.move_to_end(key)
                 return statements
-        statements = self._parse(cursor, sql)
+        statements = self._parse(cursor, sql, runs_now)
         with self._lock:
-            if len(sql) <= _CACHE_BYTES // 8 and sql not in self._cache:
-                self._cache[sql] = statements
+            if len(sql) <= _CACHE_BYTES // 8 and key not in self._cache:
+                self._cache[key] = statements
                 self._cached_bytes += len(sql)
             while self._cached_bytes > _CACHE_BYTES or len(self._cache) > _CACHE_ENTRIES:
-                self._cached_bytes -= len(self._cache.popitem(last=False)[0])
+                self._cached_bytes -= len(self._cache.popitem(last=False)[0][0])
         return statements
 
-    def _parse(self, cursor: duckdb.DuckDBPyConnection, sql: str) -> tuple[Statement, ...]:
+    def _parse(self, cursor: duckdb.DuckDBPyConnection, sql: str, runs_now: bool) -> tuple[Statement, ...]:
         try:
             size = len(sql.encode())
         except UnicodeEncodeError:
@@ -107,12 +111,19 @@ class Parser:
         if (depth := _nesting(tokens)) > self._max_depth:
             message = f"the SQL nests {depth:,} deep, over the limit max_sql_depth of {self._max_depth:,}"
             raise RequestError("too_large", message, 413)
+        if runs_now and _is_plain_select(tokens):
+            return (_describe(cursor, None, sql, tokens, sql),)
         found = cursor.extract_statements(sql)
         if len(found) == 1 and tokens[0].mark != ";":
             return (_describe(cursor, found[0], sql, tokens, found[0]),)
         # Each is run from the text that was checked.
         texts = [each.query.strip() for each in found]
         return tuple(_describe(cursor, each, text, Tokens(text), text) for each, text in zip(found, texts, strict=True))
+
+
+def _is_plain_select(tokens: Tokens) -> bool:
+    """Whether it can only be one SELECT with no parameters, or a syntax error."""
+    return tokens[0].mark in ("select", "from") and not _NOT_PLAIN.search(tokens.encoded.rstrip().removesuffix(b";"))
 
 
 def _nesting(tokens: Tokens) -> int:
@@ -126,7 +137,7 @@ def _nesting(tokens: Tokens) -> int:
 
 def _describe(
     cursor: duckdb.DuckDBPyConnection,
-    found: duckdb.Statement,
+    found: duckdb.Statement | None,  # None for a plain SELECT
     text: str,
     tokens: Tokens,
     parsed: duckdb.Statement | str,
@@ -136,12 +147,13 @@ def _describe(
     if verb == "execute":
         prepared_name = fold(tokens[at + 1].text)
     mentions = find_mentions(tokens)
-    is_select = found.type == duckdb.StatementType.SELECT and not mentions.targets
-    routable = found.type in (duckdb.StatementType.CREATE, duckdb.StatementType.INSERT) and len(mentions.targets) < 2
+    kind = duckdb.StatementType.SELECT if found is None else found.type
+    is_select = kind == duckdb.StatementType.SELECT and not mentions.targets
+    routable = kind in (duckdb.StatementType.CREATE, duckdb.StatementType.INSERT) and len(mentions.targets) < 2
     return Statement(
         text=tokens.source(0, tokens.find(0, ";")) if is_select else text,
         parsed=parsed,
-        parameters=frozenset(found.named_parameters) if wrapper != "prepare" else frozenset(),
+        parameters=frozenset(() if found is None or wrapper == "prepare" else found.named_parameters),
         anonymous_parameters="?" in text and any(map(tokens.is_anonymous_parameter, range(len(tokens)))),
         is_select=is_select,
         counts_rows=_counts_rows(tokens, at),

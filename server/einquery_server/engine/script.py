@@ -43,7 +43,7 @@ class Script:
         The result is the one that DuckDB gives: that of the last statement to return rows, else the last statement's.
         """
         session = self._session
-        statements = parse(session, sql)
+        statements = parse(session, sql, runs_now=True)
         last_query = max((index for index, each in enumerate(statements) if each.is_select), default=-1)
         result, rows = Result.empty(self._stats), None
         for index, (statement, values) in enumerate(zip(statements, deal(statements, params), strict=True)):
@@ -270,9 +270,9 @@ class Script:
         return result
 
 
-def parse(session: Session, sql: str) -> tuple[Statement, ...]:
+def parse(session: Session, sql: str, runs_now: bool = False) -> tuple[Statement, ...]:
     """The whole script is parsed and screened before any of it runs."""
-    statements = session.database.parser.parse(session.cursor, sql)
+    statements = session.database.parser.parse(session.cursor, sql, runs_now)
     for statement in statements:
         policy.check_statement(statement)
         if session.context.read_only and writes.checkpoints(statement):

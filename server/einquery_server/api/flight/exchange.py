@@ -21,9 +21,9 @@ from einquery_server.api import uploads
 from einquery_server.api.access import require_write
 from einquery_server.api.admission import Job
 from einquery_server.api.flight.calls import Call, Incoming
-from einquery_server.api.flight.rows import WHOLE_BYTES, peek
 from einquery_server.api.json_rows import dumps
 from einquery_server.api.service import Service, Visit, too_large
+from einquery_server.api.small_results import WHOLE_BYTES, as_stream, peek
 from einquery_server.errors import RequestError
 from einquery_server.execute.arrivals import Arrivals
 from einquery_server.requests import ArrayOperand, EinsumRequest, Mode, QueryRequest
@@ -145,7 +145,7 @@ class Exchanges:
         if result.answer is None:
             rows = peek(result)
             if isinstance(rows, list):
-                return send_whole(reply(), (b for buffers, _ in wire.ipc_stream(result.schema, rows) for b in buffers))
+                return send_whole(reply(), as_stream(result.schema, rows))
             begin(reply(tickets=[]), result.schema)
             for piece in (piece for batch in rows for piece in wire.slices(batch)):
                 with job.waiting():

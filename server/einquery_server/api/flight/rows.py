@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
@@ -12,26 +11,8 @@ from einquery import wire
 from einquery_server.api.admission import Job
 from einquery_server.api.encodings import schema_with_stats
 from einquery_server.api.flight.calls import Call
+from einquery_server.api.small_results import peek
 from einquery_server.requests import QueryRequest
-from einquery_server.results import Result
-
-WHOLE_BYTES = 256 << 10
-
-
-def peek(result: Result) -> list[pa.RecordBatch] | Iterator[pa.RecordBatch]:
-    """The batches: as a list if that is all of a small result, and otherwise as a stream.
-
-    A small result's job can end before it is sent, so a timeout never hides the count of a write that has committed.
-    """
-    rest = result.batches()
-    head = list(itertools.islice(rest, 1))
-    if not head:
-        return head
-    if head[0].get_total_buffer_size() <= WHOLE_BYTES:
-        head += itertools.islice(rest, 1)
-        if len(head) == 1:
-            return head
-    return itertools.chain(head, rest)
 
 
 def query_stream(call: Call, request: QueryRequest) -> flight.FlightDataStream:

@@ -147,7 +147,7 @@ def _describe(
     if verb == "execute":
         prepared_name = fold(tokens[at + 1].text)
     mentions = find_mentions(tokens)
-    kind = duckdb.StatementType.SELECT if found is None else found.type
+    kind = duckdb.StatementType.SELECT if found is None else _kind(found)
     is_select = kind == duckdb.StatementType.SELECT and not mentions.targets
     routable = kind in (duckdb.StatementType.CREATE, duckdb.StatementType.INSERT) and len(mentions.targets) < 2
     return Statement(
@@ -166,6 +166,13 @@ def _describe(
         definition=_definition(tokens, at) if verb in ("create", "drop", "alter", "comment") else None,
         embedded=find_embedded_query(cursor, tokens) if routable else None,
     )
+
+
+def _kind(found: duckdb.Statement) -> duckdb.StatementType | None:
+    try:
+        return found.type
+    except ValueError:  # DuckDB parses some statements, such as CONNECT, that its Python package has no name for
+        return None
 
 
 def _counts_rows(tokens: Tokens, at: int) -> bool:

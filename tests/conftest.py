@@ -11,7 +11,7 @@ from support.servers import clear, http_client, start
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="run the soak and the fuzzing at full length")
+    parser.addoption("--full", action="store_true", help="run the soak and the random tests at full length")
     parser.addoption("--soak-seconds", type=float, help="run the soak for this long")
 
 

@@ -71,6 +71,9 @@ class Query:
             source, alias = self.source(depth), self.name("t")
             shared = [name for name, index in source.keys.items() if name in keys and keys[name][1].kind == index.kind]
             tests = [self.equality(keys[name][0], f"{alias}.{name}", source.keys[name]) for name in shared]
+            if shared and rng.random() < 0.05:
+                rows = (", ".join(keys[name][0] for name in shared), ", ".join(f"{alias}.{name}" for name in shared))
+                tests = ["({}) = ({})".format(*rows)]
             if not number:
                 text = f"{source.sql} {alias}"
             elif style == "comma" or not shared:
@@ -78,12 +81,18 @@ class Query:
             elif style == "using" and number == 1:
                 text += f" JOIN {source.sql} {alias} USING ({', '.join(shared)})"
             else:
-                kind = "LEFT" if rng.random() < 0.04 else ""
+                kind = rng.choice([""] * 20 + ["LEFT"] * 5 + ["RIGHT", "FULL", "SEMI", "ANTI"])
                 text += f" {kind} JOIN {source.sql} {alias} ON {' AND '.join(tests)}"
+                if kind in ("SEMI", "ANTI"):
+                    continue
             for name, index in source.keys.items():
                 if name not in shared:
                     keys[self.name("x") if name in keys else name] = f"{alias}.{name}", index
             values.append([replace(value, sql=f"{alias}.{value.sql}") for value in source.values])
+        if rng.random() < 0.06 and (match := self.correlated(keys)):
+            value, source, _ = match
+            picked = rng.choice([value.sql, f"MAX({value.sql})"])
+            values.append([replace(value, sql=f"(SELECT {picked} FROM {source})")])
         where += [self.predicate(keys, values) for _ in range(rng.choice([0, 0, 0, 1, 1, 2]))]
         return f"FROM {text}" + (f" WHERE {' AND '.join(where)}" if where else ""), keys, values
 
@@ -94,8 +103,30 @@ class Query:
         left, right = rng.sample([left, right], 2)
         return f"{left} {'IS NOT DISTINCT FROM' if rng.random() < 0.05 else '='} {right}"
 
+    def correlated(self, keys):
+        """A table's value, that table with the rows that some of these keys pick, and a test of the keys against it."""
+        rng, table, alias = self.rng, self.rng.choice(self.tables), self.name("s")
+        shared = [name for name, index in table.keys.items() if name in keys and keys[name][1].kind == index.kind]
+        shared = [name for name in shared if rng.random() < 0.9]
+        value = replace(table.values[0], sql=f"{alias}.{table.values[0].sql}")
+        if not shared or not value.exact:
+            return None
+        outer, inner = [keys[name][0] for name in shared], [f"{alias}.{name}" for name in shared]
+        tests = [f"{a} {rng.choice('=======<')} {b}" for a, b in zip(inner, outer, strict=True)]
+        only = rng.choice(["true", "true", f"{value.sql} > 0"])
+        rows = f"{table.sql} {alias} WHERE {only}"
+        source = " AND ".join([rows, *tests])
+        forms = [
+            f"EXISTS (FROM {source})",
+            f"({', '.join(outer)}) IN (SELECT {', '.join(inner)} FROM {rows})",
+            f"{outer[0]} IN (SELECT {inner[0]} FROM {' AND '.join([rows, *tests[1:]])})",
+        ]
+        return value, source, f"{rng.choice(['', '', 'NOT'])} {rng.choice(forms)}"
+
     def predicate(self, keys, values):
         rng = self.rng
+        if rng.random() < 0.15 and (match := self.correlated(keys)):
+            return match[2]
         exact = [value for group in values for value in group if value.exact]
         comparison = rng.choice(["<", "<=", ">", ">=", "<>", "<>", "="])
         if exact and (not keys or rng.random() < 0.3):
@@ -185,7 +216,7 @@ class Query:
             term = Value(f"{term.sql} {rng.choice('+-')} {other.sql}", max(term.bits, other.bits) + 5, term.is_float)
         elif rng.random() < 0.15:
             term = self.expression([value for group in values for value in group])
-        tail = (f" FILTER (WHERE {self.predicate(keys, values)})" if rng.random() < 0.1 and not over else "") + over
+        tail = (f" FILTER (WHERE {self.predicate(keys, values)})" if rng.random() < 0.1 else "") + over
         name = rng.choice(["SUM"] * 10 + ["AVG", "AVG", "MIN", "MAX", "COUNT", "COUNT(*)", "other"])
         if name == "other":
             name = rng.choice(["var_pop", "stddev_samp", "median"]) if term.exact else "MAX"

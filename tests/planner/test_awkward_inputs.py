@@ -1,8 +1,11 @@
 """Keys, values and names at the edges of what SQL allows."""
 
+import numpy as np
 import pytest
 
 import einquery
+from einquery_server.plan.declined import NoRoom
+from einquery_server.plan.terms import Axis, Index, Substitution
 
 PRODUCT = "SELECT i, j, SUM(a.v * b.v) AS s FROM a JOIN b USING (k) GROUP BY i, j"
 
@@ -140,3 +143,10 @@ def test_a_float_that_tells_many_rows_of_repeated_keys_apart(twins):
     columns = "hash(n) % 300 AS i, hash(n, 2) % 30 AS k, (hash(n, 1) % 1000000)::DOUBLE AS x, n::DOUBLE AS v"
     twins.run(f"CREATE OR REPLACE TABLE a AS SELECT {columns} FROM range(10000) t(n)")
     assert twins.kernels("SELECT i, k, x, SUM(v * v) FROM a GROUP BY ALL")
+
+
+def test_regrouping_declines_before_it_tabulates_more_than_memory_holds():
+    x, y = Axis("x", 2), Axis("y", 2)
+    regrouped = {axis: Index((Axis("group", 300_000),), np.arange(300_000) % 2) for axis in (x, y)}
+    with pytest.raises(NoRoom):
+        Substitution(regrouped).position(Index((x, y), np.arange(4).reshape(2, 2)))

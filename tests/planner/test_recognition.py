@@ -44,6 +44,9 @@ def tables(twins):
         "GROUP BY ALL",
         "SELECT i, j, SUM(a.v * u.v) FROM a JOIN (FROM b UNION ALL FROM b) u USING (k) GROUP BY ALL",
         "SELECT i, l, SUM(a.v * c.v) FROM a JOIN (b LEFT JOIN c USING (j)) USING (k) GROUP BY ALL",
+        "SELECT i, j, SUM(a.v * b.v) FROM a LEFT JOIN b USING (k) GROUP BY ALL",
+        "SELECT i, j, SUM(a.v * b.v) FROM a FULL JOIN b USING (k) GROUP BY ALL",
+        "SELECT i, j, SUM(a.v * b.v) FROM a, b WHERE (a.k // 2, a.k % 2) = (b.k // 2, (b.k % 2)::INT) GROUP BY ALL",
         "FROM product",
         "SELECT x, SUM(y) FROM renamed GROUP BY x",
         "FROM above(0)",
@@ -132,7 +135,10 @@ def test_writes_are_contracted_and_read_back(twins, write):
     [
         (f"SELECT i, j, median(a.v * b.v) {JOIN}", "median runs in DuckDB"),
         (f"SELECT i, j, SUM(DISTINCT a.v * b.v) {JOIN}", "DISTINCT"),
-        ("SELECT i, j, SUM(a.v * b.v) FROM a LEFT JOIN b USING (k) GROUP BY ALL", "LEFT JOIN"),
+        ("SELECT i, l, SUM(a.v * c.v) FROM a LEFT JOIN c ON k = j GROUP BY ALL", "LEFT JOIN"),
+        ("SELECT k, SUM(a.v * bias.v) FROM bias FULL JOIN a ON k = j GROUP BY ALL", "FULL JOIN"),
+        ("SELECT i, SUM(a.v) FROM a ANTI JOIN bias ON k < j GROUP BY ALL", "an ANTI JOIN"),
+        ("SELECT i, SUM(v * n) FROM a JOIN range(2, 5) WITH ORDINALITY t(k, n) USING (k) GROUP BY i", "CTE"),
         (f"SELECT i, j, SUM(a.v * b.v * floor(1 + random() / 2)) {JOIN}", "volatile"),
         ("SELECT i, j, SUM(a.v * b.v) FROM a TABLESAMPLE 100% JOIN b USING (k) GROUP BY ALL", "sample"),
         (f"SELECT i, j, SUM(atan2(a.v, b.v)) {JOIN}", None),
@@ -154,6 +160,11 @@ def test_every_aggregate_over_nulls_and_over_no_rows(twins, rows):
     twins.check(f"SELECT {calls} FROM {source}")
     twins.check(f"SELECT i, {calls} FROM {source} GROUP BY i")
     assert twins.kernels(f"SELECT i, count_if(v > 0), variance(v), any_value(i + 1) FROM {source} GROUP BY i")
+
+
+@pytest.mark.parametrize("frame", ["PARTITION BY i", "PARTITION BY i ORDER BY j"])
+def test_a_window_keeps_its_filter(twins, frame):
+    assert twins.kernels(f"SELECT i, j, SUM(SUM(a.v * b.v)) FILTER (j > 1) OVER ({frame}) {JOIN}")
 
 
 def test_errors_are_duckdbs(twins):

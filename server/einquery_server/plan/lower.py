@@ -13,14 +13,17 @@ from einquery_server.plan.frame import Frame, Lowered
 from einquery_server.plan.planner import Planner
 from einquery_server.plan.rules.aggregate_rows import aggregate_rows, broadcast_windows, check_call
 from einquery_server.plan.rules.evaluate_expression import Evaluator
-from einquery_server.plan.rules.join_rows import is_listed, join_rows, mark_rows
+from einquery_server.plan.rules.join_rows import join_rows
 from einquery_server.plan.rules.keep_best import keep_best, limit_rows
+from einquery_server.plan.rules.match_rows import check_match, is_listed, mark_rows, outer_rows, sift_rows
 from einquery_server.plan.rules.order_rows import order_rows
 from einquery_server.plan.rules.scan_grid import scan_range
 from einquery_server.plan.rules.store_shared import store_normalised
 from einquery_server.plan.sql import expressions as e
 from einquery_server.plan.sql import relations as r
 from einquery_server.plan.sql.limits import Limits, input_limits
+
+_CORRELATED = "a correlated subquery runs in DuckDB; write it as a join"
 
 
 class Inputs(Protocol):
@@ -53,6 +56,7 @@ class Lowering:
         self._decline = decline
         self._limits: dict[r.Relation, Limits] = {}
         self._summed: set[r.Relation] = set()
+        self._named: dict[str, Frame] = {}  # the rows that correlated subqueries refer to
         self.duckdb_seconds = 0.0  # what DuckDB would have spent on the operators lowered
 
     def lower(self, relation: r.Relation, limits: Limits) -> r.Relation:
@@ -80,8 +84,11 @@ class Lowering:
         lowered: list[r.Relation] = []
         for child in children:
             lowered.append(self._lower(child, wanted=all(isinstance(done, Lowered) for done in lowered)))
-            if len(children) > 1 and isinstance(child, r.Join | r.Filter) and not isinstance(lowered[-1], Lowered):
-                lowered[-1] = self._attempt(child, partial(self._inputs.rows, child)) or lowered[-1]
+            if isinstance(relation, r.With):
+                if isinstance(lowered[0], Lowered):
+                    self._named[relation.name] = lowered[0].frame
+            elif len(children) > 1 and isinstance(child, r.Join | r.Filter) and not isinstance(lowered[-1], Lowered):
+                lowered[-1] = self._attempt(child, partial(self._rows, child)) or lowered[-1]
         frames = [child.frame for child in lowered if isinstance(child, Lowered)]
         if len(frames) == len(children) and (
             done := self._attempt(relation, partial(self._apply, relation, frames, conditions))
@@ -95,10 +102,10 @@ class Lowering:
         if isinstance(relation, r.Aggregate | r.Window) and self._rank_limit(relation) is None:
             for call in relation.calls:
                 check_call(call)
-        elif isinstance(relation, r.Join) and relation.kind not in ("INNER", "MARK", "SEMI"):
-            raise Declined(f"a {relation.kind} JOIN runs in DuckDB; if every row has a match, write an inner join")
-        elif isinstance(relation, r.With | r.Named):
-            raise Declined("a correlated subquery runs in DuckDB; write it as a join")
+        elif isinstance(relation, r.Join) and relation.kind != "INNER":
+            check_match(relation)
+        elif isinstance(relation, r.Named) and relation.name not in self._named:
+            raise Declined(_CORRELATED)
         elif isinstance(relation, r.Leaf) and not all(t.portable and not t.collation for t in relation.types):
             raise Declined("a column has a collation, or a type that does not pass through Arrow unchanged; cast it")
         unordered = isinstance(relation, r.Limit) and not (relation.count and isinstance(relation.inputs[0], r.Order))
@@ -119,6 +126,12 @@ class Lowering:
             self._report(reason)
             return None
 
+    def _rows(self, relation: r.Relation) -> Frame:
+        defined = {part.name for part in relation.walk() if isinstance(part, r.With)}
+        if any(isinstance(part, r.Named) and part.name not in defined for part in relation.walk()):
+            raise Declined(_CORRELATED)
+        return self._inputs.rows(relation)
+
     def _report(self, reason: Declined) -> None:
         if not isinstance(reason, LeftToDuckDB):
             self._decline(str(reason))
@@ -130,15 +143,21 @@ class Lowering:
                 return self._inputs.scan(relation)
             case r.Input():
                 return self._inputs.block(relation.block)
+            case r.Named():
+                return self._named[relation.name].renamed()
+            case r.With():
+                return frames[1]
             case r.Range():
                 return scan_range(planner, relation.values)
-            case r.Join(kind="MARK" | "SEMI"):
-                listed = frames[1] if is_listed(frames[1]) else self._inputs.rows(relation.inputs[1])
-                marked = mark_rows(planner, frames[0], listed, relation.conditions)
+            case r.Join(kind="MARK" | "SEMI" | "ANTI"):
+                listed = frames[1] if is_listed(frames[1]) else self._rows(relation.inputs[1])
                 if relation.kind == "MARK":
-                    return marked
-                found = join_rows(planner, [marked], [e.Ref(marked.columns[-1].type, (), len(relation.types))])
-                return replace(found, columns=found.columns[:-1])
+                    return mark_rows(planner, frames[0], listed, relation.conditions)
+                return sift_rows(planner, frames[0], listed, relation.conditions, matched=relation.kind == "SEMI")
+            case r.Join() if relation.kind != "INNER":
+                usable = frames[1].computed or is_listed(frames[1])
+                right = frames[1] if usable else self._rows(relation.inputs[1])
+                return outer_rows(planner, relation.kind, frames[0], right, relation.conditions)
             case r.Join() | r.Filter():
                 return join_rows(planner, frames, conditions, summed=relation in self._summed)
             case r.Project():

@@ -115,6 +115,8 @@ class Output:
         number = planner.numeric(column)
         if number.is_wide and not isinstance(number.value, Read):
             raise Declined("integers past 2^53 can be multiplied and summed, but no more; cast them to DOUBLE")
+        if number.bounds[1] > np.iinfo(np.int64).max and number.type.id != "UBIGINT":
+            raise Declined(f"kernels hold a {number.type.sql} in 64 signed bits, and it needs more; cast it to DOUBLE")
         return _Cells(self._values(number.value, dtype or number.type.dtype), self._mask(number.valid))
 
     def _mask(self, term: Term) -> Step | np.ndarray | None:

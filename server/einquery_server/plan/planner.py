@@ -14,12 +14,10 @@ from einquery_server.plan.declined import Declined, LeftToDuckDB, NoRoom
 from einquery_server.plan.frame import Column, Labelled, Numeric
 from einquery_server.plan.scratch import Scratch
 from einquery_server.plan.sql import expressions as e
-from einquery_server.plan.terms import TRUE, Axis, Const, Position, Read, Term
+from einquery_server.plan.terms import MAX_HOST_CELLS, TRUE, Axis, Const, Position, Read, Term
 from einquery_server.plan.views import host_cells, is_on_host
 from einquery_server.tensor.grid import Labels
 from einquery_server.tensor.host import HostTensor, from_numbers
-
-MAX_HOST_CELLS = 1 << 26
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ import numpy as np
 
 from einquery_kernels.formula import Op
 from einquery_server.execute.program import BOOL, Load, Step
+from einquery_server.plan.declined import NoRoom
 from einquery_server.tensor.host import HostTensor
 
 
@@ -43,6 +44,7 @@ class Index:
 
 
 Position = Axis | Index
+MAX_HOST_CELLS = 1 << 26
 _LONGEST_COMPARED = 1 << 17
 FIRST = Index((), np.zeros((), np.int64))
 
@@ -53,6 +55,13 @@ def extents(axes: Iterable[Axis]) -> tuple[int, ...]:
 
 def cells(axes: Iterable[Axis]) -> int:
     return math.prod(extents(axes))
+
+
+def tabulable(axes: Sequence[Axis]) -> Sequence[Axis]:
+    """The same axes, if planning can afford a position for each of their cells."""
+    if cells(axes) > MAX_HOST_CELLS:
+        raise NoRoom(f"its keys would take a table of {cells(axes):,} positions; store an input in a table first")
+    return axes
 
 
 def unravel(numbers: np.ndarray, axes: Iterable[Axis]) -> list[np.ndarray]:
@@ -243,7 +252,7 @@ class Substitution:
             if len(axes) == len(inner) and all(isinstance(p, Axis) for p in inner):
                 self._positions[position] = _shared_index(axes, position.table)
             else:
-                table = position.table[tuple(spread(p.table, p.axes, axes) for p in inner)]
+                table = position.table[tuple(spread(p.table, p.axes, tabulable(axes)) for p in inner)]
                 self._positions[position] = index(axes, table)
         return self._positions[position]
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from einquery_kernels.layout import Mode, Strided, Tabled
 from einquery_server.execute.program import Copy, Load, Operand
-from einquery_server.plan.terms import Axis, Position, Read, Term, extents, intern, read, spread, union
+from einquery_server.plan.terms import Axis, Position, Read, Term, extents, intern, read, spread, tabulable, union
 
 _DEEPEST_NESTING = 4
 
@@ -107,7 +107,7 @@ def _groups(source: Read) -> list[tuple[tuple[Axis, ...], list[tuple[Mode, Posit
 
 
 def _offsets(dims: list[tuple[Mode, Position]], axes: Sequence[Axis]) -> np.ndarray:
-    total = np.zeros(extents(axes), np.int64)
+    total = np.zeros(extents(tabulable(axes)), np.int64)
     for mode, at in dims:
         total += mode.offsets_at(spread(at.table, at.axes, axes))
     return total

@@ -14,13 +14,13 @@ from einquery_server.plan.declined import Declined, NoRoom
 from einquery_server.plan.frame import Frame, Lowered
 from einquery_server.plan.lower import Lowering, has_work
 from einquery_server.plan.output import Output
-from einquery_server.plan.planner import MAX_HOST_CELLS
 from einquery_server.plan.rules.scan_grid import scan_grid
 from einquery_server.plan.rules.store_shared import store_shared
 from einquery_server.plan.sql import relations as r
 from einquery_server.plan.sql import unparse
 from einquery_server.plan.sql.limits import block_limits
 from einquery_server.plan.sql.roles import find_roles
+from einquery_server.plan.terms import MAX_HOST_CELLS
 from einquery_server.route.admit import little_follows
 from einquery_server.route.einsum import einsum_in_sql
 from einquery_server.route.resources import Request

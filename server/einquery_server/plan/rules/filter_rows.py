@@ -11,10 +11,10 @@ import numpy as np
 from einquery_server.plan import terms
 from einquery_server.plan.declined import Declined
 from einquery_server.plan.frame import Frame, Labelled
-from einquery_server.plan.planner import MAX_HOST_CELLS, Planner
+from einquery_server.plan.planner import Planner
 from einquery_server.plan.rules.evaluate_expression import Evaluator
 from einquery_server.plan.sql import expressions as e
-from einquery_server.plan.terms import FALSE, Axis, Read, Term
+from einquery_server.plan.terms import FALSE, MAX_HOST_CELLS, Axis, Read, Term
 from einquery_server.plan.views import host_cells, is_on_host
 from einquery_server.tensor.host import HostTensor
 

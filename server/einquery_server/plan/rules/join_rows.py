@@ -19,18 +19,15 @@ from einquery_server.plan.frame import Frame, Labelled, RowOrder
 from einquery_server.plan.planner import Planner, is_known
 from einquery_server.plan.rules.extend_taps import drop_implied_masks, extend_taps
 from einquery_server.plan.rules.filter_rows import filter_rows, keep, tidy
-from einquery_server.plan.rules.group_rows import factor_axis, members, positions_of
+from einquery_server.plan.rules.group_rows import factor_axis, members
 from einquery_server.plan.sql import expressions as e
-from einquery_server.plan.sql.types import BOOLEAN
 from einquery_server.plan.terms import Axis
-from einquery_server.plan.views import is_on_host
-from einquery_server.tensor.grid import Labels
 from einquery_server.tensor.host import HostTensor
 
 
 def join_rows(planner: Planner, inputs: Sequence[Frame], conditions: Sequence[e.Expr], summed: bool = False) -> Frame:
     """The inner join of any number of inputs. With one input, it is a filter. `summed` says that a sum follows."""
-    frame = inputs[0] if len(inputs) == 1 else _cross(inputs)
+    frame = inputs[0] if len(inputs) == 1 else cross(inputs)
     pending = [part for condition in conditions for part in e.conjuncts(condition)]
     while pending:
         planner.check()
@@ -50,31 +47,7 @@ def join_rows(planner: Planner, inputs: Sequence[Frame], conditions: Sequence[e.
     return drop_implied_masks(tidy(frame))
 
 
-def is_listed(frame: Frame) -> bool:
-    """Whether planning knows all of a frame's rows."""
-    return not frame.guards and all(map(is_on_host, frame.masks)) and all(map(is_known, frame.columns))
-
-
-def mark_rows(planner: Planner, left: Frame, right: Frame, conditions: Sequence[e.Expr]) -> Frame:
-    """Add a column that says whether a key is IN the right input, which `is_listed`."""
-    condition = conditions[0]
-    if len(conditions) > 1 or not isinstance(condition, e.Form) or condition.name != "=":
-        raise Declined("its subquery is correlated, or tests more than one column; write it as a join")
-    width = len(left.columns)
-    key = planner.evaluate(condition.args[0], left.columns)
-    listed = planner.evaluate(e.renumber(condition.args[1], lambda n: n - width), right.columns)
-    axes = terms.union([listed.axes, *(mask.axes for mask in right.masks)])
-    values = listed.labels.values.take(
-        np.unique(terms.table_over(listed.at, axes).flat[positions_of(planner, right, axes)])
-    )
-    codes, wanted = _shared_codes(planner, key, replace(listed, labels=Labels(values)), nulls_match=False)
-    found = np.isin(codes, wanted) & (codes >= 0)
-    unknown = ~found & ((codes < 0) | bool(values.null_count)) & bool(len(values))
-    mark = Labelled(BOOLEAN, Labels(pa.array(found, mask=unknown)), key.at, key.name, key.is_key)
-    return replace(left, columns=(*left.columns, mark), order=RowOrder.FREE)
-
-
-def _cross(inputs: Sequence[Frame]) -> Frame:
+def cross(inputs: Sequence[Frame]) -> Frame:
     return Frame(
         tuple(axis for frame in inputs for axis in frame.axes),
         tuple(column for frame in inputs for column in frame.columns),
@@ -105,7 +78,7 @@ def _urgency(frame: Frame, condition: e.Expr) -> tuple[int, int]:
     return 0 if len(axes) < 2 else 1 if _separate_sides(frame, condition) else 2, len(axes)
 
 
-def _shared_codes(planner: Planner, a: Labelled, b: Labelled, nulls_match: bool) -> tuple[np.ndarray, np.ndarray]:
+def shared_codes(planner: Planner, a: Labelled, b: Labelled, nulls_match: bool) -> tuple[np.ndarray, np.ndarray]:
     """A number for each label of each side, equal where the labels are, and -1 for one that can match nothing."""
     labels = pa.concat_arrays([a.labels.values, b.labels.values.cast(a.labels.values.type)])
     codes = planner.scratch.classes(labels, a.type)
@@ -117,7 +90,7 @@ def _shared_codes(planner: Planner, a: Labelled, b: Labelled, nulls_match: bool)
 def _equate(planner: Planner, frame: Frame, a: Labelled, b: Labelled, nulls_match: bool) -> Frame:
     if not (a.axes and b.axes):  # one side has turned out not to vary
         a, b = (a, b) if a.axes else (b, a)
-        own, other = _shared_codes(planner, a, b, nulls_match)
+        own, other = shared_codes(planner, a, b, nulls_match)
         return keep(frame, a.axes, np.asarray((own[a.at.table] == other[b.at.table]) & (other[b.at.table] >= 0)))
     if (
         isinstance(a.at, Axis)
@@ -126,7 +99,7 @@ def _equate(planner: Planner, frame: Frame, a: Labelled, b: Labelled, nulls_matc
         and a.labels.values.equals(b.labels.values)
     ):
         return frame.substitute({b.at: a.at}, (axis for axis in frame.axes if axis is not b.at))
-    codes = [own[side.at.table] for own, side in zip(_shared_codes(planner, a, b, nulls_match), (a, b), strict=True)]
+    codes = [own[side.at.table] for own, side in zip(shared_codes(planner, a, b, nulls_match), (a, b), strict=True)]
     size = max(int(own.max()) for own in codes) + 2
     counts = [np.bincount(own.ravel() + 1, minlength=size)[1:] for own in codes]
     shared = (counts[0] > 0) & (counts[1] > 0)

@@ -16,12 +16,19 @@ def find_roles(blocks: list[r.Block]) -> dict[r.Relation | r.Block, Roles]:
     roles: dict[r.Relation | r.Block, Roles] = {block: [Role.OTHER] * len(block.types) for block in blocks}
     for block in reversed(blocks):
         stack = [(block.relation, roles[block])] if block.relation else []
+        named: dict[str, Roles] = {}
         while stack:
             relation, outputs = stack.pop()
             if isinstance(relation, r.Input):
                 roles[relation.block] = list(map(max, roles[relation.block], outputs))
             elif isinstance(relation, r.Scan):
                 roles[relation] = outputs
+            elif isinstance(relation, r.Named) and relation.name in named:
+                named[relation.name][:] = map(max, named[relation.name], outputs)
+            elif isinstance(relation, r.With):  # its readers are visited first, and fill the list in
+                named[relation.name] = [Role.OTHER] * len(relation.inputs[0].types)
+                stack += [(relation.inputs[0], named[relation.name]), (relation.inputs[1], outputs)]
+                continue
             uses = _input_roles(relation, outputs)
             for child in relation.inputs:
                 stack.append((child, uses[: len(child.types)]))
@@ -42,7 +49,7 @@ def _input_roles(relation: r.Relation, outputs: Roles) -> Roles:
             use([output], Role.VALUE if role < Role.KEY and output.args else role)
     elif isinstance(relation, r.Aggregate):
         use(relation.keys, Role.KEY)
-    elif relation.inputs and not isinstance(relation, r.With):
+    elif relation.inputs:
         marked = isinstance(relation, r.Join) and relation.kind == "MARK"
         passed = len(relation.inputs[0].types) if marked else min(len(uses), len(outputs))
         uses[:passed] = outputs[:passed]

@@ -15,7 +15,8 @@ from einquery_server.plan.declined import Declined
 from einquery_server.plan.sql import expressions as e
 from einquery_server.plan.sql import relations as r
 from einquery_server.plan.sql import unparse
-from einquery_server.plan.sql.types import BIGINT, BOOLEAN, SqlType
+from einquery_server.plan.sql.trees.plan_fields import check_fields
+from einquery_server.plan.sql.types import BIGINT, BOOLEAN, DOUBLE, SqlType
 
 Json = dict[str, Any]
 
@@ -216,6 +217,14 @@ class _Reader:
         self._leaves = leaves
 
     def relation(self, node: Json) -> r.Relation:
+        whole = self._operator(node)
+        check_fields(node)
+        kept = _kept_columns(node, whole)
+        if kept == [*range(len(whole.types))]:
+            return whole
+        return r.Project((whole,), tuple(e.Ref(whole.types[index], (), index) for index in kept))
+
+    def _operator(self, node: Json) -> r.Relation:
         kind = node["type"].removeprefix("LOGICAL_")
         if kind == "MATERIALIZED_CTE":
             self._leaves[node["table_index"]] = f"__einquery_with_{node['table_index']}"
@@ -255,8 +264,10 @@ class _Reader:
                 return r.Join(inputs, "INNER", ())
             case "ANY_JOIN":
                 return r.Join(inputs, node["join_type"], tuple(e.conjuncts(_expression(node["condition"], scope))))
-            case "COMPARISON_JOIN" if not node.get("predicate"):
-                return r.Join(inputs, node["join_type"], tuple(_condition(c, inputs) for c in node["conditions"]))
+            case "COMPARISON_JOIN":
+                marks = node["join_type"] == "MARK"
+                conditions = tuple(_condition(each, inputs, marks) for each in node["conditions"])
+                return r.Join(inputs, node["join_type"], conditions)
             case "ORDER_BY":
                 return r.Order(inputs, _order(node["orders"], scope))
             case "DISTINCT":
@@ -267,6 +278,18 @@ class _Reader:
         if kind in ("CTE_REF", "RECURSIVE_CTE"):
             raise Declined("a recursive CTE runs in DuckDB; write each round as a statement of its own")
         raise Declined(f"its {kind.replace('_', ' ').lower()} runs in DuckDB; give the aggregate a CTE of its own")
+
+
+def _kept_columns(node: Json, whole: r.Relation) -> list[int]:
+    """A filter, or either side of a join, may pass on only some of its columns."""
+    columns = [*range(len(whole.types))]
+    if not isinstance(whole, r.Join):
+        return node.get("projection_map") or columns
+    width = len(whole.inputs[0].types)
+    left, right = node.get("left_projection_map") or columns[:width], columns[width:]
+    if whole.kind not in ("MARK", "SEMI", "ANTI"):
+        right = [right[index] for index in node.get("right_projection_map") or range(len(right))]
+    return left + right
 
 
 def _get(node: Json) -> r.Relation:
@@ -294,12 +317,37 @@ def _limit(inputs: tuple[r.Relation, ...], limit: Json, offset: Json) -> r.Limit
     return r.Limit(inputs, count, offset["constant_integer"], percent)
 
 
-def _condition(node: Json, inputs: tuple[r.Relation, ...]) -> e.Expr:
+def _condition(node: Json, inputs: tuple[r.Relation, ...], marks: bool) -> e.Expr:
     left, right = (side.types for side in inputs)
     if node["comparison"] == "INVALID":
         return _expression(node["left"], left + right)
-    shifted = e.renumber(_expression(node["right"], right), lambda index: index + len(left))
-    return e.Form(BOOLEAN, (_expression(node["left"], left), shifted), _FORMS[node["comparison"]])
+    if node["comparison"] == "COMPARE_EQUAL" and not marks and _is_row(node["left"]) and _is_row(node["right"]):
+        shifted = [e.renumber(field, len(left).__add__) for field in _fields(node["right"], right)]
+        return _equal_rows(_fields(node["left"], left), shifted)
+    other = e.renumber(_expression(node["right"], right), len(left).__add__)
+    return e.Form(BOOLEAN, (_expression(node["left"], left), other), _FORMS[node["comparison"]])
+
+
+def _is_row(node: Json) -> bool:
+    """Whether it is written `(x, y)`."""
+    if node["type"] == "OPERATOR_CAST":
+        plain = node["return_type"]["id"] == "TUPLE" and not node["function_data"]["try_cast"]
+        return plain and _is_row(node["children"][0])
+    return "qname" in node and node["qname"]["path"][-1] == "row" and bool(node.get("children"))
+
+
+def _fields(row: Json, scope: tuple[SqlType, ...]) -> list[e.Expr]:
+    if row["type"] != "OPERATOR_CAST":
+        return [_expression(child, scope) for child in row["children"]]
+    types = (_expression_type(pair["second"]) for pair in row["return_type"]["type_info"]["child_types"])
+    fields = zip(_fields(row["children"][0], scope), types, strict=True)
+    return [field if field.type == wanted else e.Cast(wanted, (field,)) for field, wanted in fields]
+
+
+def _equal_rows(left: list[e.Expr], right: list[e.Expr]) -> e.Expr:
+    """Inside a row, DuckDB holds two NULLs to be equal."""
+    tests = tuple(e.Form(BOOLEAN, pair, "IS NOT DISTINCT FROM") for pair in zip(left, right, strict=True))
+    return e.Form(BOOLEAN, tests, "AND") if len(tests) > 1 else tests[0]
 
 
 def _order(nodes: list[Json] | None, scope: tuple[SqlType, ...]) -> tuple[e.Ordering, ...]:
@@ -311,8 +359,11 @@ def _order(nodes: list[Json] | None, scope: tuple[SqlType, ...]) -> tuple[e.Orde
 
 def _expression(node: Json, scope: tuple[SqlType, ...]) -> e.Expr:
     family, kind = node["expression_class"], node["type"]
+    check_fields(node)
     if family == "BOUND_CONSTANT":
         return _constant(node["value"])
+    if kind == "COMPARE_EQUAL" and all(map(_is_row, node["children"])):
+        return _equal_rows(*(_fields(row, scope) for row in node["children"]))
     sql_type = BOOLEAN if family == "BOUND_CONJUNCTION" else _expression_type(node["return_type"])
     args = tuple(_expression(child, scope) for child in node.get("children") or ())
     if family == "BOUND_REF" and node["index"] < len(scope) and scope[node["index"]] == sql_type:
@@ -337,9 +388,11 @@ def _expression(node: Json, scope: tuple[SqlType, ...]) -> e.Expr:
     if data.get("lambda_expr"):
         raise Declined(f"the lambda in {name} is not planned for; give the aggregate a CTE of its own")
     bound = orjson.dumps(data).decode() if data and name not in unparse.ARITHMETIC else ""
+    if name in ("%", "mod") and _are_wide_decimals(args):
+        raise Declined("the remainder of decimals this wide runs in DuckDB; cast them to a narrower type")
     if family == "BOUND_FUNCTION":
         return e.Call(sql_type, args, name, bound)
-    condition = node.get("filter") or node.get("filter_expr")
+    condition = node.get("filter") or node.get("filters")
     where = _expression(condition, scope) if condition else None
     if family == "BOUND_AGGREGATE":
         if node.get("state_export", "NONE") != "NONE":
@@ -353,6 +406,13 @@ def _expression(node: Json, scope: tuple[SqlType, ...]) -> e.Expr:
         frame=_frame(node, scope),
         ignore_nulls=node["ignore_nulls"],
     )
+
+
+def _are_wide_decimals(args: tuple[e.Expr, ...]) -> bool:
+    """DuckDB casts those to DOUBLE, yet still raises for a zero divisor. Its plan does not show that."""
+    sources = [arg.args[0].type if isinstance(arg, e.Cast) and arg.type.is_float else DOUBLE for arg in args]
+    wide = any(source.width > 18 or "HUGEINT" in source.id for source in sources)
+    return wide and any(source.id == "DECIMAL" for source in sources) and not any(s.is_float for s in sources)
 
 
 def _frame(node: Json, scope: tuple[SqlType, ...]) -> e.WindowFrame:

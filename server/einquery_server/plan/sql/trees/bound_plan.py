@@ -359,6 +359,8 @@ def _order(nodes: list[Json] | None, scope: tuple[SqlType, ...]) -> tuple[e.Orde
 
 def _expression(node: Json, scope: tuple[SqlType, ...]) -> e.Expr:
     family, kind = node["expression_class"], node["type"]
+    if family.startswith("BOUND_LAMBDA"):
+        raise Declined("a lambda is not planned for; give the aggregate a CTE of its own")
     check_fields(node)
     if family == "BOUND_CONSTANT":
         return _constant(node["value"])

@@ -197,6 +197,13 @@ def test_nor_does_one_that_raises_after_its_first_rows(twins):
     assert any("on its own (Conversion Error" in reason for reason in stats["declined"])
 
 
+def test_inside_a_transaction_duckdb_joins_no_result_of_kernels(twins):
+    """Its plan could then differ, and an error there cannot be retried."""
+    for rest, routed in (("SELECT round(s, 1) FROM p", True), ("FROM p LEFT JOIN names ON p.i < names.i", False)):
+        stats = twins.check(f"BEGIN; WITH p AS ({PRODUCT}) {rest}; COMMIT")
+        assert any(step["op"] == "contract" for step in stats["steps"]) == routed
+
+
 def test_time_zone_decides_computed_keys(twins):
     twins.run("CREATE OR REPLACE TABLE z AS SELECT TIMESTAMPTZ '2020-01-01 00:00Z' + to_hours(5 * i) AS t, k, v FROM a")
     for zone in ("Asia/Tokyo", "UTC"):

@@ -66,6 +66,9 @@ class StatementPlanner:
         plan, replaced = self._splice(self._root, names)
         if not (self._has_einsum or self._scales.spent or any(isinstance(part.rows, Output) for part in plan.parts)):
             raise Abandoned
+        if self._request.session.in_user_transaction and not self._has_einsum and self._leaves_a_join():
+            self.declined.append("DuckDB would join its result, which is not done inside a transaction")
+            raise Abandoned
         self._weigh(plan, replaced, last=True)
         plan.declined = self.declined
         return plan
@@ -209,6 +212,14 @@ class StatementPlanner:
     def _splice(self, target: r.Block, names: Sequence[str]) -> tuple[StatementPlan, list[r.Block]]:
         splicer = Splicer(self._request.session.cursor, self._planner, self._lowered, self._rows, self._give_up)
         return splicer.plan(target, names), splicer.replaced
+
+    def _leaves_a_join(self) -> bool:
+        """A join over kernels' rows may be planned otherwise, and meet an error that the statement as written skips."""
+        rests = {block: self._lowered.get(block) or block.relation for block in self._blocks}
+        return any(
+            block.joins if rest is None else any(isinstance(part, r.Join) for part in rest.walk())
+            for block, rest in rests.items()
+        )
 
     def _give_up(self, block: r.Block, reason: Declined) -> None:
         self._decline(block, str(reason))

@@ -40,6 +40,7 @@ def test_any_grid_arrives_in_the_length_that_was_promised(monkeypatch, seed):
         dense, rows = random_grid(random)
         monkeypatch.setattr(tiled_keys, "BATCH_CELLS", max(dense.num_rows // 30, int(random.choice([5, 50, 999]))))
         monkeypatch.setattr(tiled_keys, "TILE_CELLS", int(random.choice([1, 3, 8, 64])))
+        monkeypatch.setattr(tiled_keys, "CYCLE_CELLS", int(random.choice([1, 8, 64])))
         assert tiled_keys.suits(dense)
         pieces = list(tiled_keys.stream(dense.schema, Answer(dense)))
         body = b"".join(pieces)

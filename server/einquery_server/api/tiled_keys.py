@@ -23,6 +23,7 @@ from einquery_server.results import Answer
 LEAST_CELLS = 1 << 16
 BATCH_CELLS = 1 << 18
 TILE_CELLS = 1 << 11  # a shorter piece costs more to hand over than to write out
+CYCLE_CELLS = 1 << 14  # a tile of whole cycles serves every batch, so it can be longer
 
 _Maker = Callable[[int, int], Column]  # from a batch's first cell and the one after its last
 
@@ -88,22 +89,24 @@ def _keys(dense: Dense, column: Labels, kind: pa.DataType) -> _Maker:
     column = replace(column, values=column.values.cast(kind))
     run, width = math.prod(dense.shape[column.axis + 1 :]), kind.byte_width
     period = run * len(column.values)
+    labels = np.frombuffer(_data(column.values), f"u{width}" if width <= 8 else f"V{width}")
 
     @functools.lru_cache(1)
-    def written(start: int, size: int) -> memoryview:
-        return _data(dense.keys(column, slice(start, start + size)))
+    def by_cycles(start: int, size: int) -> Column:
+        tile = dense.keys(column, slice(start, start + min(-(-CYCLE_CELLS // period) * period, size)))
+        return Column(0, [(), _repeated(_data(tile), size * width)])
 
-    def pieces(start: int, stop: int) -> list[memoryview]:
-        if run >= 2 * TILE_CELLS:  # a tile for each label
-            runs = range(start // run, (stop - 1) // run + 1)
-            labels = np.frombuffer(_data(column.values), f"V{width}")[np.array(runs) % len(column.values)]
-            tiles = labels.repeat(TILE_CELLS).view(np.uint8).reshape(len(runs), -1)
-            sizes = (min(stop, (n + 1) * run) - max(start, n * run) for n in runs)
-            return [p for tile, size in zip(tiles, sizes, strict=True) for p in _repeated(tile.data, size * width)]
-        cycles = -(-TILE_CELLS // period)
-        return _repeated(written(start % period, min(cycles * period, stop - start)), (stop - start) * width)
+    def by_labels(start: int, stop: int) -> Column:
+        runs, cells = range(start // run, (stop - 1) // run + 1), min(run // 2, 2 * TILE_CELLS)
+        tiles = labels[np.arange(runs.start, runs.stop) % len(labels)].repeat(cells).view(np.uint8).data
+        pieces: list[memoryview] = []
+        for at, n in zip(range(0, len(tiles), cells * width), runs, strict=True):
+            pieces += _repeated(
+                tiles[at : at + cells * width], (min(stop, (n + 1) * run) - max(start, n * run)) * width
+            )
+        return Column(0, [(), pieces])
 
-    return lambda start, stop: Column(0, [(), pieces(start, stop)])
+    return by_labels if run >= 2 * TILE_CELLS else lambda start, stop: by_cycles(start % period, stop - start)
 
 
 def _repeated(tile: memoryview, size: int) -> list[memoryview]:

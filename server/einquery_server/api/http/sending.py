@@ -71,9 +71,11 @@ class Loan:
             sent = os.writev(self._socket.fileno(), pieces)
         except BlockingIOError:
             return pieces
+        if sent == sum(map(len, pieces)):
+            return []
         ends = list(itertools.accumulate(map(len, pieces)))
         at = bisect.bisect_right(ends, sent)
-        return [memoryview(pieces[at])[sent - ends[at] :], *pieces[at + 1 :]] if at < len(pieces) else []
+        return [memoryview(pieces[at])[sent - ends[at] :], *pieces[at + 1 :]]
 
 
 def borrow(scope: Scope) -> Loan | None:

@@ -86,15 +86,20 @@ def _values(column: Cells, kind: pa.DataType, arrivals: Arrivals) -> _Maker:
 
 
 def _keys(dense: Dense, column: Labels, kind: pa.DataType) -> _Maker:
-    column = replace(column, values=column.values.cast(kind))
+    if column.values.type != kind:
+        column = replace(column, values=column.values.cast(kind))
     run, width = math.prod(dense.shape[column.axis + 1 :]), kind.byte_width
     period = run * len(column.values)
     labels = np.frombuffer(_data(column.values), f"u{width}" if width <= 8 else f"V{width}")
 
     @functools.lru_cache(1)
     def by_cycles(start: int, size: int) -> Column:
-        tile = dense.keys(column, slice(start, start + min(-(-CYCLE_CELLS // period) * period, size)))
-        return Column(0, [(), _repeated(_data(tile), size * width)])
+        if start or size < period:
+            cells = min(-(-CYCLE_CELLS // period) * period, size)
+            tile = _data(dense.keys(column, slice(start, start + cells)))
+        else:
+            tile = memoryview(labels.repeat(run).tobytes() * -(-CYCLE_CELLS // period))
+        return Column(0, [(), _repeated(tile, size * width)])
 
     def by_labels(start: int, stop: int) -> Column:
         runs, cells = range(start // run, (stop - 1) // run + 1), min(run // 2, 2 * TILE_CELLS)

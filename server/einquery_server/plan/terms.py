@@ -44,6 +44,7 @@ class Index:
 
 
 Position = Axis | Index
+T = TypeVar("T")
 MAX_HOST_CELLS = 1 << 26
 _LONGEST_COMPARED = 1 << 17
 FIRST = Index((), np.zeros((), np.int64))
@@ -74,6 +75,17 @@ def unravel(numbers: np.ndarray, axes: Iterable[Axis]) -> list[np.ndarray]:
 
 def union(groups: Iterable[Iterable[Axis]]) -> tuple[Axis, ...]:
     return tuple(dict.fromkeys(axis for group in groups for axis in group))
+
+
+def tied(items: Iterable[tuple[Sequence[Axis], T]]) -> list[tuple[tuple[Axis, ...], list[T]]]:
+    """Items, each given with its axes, grouped so that no two groups have an axis in common."""
+    groups: list[tuple[tuple[Axis, ...], list[T]]] = []
+    for axes, item in items:
+        touching = [group for group in groups if set(group[0]) & set(axes)]
+        groups = [group for group in groups if not set(group[0]) & set(axes)]
+        earlier = [other for _, others in touching for other in others]
+        groups.append((union([*(own for own, _ in touching), axes]), [*earlier, item]))
+    return groups
 
 
 def spread(table: np.ndarray, own: Sequence[Axis], axes: Sequence[Axis]) -> np.ndarray:
@@ -152,7 +164,6 @@ class Apply(Term):
         return self.op in (Op.EQ, Op.LT, Op.LE, Op.AND, Op.OR, Op.NOT, Op.IS_FINITE)
 
 
-T = TypeVar("T")
 _interned: weakref.WeakValueDictionary[Hashable, object] = weakref.WeakValueDictionary()
 
 

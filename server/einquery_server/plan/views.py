@@ -8,7 +8,7 @@ import numpy as np
 
 from einquery_kernels.layout import Mode, Strided, Tabled
 from einquery_server.execute.program import Copy, Load, Operand
-from einquery_server.plan.terms import Axis, Position, Read, Term, extents, intern, read, spread, tabulable, union
+from einquery_server.plan.terms import Axis, Position, Read, Term, extents, intern, read, spread, tabulable, tied
 
 _DEEPEST_NESTING = 4
 
@@ -18,7 +18,7 @@ def view(source: Read, axes: Sequence[Axis]) -> Operand:
     modes: dict[Axis, Mode] = {}
     tangled: list[tuple[tuple[Axis, ...], np.ndarray]] = []
     offset = 0
-    for group, dims in _groups(source):
+    for group, dims in tied((at.axes, (mode, at)) for mode, at in zip(source.step.modes, source.at, strict=True)):
         if len(dims) == 1 and isinstance(dims[0][1], Axis):
             modes[group[0]] = dims[0][0]
             continue
@@ -93,17 +93,6 @@ def as_mode(offsets: np.ndarray) -> Mode:
         stride.append(step)
         rest = lines[:, 0]
     return Strided(tuple(shape) or (len(offsets),), tuple(stride) or (0,))
-
-
-def _groups(source: Read) -> list[tuple[tuple[Axis, ...], list[tuple[Mode, Position]]]]:
-    """The read's dimensions, grouped so that no two groups depend on the same axis."""
-    groups: list[tuple[tuple[Axis, ...], list[tuple[Mode, Position]]]] = []
-    for mode, at in zip(source.step.modes, source.at, strict=True):
-        touching = [group for group in groups if set(group[0]) & set(at.axes)]
-        groups = [group for group in groups if not set(group[0]) & set(at.axes)]
-        dims = [dim for _, dims in touching for dim in dims]
-        groups.append((union([*(axes for axes, _ in touching), at.axes]), [*dims, (mode, at)]))
-    return groups
 
 
 def _offsets(dims: list[tuple[Mode, Position]], axes: Sequence[Axis]) -> np.ndarray:

@@ -32,7 +32,6 @@ from einquery_server.tensor.host import HostTensor
 _KINDS = {"MARK": "a subquery", "SINGLE": "a scalar subquery", "SEMI": "a SEMI JOIN", "ANTI": "an ANTI JOIN"}
 _KINDS |= {"LEFT": "a LEFT JOIN", "FULL": "a FULL JOIN"}
 _FEW_CELLS = 1 << 16
-_MARKS = Labels(pa.array([False, True, None]))
 
 
 class _Equality(NamedTuple):
@@ -94,7 +93,8 @@ def mark_rows(planner: Planner, left: Frame, right: Frame, conditions: Sequence[
             raise Declined("a NULL key meets an IN over several columns; write it as a SEMI JOIN")
         marks = np.where(terms.spread(np.asarray(unknown), match.left.axes, axes) & (marks == 0), 2, marks)
     is_key = all(equality.left.is_key for equality in equalities)
-    mark = Labelled(BOOLEAN, _MARKS, terms.index(axes, marks), equalities[0].left.name, is_key)
+    labels = Labels(pa.array([False, True, None]))
+    mark = Labelled(BOOLEAN, labels, terms.index(axes, marks), equalities[0].left.name, is_key)
     return replace(left, columns=(*left.columns, mark), order=RowOrder.FREE)
 
 
@@ -119,7 +119,7 @@ def outer_rows(planner: Planner, kind: str, left: Frame, right: Frame, condition
     matches = _matches(planner, equalities, ())
     covered = set(terms.union(match.right.axes for match in matches)) == set(right.axes)
     picks_one = covered and all(_is_unique(match.right) for match in matches)
-    if kind == "LEFT" and not (picks_one and right.masks) and _all_match(planner, equalities, left, right):
+    if kind == "LEFT" and not (picks_one and right.masks) and _all_match(planner, equalities, left, right, matches):
         return join_rows(planner, [left, right], conditions)
     if picks_one:
         return _look_up(planner, left, right, matches)
@@ -139,13 +139,8 @@ def _equalities(planner: Planner, left: Frame, right: Frame, conditions: Sequenc
 
 def _matches(planner: Planner, equalities: Sequence[_Equality], masks: Sequence[Term]) -> list[_Match]:
     """One for each group of right axes that the keys, or these masks, tie together."""
-    groups: list[tuple[tuple[Axis, ...], list[_Equality]]] = []
-    for axes, own in [*((each.right.axes, [each]) for each in equalities), *((mask.axes, []) for mask in masks)]:
-        tied = [group for group in groups if set(group[0]) & set(axes)]
-        groups = [group for group in groups if not set(group[0]) & set(axes)]
-        joined = [equality for _, others in tied for equality in others]
-        groups.append((terms.union([*(others for others, _ in tied), axes]), [*joined, *own]))
-    return [_match(planner, own, axes) for axes, own in groups]
+    groups = terms.tied([*((each.right.axes, each) for each in equalities), *((mask.axes, None) for mask in masks)])
+    return [_match(planner, [each for each in own if each is not None], axes) for axes, own in groups]
 
 
 def _match(planner: Planner, equalities: Sequence[_Equality], right_axes: tuple[Axis, ...]) -> _Match:
@@ -168,11 +163,13 @@ def _found(planner: Planner, match: _Match, right: Frame) -> np.ndarray:
     return np.asarray(match.among(positions_of(planner, right, match.right.axes)) >= 0)
 
 
-def _all_match(planner: Planner, equalities: Sequence[_Equality], left: Frame, right: Frame) -> bool:
-    """False where that cannot be known without running a kernel."""
+def _all_match(
+    planner: Planner, equalities: Sequence[_Equality], left: Frame, right: Frame, by_keys: Sequence[_Match] = ()
+) -> bool:
+    """False where that cannot be known without running a kernel. `by_keys` are the matches with no masks, if made."""
     return all(map(is_on_host, right.masks)) and all(
         _found(planner, match, right).ravel()[positions_of(planner, left, match.left.axes)].all()
-        for match in _matches(planner, equalities, right.masks)
+        for match in (by_keys if by_keys and not right.masks else _matches(planner, equalities, right.masks))
     )
 
 

@@ -6,7 +6,8 @@ has been repeated. The server has run the earlier cases. Warm runs take turns wi
 speed drifts slows both alike. A large result is also timed with `codecs=lz4` and through the Python client, into the
 same Arrow table, and as many bytes through a bare socket; those times are shown, and the floor stays on plain HTTP.
 To grow a case, the first two extents of each `range(...), range(...)` list are multiplied by 10, and a lone one
-by 100. Its joins then grow up to 1,000 times, so each side has a cap on time and on memory.
+by 100. Its joins then grow up to 1,000 times, so each side has a cap on time and on memory. Both DuckDBs are given that
+memory as their limit, and the server is also killed if its whole process exceeds it.
 """
 
 from __future__ import annotations
@@ -76,7 +77,7 @@ def run(bench: Bench) -> Iterator[Row]:
         named = ((f"x{scale} {path.parent.name}/{path.stem}", path) for path in sorted(CASES.glob("*/*.sql")))
         pending, rows = [(work, path) for work, path in named if bench.wants(work)], []
         while pending:
-            with local_server("--device", bench.device) as server:
+            with local_server("--device", bench.device, "--duckdb-memory", f"{CAP_MB}MB") as server:
                 while pending and server.process.poll() is None:  # one that hits the cap on memory is killed
                     work, path = pending.pop(0)
                     setup, query = path.read_text().split("\n-- query\n")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ipaddress
-import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ByteSize, Field, SecretStr, TypeAdapter, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from einquery_kernels.host import CORES
 
 MiB = 1 << 20
 GiB = 1 << 30
@@ -43,6 +44,8 @@ class Settings(BaseSettings):
     kernel_dir: Path | None = Field(None, description="A folder of built kernels")
     device_memory: Size | None = Field(None, description="The budget for tensors on each GPU")
     host_memory: Size | None = Field(None, description="The budget for tensors on the host")
+    duckdb_memory: Size | None = Field(None, description="The memory that DuckDB uses before it spills to disk")
+    duckdb_threads: Count | None = Field(None, description="The threads that DuckDB runs queries on")
     tuning: str = Field("on", description="on, off, or the name of a kernel variant to pin")
     block_size: Count | None = Field(None, description="Cut every mode into blocks of this size, unless a request says")
 
@@ -63,9 +66,7 @@ class Settings(BaseSettings):
         [], description="Folders that SQL may read data files from"
     )
 
-    workers: Count = Field(
-        default_factory=lambda: max(8, min(32, os.cpu_count() or 1)), description="Requests that run at once"
-    )
+    workers: Count = Field(max(8, min(32, CORES)), description="Requests that run at once")
     max_queue: int = Field(256, ge=0, description="Requests that may wait for a worker")
     timeout_s: Seconds | None = Field(None, description="The longest that a query may take, in seconds")
     idle_timeout_s: Seconds = Field(60, description="How long a stalled upload or download keeps its worker")

@@ -15,7 +15,7 @@ from pyarrow import flight
 import einquery
 from einquery_server.serve import StartError
 from einquery_server.settings import Settings
-from support.servers import ENDLESS, start
+from support.servers import ENDLESS, http_client, query, rows, start
 
 
 def test_settings_come_from_the_environment(monkeypatch):
@@ -24,6 +24,21 @@ def test_settings_come_from_the_environment(monkeypatch):
     read = Settings(flight_port=10)
     assert (read.device_memory, read.token, read.flight_port) == (40 * 10**9, None, 10)
     assert [folder.name for folder in read.read_dirs] == ["a", "b"]
+
+
+def test_duckdb_keeps_within_its_memory_and_threads():
+    spills = "SELECT count(*), sum(n) FROM (SELECT DISTINCT range % 3_000_000 AS n, hash(n) FROM range(4_000_000))"
+    with start(duckdb_memory="64MiB", duckdb_threads=1) as server, http_client(server) as http:
+        assert rows(http, "SELECT current_setting('memory_limit'), current_setting('threads')") == [["64.0 MiB", 1]]
+        assert [list(map(int, row)) for row in rows(http, spills)] == [[3_000_000, sum(range(3_000_000))]]
+        too_much = query(http, "SELECT len(list(range)) FROM range(20_000_000)")
+        assert (too_much.status_code, too_much.json()["error"]["code"]) == (422, "out_of_memory")
+        assert rows(http, "SELECT 1") == [[1]]
+
+
+def test_too_little_memory_for_duckdb_is_an_error_at_start():
+    with pytest.raises(StartError, match="Out of Memory"):
+        start(duckdb_memory=1000)
 
 
 @pytest.mark.parametrize("setting", ["port", "flight_port"])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, cast
@@ -13,6 +12,7 @@ import numpy as np
 
 from einquery_kernels.axes import Axis, Step, distance, varies
 from einquery_kernels.cpu.memory import HostBuffer
+from einquery_kernels.host import CORES
 from einquery_kernels.layout import View
 
 Block = tuple[slice, ...]
@@ -112,8 +112,7 @@ class Workers:
     """NumPy releases the GIL inside its loops, so plain threads scale. Results never depend on their number."""
 
     def __init__(self) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._threads = min(cores, 8)
+        self._threads = min(CORES, 8)
         self._pool = ThreadPoolExecutor(self._threads, "einquery-cpu")
 
     def run(self, work: Callable[[range], None], count: int, cells: int) -> None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import threading
 
 import numpy as np
 
 from einquery_kernels.backend import OutOfMemory
+from einquery_kernels.host import MEMORY
 
 
 class HostBuffer:
@@ -26,7 +26,7 @@ class HostBuffer:
 
 class HostMemory:
     def __init__(self, budget: int | None) -> None:
-        self.total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        self.total = MEMORY
         self.budget = self.total // 2 if budget is None else budget
         self.used = 0
         self._lock = threading.RLock()  # the collector may free a buffer on a thread that holds it

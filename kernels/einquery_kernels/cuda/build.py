@@ -15,6 +15,7 @@ from pathlib import Path
 from einquery_kernels.cuda import catalogue, store
 from einquery_kernels.cuda.catalogue import Variant
 from einquery_kernels.cuda.driver import INSTALL_HINT
+from einquery_kernels.host import CORES
 
 NO_COMPILER = f"the kernel compiler is not installed: {INSTALL_HINT}"
 
@@ -65,7 +66,7 @@ def build(wanted: Sequence[Variant], arch: str) -> list[Path]:
     if not jobs:
         return paths
     (folder / arch).mkdir(parents=True, exist_ok=True)
-    processes = max(1, min(os.cpu_count() or 1, _MAX_PROCESSES, len(jobs) // _VARIANTS_PER_PROCESS))
+    processes = max(1, min(CORES, _MAX_PROCESSES, len(jobs) // _VARIANTS_PER_PROCESS))
     with ThreadPoolExecutor(processes) as pool:
         logs = list(pool.map(_run_compiler, (jobs[first::processes] for first in range(processes))))
     if failed := [variant.name for variant, path in zip(wanted, paths, strict=True) if not path.exists()]:

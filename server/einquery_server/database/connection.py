@@ -8,12 +8,12 @@ import shutil
 import tempfile
 import threading
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 
 import duckdb
 
 from ..errors import RequestError, StartupError
+from ..settings import Settings
 from .catalog import Builtins, read_builtins
 from .checkpoints import Checkpointer
 from .locks import WriteLocks
@@ -34,26 +34,28 @@ _CONFIG: dict[str, str | bool | int | float | list[str]] = {
     "allow_persistent_secrets": False,
     "python_enable_replacements": False,
     "disable_database_invalidation": True,  # see Database.note_error
+    "allocator_background_threads": True,  # or an idle server keeps much of what its last large query freed
 }
 _LEAST_EXPRESSION_DEPTH = 1000  # DuckDB's default, which the server's own queries may need
 _SET_BY_SESSIONS = ["TimeZone", "enable_progress_bar", "enable_progress_bar_print"]
 
 
 class Database:
-    def __init__(self, path: str, read_dirs: Sequence[Path], max_sql_bytes: int, max_sql_depth: int) -> None:
-        self.read_dirs = tuple(Path(os.path.realpath(folder)) for folder in read_dirs)
+    def __init__(self, settings: Settings) -> None:
+        path = settings.database
+        self.read_dirs = tuple(Path(os.path.realpath(folder)) for folder in settings.read_dirs)
         for folder in self.read_dirs:
             if not folder.is_dir():
                 raise StartupError(f"--read-dirs names {folder}, which is not a folder")
         self.file = None if path == ":memory:" else Path(os.path.realpath(os.path.expanduser(path)))
-        self.parser = Parser(max_sql_bytes, max_sql_depth)
+        self.parser = Parser(settings.max_sql_bytes, settings.max_sql_depth)
         self.versions = Versions()
         self.locks = WriteLocks()
         self.checkpointer = Checkpointer(self.file, self.locks, self.cursor)
         self.backups = WriteLocks()
         self.failure: str | None = None  # why the database was given up, if it has been
         self._root_lock = threading.Lock()
-        self._root = self._connect()
+        self._root = self._connect(settings)
         # For backups. It stays open, because closing any handle on a file drops the process's lock on that file.
         self.raw_file = None if self.file is None else self.file.open("rb", buffering=0)
         self.spill = Path(tempfile.mkdtemp(prefix="einquery-") if self.file is None else f"{self.file}.tmp")
@@ -63,7 +65,7 @@ class Database:
             self.catalog: str = self._root.execute("SELECT current_database()").fetchall()[0][0]
             prepare_database(self._root, self.catalog, path)
             self.builtins: Builtins = read_builtins(self._root)
-            self._lock_down(max_sql_depth)
+            self._lock_down(settings.max_sql_depth)
         except BaseException as error:
             self.close()
             if isinstance(error, duckdb.Error):
@@ -112,11 +114,16 @@ class Database:
         else:
             shutil.rmtree(self.spill, ignore_errors=True)
 
-    def _connect(self) -> duckdb.DuckDBPyConnection:
+    def _connect(self, settings: Settings) -> duckdb.DuckDBPyConnection:
         if self.file is not None and self.file.is_file() and not _is_duckdb_file(self.file):
             raise StartupError(f"{self.file} is not a DuckDB database; `einquery load` reads data files")
+        config = dict(_CONFIG)
+        if settings.duckdb_memory:
+            config["memory_limit"] = f"{settings.duckdb_memory}B"
+        if settings.duckdb_threads:
+            config["threads"] = settings.duckdb_threads
         try:
-            return duckdb.connect(str(self.file or ":memory:"), config=_CONFIG)
+            return duckdb.connect(str(self.file or ":memory:"), config=config)
         except duckdb.Error as error:
             if "lock" in str(error).lower() or "same database file" in str(error):
                 raise StartupError(f"the database {self.file} is in use by another program: {error}") from None

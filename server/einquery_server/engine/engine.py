@@ -37,7 +37,7 @@ R = TypeVar("R", QueryRequest, EinsumRequest)
 
 class Engine:
     def __init__(self, settings: Settings) -> None:
-        self._database = Database(settings.database, settings.read_dirs, settings.max_sql_bytes, settings.max_sql_depth)
+        self._database = Database(settings)
         self._repeats = Repeats(self._database.versions.state)
         self._counts: tables.Counts = {}
         try:

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from einquery_kernels.formula import Op
+from einquery_kernels.host import CORES
 from einquery_server.execute.program import Attention, Contract, Either, Gather, Load, Map, Reduce, Step
 from einquery_server.plan.sql import expressions as e
 from einquery_server.plan.sql import relations as r
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 ROWS_LOADED_A_SECOND = 30e6 * min(CORES, 6) / 2  # fitted to hosts of 2 and 16 cores
 _ROW_GROUP = 122_880  # DuckDB gives each thread at least this many rows of a table
 _SLOW_OPS = {Op.EXP, Op.LN, Op.POW, Op.TANH, Op.SIN, Op.COS, Op.FMOD}
@@ -53,8 +52,8 @@ def in_duckdb(relation: r.Relation, inputs: Sequence[float], rows: float) -> flo
     return sum(inputs) * (calls * 1.5e-9 + slow * 1.5e-8)
 
 
-def duckdb_threads(largest_table: int) -> float:
-    return max(1, min(CORES, largest_table / _ROW_GROUP))
+def duckdb_threads(largest_table: int, allowed: int | None) -> float:
+    return max(1, min(CORES, allowed or CORES, largest_table / _ROW_GROUP))
 
 
 def on_kernels(steps: Iterable[Step], results: Iterable[Step], rates: Rates) -> float:

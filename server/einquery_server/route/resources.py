@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from einquery_kernels.host import MEMORY
 from einquery_kernels.layout import Tabled
 from einquery_server.database import Session, TableName
 from einquery_server.execute.arrivals import NONE_LAG, Arrivals
@@ -41,7 +41,7 @@ _names = itertools.count()
 
 class Resources:
     def __init__(self, settings: Settings) -> None:
-        host_memory = settings.host_memory or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 3
+        host_memory = settings.host_memory or MEMORY // 3
         self.settings = settings
         self.devices = Devices.open(
             settings.device, settings.kernel_dir, settings.device_memory, host_memory, settings.tuning

@@ -36,7 +36,8 @@ class Scales:
         if not plan.whole:  # the statement's own rows must be made either way
             ours += sum(cost.handing_over(output.cells, len(output.schema)) for output in outputs)
             ours += _REGISTERING * len(plan.parts)
-        saved = sum(self.duckdb_seconds.pop(block, 0) for block in replaced) / cost.duckdb_threads(self.largest_input)
+        threads = cost.duckdb_threads(self.largest_input, resources.settings.duckdb_threads)
+        saved = sum(self.duckdb_seconds.pop(block, 0) for block in replaced) / threads
         self.spent += ours
         self._saved += saved
         if self._request.options.route == "auto":

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-import os
 import sys
 import threading
 
 import numpy as np
 
+from einquery_kernels.host import CORES
+
 _MADV_POPULATE_WRITE = 23  # faults pages in and changes no byte, so it may race with writers. Older kernels refuse it
 _LEAST_BYTES = 32 << 20
 _STEP = 8 << 20  # no thread can start, nor memory be mapped, during one call
-_THREADS = max(1, min(4, (os.cpu_count() or 1) // 2))
+_THREADS = max(1, min(4, CORES // 2))
 
 
 def fresh(size: int, dtype: np.dtype) -> np.ndarray:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Hashable, Sequence
 from typing import Literal, NamedTuple
 
 from einquery_kernels.formula import Op
+from einquery_kernels.host import CORES
 from einquery_kernels.layout import Mode, Strided
 from einquery_server.execute.launch import Merge
 from einquery_server.execute.program import (
@@ -24,7 +24,6 @@ from einquery_server.execute.program import (
     TopK,
 )
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _SLOW_OPS = {Op.EXP, Op.LN, Op.POW, Op.TANH, Op.SIN, Op.COS, Op.FMOD}
 Sizes = Sequence[int]
 

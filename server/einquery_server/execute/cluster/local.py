@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Sequence
 
 import dask
 from distributed import Nanny, Scheduler, Security, SpecCluster
 
-from einquery_server.execute.blocks.space import CORES
+from einquery_kernels.host import CORES, MEMORY
 from einquery_server.execute.devices import Device
 from einquery_server.settings import Settings
 
@@ -34,7 +33,7 @@ def local_cluster(settings: Settings, devices: Sequence[Device]) -> SpecCluster:
     devices = [*devices] * (2 if len(devices) == 1 and not devices[0].is_gpu else 1)
     shared = {"host": "127.0.0.1", "protocol": "tls://", "security": Security.temporary()}
     shared |= {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // (len(devices) + 1)
+    memory = MEMORY // (len(devices) + 1)
 
     def worker(device: Device) -> dict[str, object]:
         own = {

@@ -6,6 +6,8 @@ from dataclasses import replace
 from generate.tables import INTEGER_LABELS, Index, Relation, Value
 
 INEXACT = math.inf
+PAIRED = ["corr", "covar_pop", "covar_samp"]
+PAIRED += [f"regr_{name}" for name in ("slope", "intercept", "r2", "count", "avgx", "avgy", "sxx", "syy", "sxy")]
 
 
 class Query:
@@ -58,8 +60,8 @@ class Query:
         return self.tables[-1]
 
     def block(self, depth):
-        kinds = [self.aggregate] * 9 + [self.pointwise] * 3 + [self.window] * 2
-        kinds += [self.softmax, self.ranking, self.union, self.attention, self.convolution]
+        kinds = [self.aggregate] * 9 + [self.pointwise] * 3 + [self.window, self.sliding] * 2
+        kinds += [self.softmax, self.ranking, self.union, self.stacked, self.attention, self.convolution]
         return self.rng.choice(kinds)(depth)
 
     def join(self, depth, count):
@@ -217,7 +219,10 @@ class Query:
         elif rng.random() < 0.15:
             term = self.expression([value for group in values for value in group])
         tail = (f" FILTER (WHERE {self.predicate(keys, values)})" if rng.random() < 0.1 else "") + over
-        name = rng.choice(["SUM"] * 10 + ["AVG", "AVG", "MIN", "MAX", "COUNT", "COUNT(*)", "other"])
+        name = rng.choice(["SUM"] * 12 + ["AVG", "AVG", "MIN", "MAX", "COUNT", "COUNT(*)", "other", "rare", "rare"])
+        if name == "rare":
+            call = self.rare_call(keys, values)
+            return replace(call, sql=call.sql.replace(" TAIL", tail))
         if name == "other":
             name = rng.choice(["var_pop", "stddev_samp", "median"]) if term.exact else "MAX"
         if name.startswith("COUNT"):
@@ -225,6 +230,20 @@ class Query:
         if name in ("SUM", "MIN", "MAX"):
             return Value(f"{name}({term.sql}){tail}", term.bits + 12 * (name == "SUM"), term.is_float)
         return Value(f"{name}(({term.sql})::DOUBLE){tail}", INEXACT)
+
+    def rare_call(self, keys, values):
+        """An aggregate of two values, of a truth or of a key, as a number. Its FILTER and OVER replace TAIL."""
+        rng = self.rng
+        calls = [Value(f"{rng.choice(['bool_and', 'bool_or'])}({self.predicate(keys, values)}) TAIL::INT", 1, False)]
+        y, x = (self.expression(rng.choice(values), rng.choice([0, 0, 1])) for _ in range(2))
+        if y.bits <= 12 and x.bits <= 12:
+            calls += [Value(f"{name}({y.sql}, {x.sql}) TAIL::DOUBLE", INEXACT) for name in rng.sample(PAIRED, 2)]
+        if keys:
+            key, index = rng.choice(list(keys.values()))
+            extreme = f"{rng.choice(['MIN', 'MAX'])}({key}) TAIL"
+            calls += [Value(f"COUNT(DISTINCT {key}) TAIL", 12, False)]
+            calls += [Value(f"({extreme} {rng.choice('<=>')} {index.label(1)})::INTEGER", 1, False)]
+        return rng.choice(calls)
 
     def selected(self, keys, values, rest, unique):
         columns = [f"{text} AS {name}" for name, (text, _) in keys.items()]
@@ -245,6 +264,10 @@ class Query:
             spelling, unique = f"{spelling}, {bias.sql}", False
         elif rng.random() < 0.2:
             calls[0] = self.expression(calls, 1)
+        if unique and spelling != "ALL" and rng.random() < 0.1:
+            sets = f"GROUPING SETS (({spelling}), ({spelling.rpartition(', ')[2]}), (), ())"
+            spelling, unique = rng.choice([f"ROLLUP ({spelling})", f"CUBE ({spelling})", sets]), False
+            calls += [Value(f"GROUPING({rng.choice(texts)})", 1, False)] if texts else []
         rest += f" GROUP BY {spelling}" if groups else ""
         if calls[0].exact and spelling != "ALL" and rng.random() < 0.1:
             rest += f" HAVING {calls[0].sql} > 0"
@@ -268,6 +291,29 @@ class Query:
         running = f" ORDER BY {self.rng.choice(list(keys.values()))[0]}" if keys and self.rng.random() < 0.15 else ""
         call = self.aggregate_call(keys, values, f" OVER ({self.partition(keys)}{running})")
         return self.selected(keys, [self.expression([call, values[0][0]], 1), call], rest, False)
+
+    def sliding(self, depth):
+        """Along one key. Rows are counted only where no two can tie."""
+        rng = self.rng
+        inner = self.aggregate(depth) if rng.random() < 0.7 else rng.choice(self.tables)
+        if not inner.keys:
+            return inner
+        keys = {name: (name, index) for name, index in inner.keys.items()}
+        line, *others = rng.sample(list(keys), len(keys))
+        order = f"{'PARTITION BY ' * bool(others)}{', '.join(others)} ORDER BY {line}{self.direction()}"
+        edges = ["UNBOUNDED PRECEDING", "3 PRECEDING", "1 PRECEDING", "CURRENT ROW", "2 FOLLOWING", "40 FOLLOWING"]
+        start, end = (edges[n] for n in sorted([rng.randrange(5), rng.randrange(1, 6)]))
+        units = ["GROUPS", *["ROWS"] * 3 * inner.unique, *["RANGE"] * 2 * (keys[line][1].kind in INTEGER_LABELS)]
+        frame = rng.choice(["", *(f"{unit} BETWEEN {start} AND {end}" for unit in units)])
+        call = self.aggregate_call(keys, [inner.values], f" OVER ({order} {frame})")
+        if inner.unique and rng.random() < 0.35:
+            value, name = inner.values[0], rng.choice(["lag", "lead"])
+            rest = rng.choice(["", "", ", 2", ", -1", ", 0", ", 9", ", 1, 1", f", 2, {value.sql}"])
+            call = replace(value, sql=f"{name}({value.sql}{rest}) OVER ({order})")
+            if rng.random() < 0.2:
+                call = Value(f"({name}({line}) OVER ({order}) < {keys[line][1].label(2)})::INTEGER", 1, False)
+        source = inner.sql if inner in self.tables else f"({inner.sql})"
+        return self.selected(keys, [call], f"FROM {source}", inner.unique)
 
     def softmax(self, depth):
         rest, keys, values = self.join(depth, 1)
@@ -297,6 +343,16 @@ class Query:
         self.ctes.append(f"{name} AS ({inner.sql})")
         sql = f"SELECT * FROM {name} UNION ALL SELECT * REPLACE (v * 2 AS v) FROM {name}"
         return replace(inner, sql=sql, unique=False, values=[replace(v, bits=v.bits + 1) for v in inner.values])
+
+    def stacked(self, depth):
+        """An aggregate over a UNION ALL of a join's rows."""
+        rest, keys, values = self.join(depth, 2)
+        arms = [self.selected(keys, [self.product(values)], rest, False) for _ in range(self.rng.choice([2, 2, 3]))]
+        term = Value("v", max(arm.values[0].bits for arm in arms) + 3)
+        keys = {name: (name, index) for name, (_, index) in keys.items()}
+        groups = {name: self.computed_key(name, keys) for name in keys if self.rng.random() < 0.6}
+        source = f"({' UNION ALL '.join(arm.sql for arm in arms)}) WHERE {self.predicate(keys, [[term]])}"
+        return self.selected(groups, [self.aggregate_call(keys, [[term]])], f"FROM {source} GROUP BY ALL", True)
 
     def attention(self, depth):
         rng = self.rng

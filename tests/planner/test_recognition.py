@@ -142,7 +142,7 @@ def test_writes_are_contracted_and_read_back(twins, write):
         (f"SELECT i, j, SUM(a.v * b.v * floor(1 + random() / 2)) {JOIN}", "volatile"),
         ("SELECT i, j, SUM(a.v * b.v) FROM a TABLESAMPLE 100% JOIN b USING (k) GROUP BY ALL", "sample"),
         (f"SELECT i, j, SUM(atan2(a.v, b.v)) {JOIN}", None),
-        ("SELECT i, j, SUM(a.v * b.v) FROM a JOIN b USING (k) GROUP BY CUBE (i, j)", "CUBE"),
+        ("SELECT i, j, median(a.v * b.v) FROM a JOIN b USING (k) GROUP BY CUBE (i, j)", "CUBE"),
         (f"WITH a AS (SELECT i, k, 1 AS v FROM main.a) FROM query('{PRODUCT}')", None),
     ],
 )

@@ -42,9 +42,11 @@ def in_duckdb(relation: r.Relation, inputs: Sequence[float], rows: float) -> flo
             return 1e-3 + (sum(inputs) - max(inputs)) * 3e-8 + max(inputs) * 4e-9 + rows * 4e-9
         case r.Aggregate():
             per_row = 1.5e-9 * calls + len(relation.keys) * (2e-9 if rows < 4096 else 6e-9)
+            if isinstance(relation, r.Partial):  # only the rows that it takes off the merge count
+                return (inputs[0] - rows) * (per_row + 2e-9) - rows * 1e-8
             return 1e-3 + inputs[0] * per_row + rows * 3e-8
         case r.Window():
-            return 1e-3 + inputs[0] * 8e-8 * len(relation.calls)
+            return 1e-3 + inputs[0] * sum(8e-8 if call.covers_partition else 3e-7 for call in relation.calls)
         case r.Limit():
             return inputs[0] * 5e-9
         case r.Order():

@@ -93,7 +93,7 @@ class Frame:
 
     @property
     def has_picked_labels(self) -> bool:
-        """Whether a key is known only once a top-k has run."""
+        """Whether a label is known only once a top-k, MIN or MAX has run."""
         return any(isinstance(column, Numeric) and column.dictionary is not None for column in self.columns)
 
     def substitute(self, mapping: Mapping[Axis, Position], axes: Iterable[Axis]) -> Frame:

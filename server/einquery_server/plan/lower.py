@@ -11,7 +11,7 @@ from einquery_server.plan import cost
 from einquery_server.plan.declined import Declined, LeftToDuckDB
 from einquery_server.plan.frame import Frame, Lowered
 from einquery_server.plan.planner import Planner
-from einquery_server.plan.rules.aggregate_rows import aggregate_rows, broadcast_windows, check_call
+from einquery_server.plan.rules.aggregate_rows import aggregate_rows, check_call, window_rows
 from einquery_server.plan.rules.evaluate_expression import Evaluator
 from einquery_server.plan.rules.join_rows import join_rows
 from einquery_server.plan.rules.keep_best import keep_best, limit_rows
@@ -24,6 +24,7 @@ from einquery_server.plan.sql import relations as r
 from einquery_server.plan.sql.limits import Limits, input_limits
 
 _CORRELATED = "a correlated subquery runs in DuckDB; write it as a join"
+_NO_MERGE = "ROLLUP, CUBE and GROUPING SETS of anything but SUM, AVG, COUNT, MIN and MAX run in DuckDB"
 
 
 class Inputs(Protocol):
@@ -99,6 +100,8 @@ class Lowering:
 
     def _check(self, relation: r.Relation) -> None:
         """Decline what no data would make routable, before any is loaded."""
+        if isinstance(relation, r.Rollup):
+            raise LeftToDuckDB if isinstance(relation.inputs[0], r.Partial | r.Union) else Declined(_NO_MERGE)
         if isinstance(relation, r.Aggregate | r.Window) and self._rank_limit(relation) is None:
             for call in relation.calls:
                 check_call(call)
@@ -109,7 +112,7 @@ class Lowering:
         elif isinstance(relation, r.Leaf) and not all(t.portable and not t.collation for t in relation.types):
             raise Declined("a column has a collation, or a type that does not pass through Arrow unchanged; cast it")
         unordered = isinstance(relation, r.Limit) and not (relation.count and isinstance(relation.inputs[0], r.Order))
-        if unordered or isinstance(relation, r.Distinct) or type(relation) is r.Extend:
+        if unordered or isinstance(relation, r.Distinct | r.Union) or type(relation) is r.Extend:
             raise LeftToDuckDB
 
     def _rank_limit(self, relation: r.Relation) -> int | None:
@@ -171,7 +174,7 @@ class Lowering:
             case r.Limit(inputs=[r.Order(order=order)], count=int(count)):
                 return limit_rows(planner, frames[0], order, count, relation.offset)
             case r.Window():
-                return broadcast_windows(planner, frames[0], relation.calls)
+                return window_rows(planner, frames[0], relation.calls)
             case r.Order():
                 return order_rows(planner, frames[0], relation.order)
         raise TypeError(relation)

@@ -86,7 +86,7 @@ class Output:
             if isinstance(column, _Cells) and column.needs_rows:
                 schema = schema.set(n, schema.field(n).with_type(pa.int64()))
             elif isinstance(column, _Cells) and column.dictionary is not None:
-                columns[n] = wire.Cells(column.dictionary.to_numpy()[filled(column.values)])
+                columns[n] = wire.Cells(column.dictionary.to_numpy()[filled(column.values)], mask(column.valid))
         return wire.Dense(schema, shape, tuple(columns), mask(self._present))
 
     def table(self, arrays: Arrays) -> pa.Table:
@@ -111,7 +111,7 @@ class Output:
                 return _Cells(terms.table_over(column.at, self._axes), None, dictionary)
         elif column.dictionary is not None:
             dictionary = planner.scratch.as_result(column.dictionary.values, column.type, planner.timezone)
-            return _Cells(self._values(column.value, INT64), None, dictionary)
+            return _Cells(self._values(column.value, INT64), self._mask(column.valid), dictionary)
         number = planner.numeric(column)
         if number.is_wide and not isinstance(number.value, Read):
             raise Declined("integers past 2^53 can be multiplied and summed, but no more; cast them to DOUBLE")

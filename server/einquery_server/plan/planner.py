@@ -44,6 +44,7 @@ class Planner:
 
     inspected: set[HostTensor] = field(default_factory=set)  # tensors whose values, not just layouts, shaped the plan
     reductions: dict[Step, Reduced] = field(default_factory=dict)  # for rules that look through several
+    corrected: set[Step] = field(default_factory=set)  # the `Either` steps that only make a variance of 0 exact
 
     def require_room(self, cells: int, what: str, on_host: bool = False) -> None:
         if cells > (min(self.max_cells, self.max_host_cells) if on_host else self.max_cells):
@@ -132,6 +133,8 @@ def is_known(column: Column) -> bool:
     """Whether planning can learn the column's values without running a kernel."""
     if isinstance(column, Labelled) or column.origin:
         return True
+    if column.dictionary is not None:
+        return False
     return all(isinstance(term, Const) or is_on_host(term) for term in (column.value, column.valid))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 
 import duckdb
 import numpy as np
@@ -15,7 +16,7 @@ from einquery_server.plan.declined import Declined
 from einquery_server.plan.sql import expressions as e
 from einquery_server.plan.sql import unparse
 from einquery_server.plan.sql.trees.bound_plan import Unbound, bind
-from einquery_server.plan.sql.types import SqlType
+from einquery_server.plan.sql.types import BIGINT, SqlType
 from einquery_server.tensor.host import one_array, to_numbers
 from einquery_server.tensor.source import encode
 
@@ -77,9 +78,27 @@ class Scratch:
             return ranks.max(initial=0) - ranks if descending else ranks
         order = f"{'DESC' if descending else 'ASC'} NULLS {'FIRST' if nulls_first else 'LAST'}"
         numbered = [labels, pa.array(np.arange(len(labels)))]
-        types = [sql_type, SqlType.named("BIGINT")]
+        types = [sql_type, BIGINT]
         ranked = self._select(f"dense_rank() OVER (ORDER BY c0 {order}) - 1", numbered, types, "UTC", "ORDER BY c1")
         return np.asarray(ranked.to_numpy())
+
+    def frames(
+        self, frame: e.WindowFrame, keys: Sequence[tuple[e.Ordering, pa.Array]], timezone: str
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The first and the last position in each row's frame, over sorted keys. An empty one ends before it starts."""
+        count, types = len(keys[0][1]), [*(ordering.key.type for ordering, _ in keys), BIGINT]
+        *columns, place = (e.Ref(sql_type, (), n) for n, sql_type in enumerate(types))
+        order = tuple(replace(ordering, key=column) for (ordering, _), column in zip(keys, columns, strict=True))
+        inputs = [*(labels for _, labels in keys), pa.array(np.arange(count))]
+
+        def edge(name: str, if_empty: int) -> np.ndarray:
+            call = e.WindowCall(
+                BIGINT, (place,), name, partition=(), window_order=order, frame=frame, ignore_nulls=False
+            )
+            found = self._select(unparse.expression(call), inputs, types, timezone, f"ORDER BY c{place.index}")
+            return np.asarray(found.fill_null(if_empty).to_numpy())
+
+        return edge("min", count), edge("max", -1)
 
     def as_result(self, labels: pa.Array, sql_type: SqlType, timezone: str) -> pa.Array:
         """Labels in just the Arrow form that DuckDB would return them in."""

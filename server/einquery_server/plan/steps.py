@@ -90,6 +90,12 @@ def anywhere(condition: Term) -> Step:
     return whole(reduce("max", condition, ()), (), FLOAT64)
 
 
+def fresh(term: Term) -> Read:
+    """The term's value as a read of the whole of a float64 buffer, which is what `either` takes."""
+    stored = store(term, FLOAT64)
+    return stored if stored.at == stored.axes else read(whole(term, term.axes, FLOAT64), term.axes)
+
+
 def either(fast: Read, unless: Term, plan_careful: Callable[[], Term]) -> Read:
     """A freshly stored result, unless the condition holds for any cell; then what `plan_careful` gives."""
     step, axes = fast.step, fast.axes

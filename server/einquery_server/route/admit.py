@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from einquery_server.database import TableName
 from einquery_server.database.names import fold
-from einquery_server.plan.rules.aggregate_rows import AGGREGATES
+from einquery_server.plan.rules.aggregate_rows import ROUTED_CALLS
 from einquery_server.plan.sql import relations as r
 from einquery_server.plan.sql.trees.bound_plan import largest_join
 from einquery_server.plan.sql.trees.parse_tree import Outline
@@ -122,4 +122,4 @@ def little_follows(request: Request, root: r.Block, known: r.Block, rows: float)
 
 def _has_routable_aggregate(block: r.Block) -> bool:
     parts = block.relation.walk() if block.relation else ()
-    return any(isinstance(p, r.Aggregate | r.Window) and {c.name for c in p.calls} <= AGGREGATES for p in parts)
+    return any(isinstance(p, r.Aggregate | r.Window) and {c.name for c in p.calls} <= ROUTED_CALLS for p in parts)

@@ -169,6 +169,8 @@ class StatementPlanner:
             if block.aggregates:
                 self._decline(block, block.unreadable)
             return False
+        if any(isinstance(part, r.Union) for part in block.relation.walk()) and not block.aggregates:
+            return False
         leaves = [part for part in block.relation.walk() if isinstance(part, r.Leaf)]
         fed_by_kernels = any(isinstance(leaf, r.Input) and self._computed(leaf.block) for leaf in leaves)
         return has_work(block.relation) or (fed_by_kernels and len(leaves) == 1)

@@ -17,6 +17,7 @@ from einquery_server.database import Session, TableName
 from einquery_server.errors import RequestError
 from einquery_server.plan import cost
 from einquery_server.plan.declined import Declined
+from einquery_server.plan.rules.split_aggregates import split_aggregates
 from einquery_server.plan.sql import relations as r
 from einquery_server.plan.sql import unparse
 from einquery_server.plan.sql.trees.bound_plan import largest_join
@@ -144,8 +145,10 @@ def _split(request: Request, parsed: _Parsed, sql: str, params: Params) -> bool:
     except Declined as reason:
         parsed.refusal = str(reason)
         raise
-    parsed.blocks = r.ancestry([root])
-    parsed.tables = tuple(dict.fromkeys(table for block in parsed.blocks for table in block.tables))
+    blocks = r.ancestry([root])
+    split_aggregates(blocks)
+    parsed.blocks = blocks
+    parsed.tables = tuple(dict.fromkeys(table for block in blocks for table in block.tables))
     parsed.root = root
     return True
 

@@ -12,9 +12,10 @@ from einquery_server.plan.frame import Column, Frame, Labelled, Numeric
 from einquery_server.plan.planner import Planner, is_known
 from einquery_server.plan.rules import compute_numbers
 from einquery_server.plan.rules.fuse_attention import normalise_last
+from einquery_server.plan.rules.measure_spread import uncorrected
 from einquery_server.plan.sql import expressions as e
 from einquery_server.plan.sql.types import BOOLEAN
-from einquery_server.plan.terms import FALSE, TRUE, Term, all_of, apply, select
+from einquery_server.plan.terms import FALSE, TRUE, Const, Term, all_of, apply, select
 
 _FEW_LABELS = 1 << 16  # up to this many combinations of labels, DuckDB computes a function of keys
 _LONGEST_ORIGIN = 3
@@ -80,6 +81,8 @@ class Evaluator:
         if isinstance(expr, e.Cast):
             return compute_numbers.cast(args[0], expr, self.guard)
         if isinstance(expr, e.Call):
+            if expr.name == "+" and any(isinstance(arg.value, Const) and arg.value.value > 0 for arg in args):
+                args = [replace(arg, value=uncorrected(self._planner, arg.value)) for arg in args]
             result = compute_numbers.call(expr, args)
             return replace(result, value=normalise_last(self._planner, result.value) or result.value)
         assert isinstance(expr, e.Form)

@@ -54,14 +54,14 @@ class Summer:
 
     def count(self, masks: Sequence[Term]) -> Term:
         """How many cells pass the masks."""
-        outer, inner = self._split(masks)
+        outer, inner = self.split(masks)
         if frozenset(inner) not in self._counts:
             self._counts[frozenset(inner)] = self.exact_sum(TRUE, inner, 1)
         return select(all_of(outer), self._counts[frozenset(inner)], FALSE)
 
     def any(self, masks: Sequence[Term]) -> Term:
         """Whether any cell passes the masks."""
-        outer, inner = self._split(masks)
+        outer, inner = self.split(masks)
         axes = terms.union(mask.axes for mask in inner)
         if not inner:
             return all_of(outer)
@@ -81,7 +81,7 @@ class Summer:
 
     def sum(self, term: Term, masks: Sequence[Term]) -> Term:
         """The float64 sum over the cells that pass. Where none does, it may be anything."""
-        _, inner = self._split(masks)
+        _, inner = self.split(masks)
         if (key := (term, frozenset(inner))) not in self._sums:
             fused = attend(self._planner, term, inner, self._summed)
             self._sums[key] = fused or self._float_sum(term, inner)
@@ -90,7 +90,7 @@ class Summer:
 
     def exact_sum(self, term: Term, masks: Sequence[Term], magnitude: int) -> Term:
         """The sum of integers that are at most `magnitude` in size."""
-        _, masks = self._split(masks)
+        _, masks = self.split(masks)
         bound = magnitude * terms.cells(self._summed)
         if bound >= 2**63:
             raise Declined("its sum of integers might not fit in 64 bits; cast the values to DOUBLE")
@@ -122,9 +122,7 @@ class Summer:
         simple = len(products) == 1 and len(first.factors) == len(operands[0]) == 2 and not risks
         if simple and not first.masks and all(self._needs_every_axis(n, operands[0]) for n in range(2)):
             return total
-        fast = steps.store(total, FLOAT64)
-        if fast.at != fast.axes:
-            fast = terms.read(steps.whole(total, total.axes, FLOAT64), total.axes)
+        fast = steps.fresh(total)
         doubts = [apply(Op.NOT, apply(Op.IS_FINITE, fast)), *risks]
         unless = reduce(lambda a, b: apply(Op.OR, a, b), (steps.reduce("max", doubt, ()) for doubt in doubts))
         if simple:
@@ -188,7 +186,7 @@ class Summer:
     def _needs_every_axis(self, number: int, groups: Sequence[Term]) -> bool:
         return set(groups[number].axes) <= set(self._needed(number, groups))
 
-    def _split(self, masks: Sequence[Term]) -> tuple[list[Term], list[Term]]:
+    def split(self, masks: Sequence[Term]) -> tuple[list[Term], list[Term]]:
         """The masks that hold or fail for a whole group, and the rest."""
         parts = terms.conjuncts(all_of(masks))
         outer = [mask for mask in parts if set(mask.axes) <= set(self._kept)]

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from einquery_server.database import TableName
 from einquery_server.plan.sql.expressions import AggregateCall, Expr, Ordering, WindowCall
-from einquery_server.plan.sql.types import BOOLEAN, SqlType
+from einquery_server.plan.sql.types import BIGINT, BOOLEAN, SqlType
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,6 +155,27 @@ class Aggregate(Relation):
     @property
     def expressions(self) -> tuple[Expr, ...]:
         return (*self.keys, *self.calls)
+
+
+@dataclass(frozen=True, eq=False)
+class Partial(Aggregate):
+    """One that the query does not have. DuckDB will aggregate its rows again."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rollup(Aggregate):
+    """Grouped by each of several sets of the keys. After the calls comes a column for each `GROUPING(...)`."""
+
+    sets: tuple[tuple[int, ...], ...]
+    groupings: tuple[tuple[int, ...], ...]
+
+    def _types(self) -> tuple[SqlType, ...]:
+        return (*super()._types(), *(BIGINT for _ in self.groupings))
+
+
+@dataclass(frozen=True, eq=False)
+class Union(Relation):
+    """All the rows of each input."""
 
 
 @dataclass(frozen=True, eq=False)

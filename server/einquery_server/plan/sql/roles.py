@@ -49,6 +49,8 @@ def _input_roles(relation: r.Relation, outputs: Roles) -> Roles:
             use([output], Role.VALUE if role < Role.KEY and output.args else role)
     elif isinstance(relation, r.Aggregate):
         use(relation.keys, Role.KEY)
+    elif isinstance(relation, r.Union):
+        uses = outputs * len(relation.inputs)
     elif relation.inputs:
         marked = isinstance(relation, r.Join) and relation.kind == "MARK"
         passed = len(relation.inputs[0].types) if marked else min(len(uses), len(outputs))
@@ -57,7 +59,8 @@ def _input_roles(relation: r.Relation, outputs: Roles) -> Roles:
         use([key for key in relation.expressions if not key.type.is_float], Role.SORT)
     for expr in relation.expressions:
         if isinstance(expr, e.AggregateCall):
-            use(expr.args, Role.VALUE)
+            counts_labels = expr.distinct and expr.name == "count" and _has_no_float(expr.args)
+            use(expr.args, Role.KEY if counts_labels else Role.VALUE)
         if isinstance(expr, e.WindowCall):
             use(expr.partition, Role.KEY)
         if isinstance(relation, r.Filter | r.Join):

@@ -148,6 +148,13 @@ def relation(rel: r.Relation) -> str:
             return f"SELECT {_aliased(passed + computed)} FROM {source}"
         case r.Filter():
             return f"SELECT * FROM {source} WHERE {' AND '.join(computed) or 'true'}"
+        case r.Rollup():
+            lists = {numbers: f"({', '.join(computed[n] for n in numbers)})" for numbers in rel.sets + rel.groupings}
+            outputs = _aliased([*computed, *(f"GROUPING{lists[numbers]}" for numbers in rel.groupings)])
+            sets = ", ".join(lists[numbers] for numbers in rel.sets)
+            return f"SELECT {outputs} FROM {source} GROUP BY GROUPING SETS ({sets})"
+        case r.Union():
+            return " UNION ALL ".join(f"({arm})" for arm in inputs)
         case r.Aggregate():
             keys = ", ".join(str(n + 1) for n in range(len(rel.keys)))
             return f"SELECT {_aliased(computed)} FROM {source} GROUP BY {keys or '()'}"

@@ -254,12 +254,14 @@ class _Reader:
                 return r.Window(inputs, tuple(call for call in exprs if isinstance(call, e.WindowCall)))
             case "AGGREGATE_AND_GROUP_BY":
                 keys = tuple(_expression(key, scope) for key in node.get("groups") or ())
-                sets = node.get("grouping_sets") or [range(len(keys))]
-                if len(sets) > 1 or len(sets[0]) < len(keys) or node.get("grouping_functions"):
-                    raise Declined(
-                        "ROLLUP, CUBE and GROUPING SETS run in DuckDB; apply them to a plain GROUP BY's result"
-                    )
-                return r.Aggregate(inputs, keys, tuple(call for call in exprs if isinstance(call, e.AggregateCall)))
+                calls = tuple(call for call in exprs if isinstance(call, e.AggregateCall))
+                sets = tuple(map(tuple, node.get("grouping_sets") or [range(len(keys))]))
+                groupings = tuple(map(tuple, node.get("grouping_functions") or ()))
+                if len(sets) > 1 or len(sets[0]) < len(keys) or groupings:
+                    return r.Rollup(inputs, keys, calls, sets, groupings)
+                return r.Aggregate(inputs, keys, calls)
+            case "UNION" if node["setop_all"] and len({arm.types for arm in inputs}) == 1:
+                return r.Union(inputs)
             case "CROSS_PRODUCT":
                 return r.Join(inputs, "INNER", ())
             case "ANY_JOIN":

@@ -13,7 +13,7 @@ from einquery_server.plan.declined import Declined
 _READ = words(
     """type children expressions table_index cte_index chunk_types qname function_data parameters names returned_types
     column_indexes groups grouping_sets grouping_functions join_type condition conditions left_projection_map
-    right_projection_map projection_map orders distinct_targets order_by limit_val offset_val
+    right_projection_map projection_map orders distinct_targets order_by limit_val offset_val setop_all
     expression_class return_type index value alias child case_checks else_expr aggregate_type filter filters order_bys
     state_export partitions arg_orders distinct ignore_nulls start end start_expr end_expr exclude_clause"""
 )
@@ -22,7 +22,7 @@ _MEANINGLESS = words(  # names, places in the text, hints, and what other fields
     group_index aggregate_index groupings_index window_index unnest_index mark_index mark_types distinct_validity
     distinct_type bound_columns column_count ctename materialize input_table_types input_table_names
     table_filters_by_projection sql_range_start sql_range_end sql_range_order_type sql_range_order_casts
-    sql_range_start_boundary sql_range_end_boundary"""
+    sql_range_start_boundary sql_range_end_boundary allow_out_of_order"""
 )
 _NO_INDEX = 2**64 - 1
 _UNSET = {

@@ -196,6 +196,21 @@ def test_auto_loads_a_large_table_in_the_background_once_it_is_in_demand(cpu_twi
     eventually(routed, seconds=60)
 
 
+def test_auto_does_not_wait_for_another_column_of_a_resident_table(cpu_twins):
+    cpu_twins.grid("wide", i=600, k=600)
+    cpu_twins.run("CREATE OR REPLACE TABLE wider AS SELECT *, -v AS w FROM wide")
+    assert cpu_twins.kernels("SELECT k, SUM(v) FROM wider GROUP BY k")
+    assert cpu_twins.kernels("SELECT k, AVG(v) FROM wider GROUP BY k", route="auto")
+
+    def routed():
+        stats = cpu_twins.check("SELECT k, SUM(w) FROM wider GROUP BY k", route="auto")
+        assert scans(stats) == []
+        return not stats["declined"]
+
+    assert not routed()
+    eventually(routed, seconds=60)
+
+
 def test_auto_loads_a_table_once_a_formula_has_streamed_as_many_rows(cpu_twins):
     db, cells = cpu_twins.db, "SELECT i, k, (i - k) / 500 AS v FROM range({}) a(i), range(500) b(k) ORDER BY i, k"
     db.sql(f"CREATE TABLE long AS {cells.format(2000)}", route="never")

@@ -80,6 +80,16 @@ def test_extremes_and_counts_of_keys_stand_beside_a_product(twins, call):
     assert not stats["declined"]
 
 
+@pytest.mark.parametrize("kind", ["DATE", "TIMESTAMP", "TIMESTAMP_NS", "TIMESTAMPTZ"])
+def test_times_are_ordered_with_their_infinities_and_nulls(twins, kind):
+    times = "['1950-06-01', 'infinity', NULL, '2020-01-01', '-infinity', '1970-01-01', '1969-12-31'][k + 1]"
+    twins.run(f"CREATE OR REPLACE TABLE timed AS SELECT i, {times}::{kind} AS t, v FROM a")
+    ends = "min(t) FILTER (v > 0)::VARCHAR, max(t) FILTER (v < 1)::VARCHAR"
+    assert twins.kernels(f"SELECT i, {ends} FROM timed GROUP BY i")
+    for order in ("ASC", "DESC", "ASC NULLS FIRST", "DESC NULLS FIRST"):
+        assert twins.kernels(f"SELECT sum(v) FROM timed GROUP BY t ORDER BY t {order}", ordered=True)
+
+
 def test_a_picked_label_is_not_taken_for_its_position(twins):
     first = "SELECT name, min(day) FILTER (v > 1.5) AS day FROM dated GROUP BY name"
     assert twins.kernels(f"SELECT day, count(*) FROM ({first}) GROUP BY day")

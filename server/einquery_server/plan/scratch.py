@@ -73,9 +73,16 @@ class Scratch:
         self, labels: pa.Array, sql_type: SqlType, descending: bool = False, nulls_first: bool = False
     ) -> np.ndarray:
         """Each label's place, from 0, among the distinct labels in SQL's order."""
-        if sql_type.is_integer and pa.types.is_integer(labels.type) and not labels.null_count:
-            ranks = np.unique(labels.to_numpy(), return_inverse=True)[1]
-            return ranks.max(initial=0) - ranks if descending else ranks
+        if pa.types.is_timestamp(labels.type) or pa.types.is_date32(labels.type):
+            labels, sql_type = labels.view(f"int{labels.type.bit_width}"), BIGINT
+        if sql_type.is_integer and pa.types.is_integer(labels.type):
+            distinct, places = np.unique(labels.drop_null().to_numpy(), return_inverse=True)
+            places = len(distinct) - 1 - places if descending else places
+            if not labels.null_count:
+                return places
+            ranks = np.full(len(labels), 0 if nulls_first else len(distinct))
+            ranks[labels.is_valid().to_numpy(zero_copy_only=False)] = places + nulls_first
+            return ranks
         order = f"{'DESC' if descending else 'ASC'} NULLS {'FIRST' if nulls_first else 'LAST'}"
         numbered = [labels, pa.array(np.arange(len(labels)))]
         types = [sql_type, BIGINT]

@@ -11,6 +11,7 @@ from einquery_server.database import TableName
 from einquery_server.database.names import fold
 from einquery_server.plan.rules.aggregate_rows import ROUTED_CALLS
 from einquery_server.plan.sql import relations as r
+from einquery_server.plan.sql.roles import find_roles
 from einquery_server.plan.sql.trees.bound_plan import largest_join
 from einquery_server.plan.sql.trees.parse_tree import Outline
 from einquery_server.route.resources import Request
@@ -70,12 +71,12 @@ def why_not_load(
     request: Request, blocks: Sequence[r.Block], tables: Sequence[TableName], sql: str, params: Any
 ) -> Verdict | None:
     if not any(block.aggregates for block in blocks):
-        resident = all(request.tensors(table).grids for table in tables)
+        resident = not _absent(request, blocks, tables)
         return None if resident and sum(map(request.rows, tables)) >= _WORTH_A_MAP else Verdict("")
     if not any(_has_routable_aggregate(block) for block in blocks):
         return None
     rows = sum(map(request.rows, tables))
-    absent = [table for table in tables if not request.tensors(table).grids or request.tensors(table).loading]
+    absent = _absent(request, blocks, tables)
     to_load = sum(map(request.rows, absent))
     joins = any(block.joins for block in blocks)
 
@@ -95,6 +96,19 @@ def why_not_load(
     names = ", ".join(table.name for table in absent)
     reason = f"loading {names} takes longer than DuckDB takes once; repeated use loads it, as does route='always'"
     return Verdict(reason, preload=asked + 1 >= _USES_BEFORE_PRELOAD and not request.explain)
+
+
+def _absent(request: Request, blocks: Sequence[r.Block], tables: Sequence[TableName]) -> list[TableName]:
+    """The tables that would have to be loaded. A large one counts even if it is resident with other columns or keys."""
+    absent = {table for table in tables if not request.tensors(table).grids or request.tensors(table).loading}
+    if large := {table for table in tables if table not in absent and request.rows(table) > _QUICK_TO_LOAD}:
+        scans = [(scan, roles) for scan, roles in find_roles(blocks).items() if isinstance(scan, r.Scan)]
+        for scan, roles in scans:
+            if scan.table in large and not request.tensors(scan.table).holds(
+                dict(zip(scan.columns, roles, strict=True))
+            ):
+                absent.add(scan.table)
+    return [table for table in tables if table in absent]
 
 
 def little_follows(request: Request, root: r.Block, known: r.Block, rows: float) -> bool:

@@ -28,6 +28,7 @@ EXTREMES = {"min", "max", "bool_and", "bool_or"}
 PAIRED = {*OF_TWO, "regr_count"}
 _PICKS = {"any_value", "first", "last", "arbitrary"}
 AGGREGATES = {*SUMS, *COUNTS, *EXTREMES, *OF_ONE, *OF_TWO, *_PICKS}
+_MOST_SORTED = 1 << 16  # planning sorts the labels, which costs far more than DuckDB's one pass over them
 
 
 class Groups:
@@ -132,6 +133,8 @@ class Groups:
 
     def _extreme_label(self, call: e.AggregateCall, column: Labelled, masks: Sequence[Term]) -> Column:
         """The first label, in an order that has the wanted end first and NULL last."""
+        if not column.is_key and len(column.labels) > _MOST_SORTED:
+            raise Declined(f"{call.name} of many {column.type.sql} values runs in DuckDB; give it a CTE of its own")
         ranks = self._planner.scratch.ranks(column.labels.values, column.type, descending=call.name == "max")
         ordered = Labels(column.labels.values.take(np.unique(ranks, return_index=True)[1]))
         passing = [mask for mask in masks if set(mask.axes) & set(self._summed)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from einquery_server.plan.sql import expressions as e
 from einquery_server.plan.sql import relations as r
@@ -11,7 +11,7 @@ from einquery_server.tensor.load import Role
 Roles = list[Role]
 
 
-def find_roles(blocks: list[r.Block]) -> dict[r.Relation | r.Block, Roles]:
+def find_roles(blocks: Sequence[r.Block]) -> dict[r.Relation | r.Block, Roles]:
     """The role of each column of each scan and block. `blocks` has every block after those that it reads."""
     roles: dict[r.Relation | r.Block, Roles] = {block: [Role.OTHER] * len(block.types) for block in blocks}
     for block in reversed(blocks):
@@ -39,8 +39,10 @@ def find_roles(blocks: list[r.Block]) -> dict[r.Relation | r.Block, Roles]:
 def _input_roles(relation: r.Relation, outputs: Roles) -> Roles:
     uses = [Role.OTHER] * sum(len(child.types) for child in relation.inputs)
 
-    def use(exprs: Iterable[e.Expr], role: Role) -> None:
+    def use(exprs: Iterable[e.Expr], role: Role, only_numbers: bool = False) -> None:
         for part in (part for expr in exprs for part in e.walk(expr) if isinstance(part, e.Ref)):
+            if only_numbers and not part.type.is_numeric:  # as in MIN(time), it is more often a key
+                continue
             if role != Role.VALUE or part.type.is_float or _has_no_float(exprs):
                 uses[part.index] = max(uses[part.index], role)
 
@@ -60,7 +62,7 @@ def _input_roles(relation: r.Relation, outputs: Roles) -> Roles:
     for expr in relation.expressions:
         if isinstance(expr, e.AggregateCall):
             counts_labels = expr.distinct and expr.name == "count" and _has_no_float(expr.args)
-            use(expr.args, Role.KEY if counts_labels else Role.VALUE)
+            use(expr.args, Role.KEY if counts_labels else Role.VALUE, only_numbers=expr.name != "count")
         if isinstance(expr, e.WindowCall):
             use(expr.partition, Role.KEY)
         if isinstance(relation, r.Filter | r.Join):

@@ -46,6 +46,13 @@ def test_each_arm_of_a_union_is_contracted(twins, grouping):
     assert contractions(twins, f"SELECT i, j, sum(v) FROM {rows} WHERE j > 0 GROUP BY {grouping}") >= 2
 
 
+def test_a_union_of_tables_is_loaded_once(twins):
+    twins.grid("narrow", "FLOAT", i=6, k=7)
+    sql = "SELECT i, sum(v) FROM (FROM whole UNION ALL FROM narrow) GROUP BY i"
+    assert twins.kernels(sql)
+    assert [step.get("cached") for step in twins.check(sql)["steps"] if step["op"] == "sql"] == [True]
+
+
 def test_a_union_without_all_is_not_split(twins):
     arm = f"SELECT i, j, a.v * b.v AS v {JOIN}"
     twins.check(f"SELECT i, j, sum(v) FROM ({arm} UNION {arm}) GROUP BY ALL")

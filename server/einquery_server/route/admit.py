@@ -100,15 +100,16 @@ def why_not_load(
 
 def _absent(request: Request, blocks: Sequence[r.Block], tables: Sequence[TableName]) -> list[TableName]:
     """The tables that would have to be loaded. A large one counts even if it is resident with other columns or keys."""
-    absent = {table for table in tables if not request.tensors(table).grids or request.tensors(table).loading}
-    if large := {table for table in tables if table not in absent and request.rows(table) > _QUICK_TO_LOAD}:
-        scans = [(scan, roles) for scan, roles in find_roles(blocks).items() if isinstance(scan, r.Scan)]
-        for scan, roles in scans:
-            if scan.table in large and not request.tensors(scan.table).holds(
-                dict(zip(scan.columns, roles, strict=True))
-            ):
-                absent.add(scan.table)
-    return [table for table in tables if table in absent]
+    scans = [(scan, roles) for scan, roles in find_roles(blocks).items() if isinstance(scan, r.Scan)]
+
+    def is_absent(table: TableName) -> bool:
+        tensors = request.tensors(table)
+        if not tensors.grids or tensors.loading:
+            return True
+        reads = [dict(zip(scan.columns, roles, strict=True)) for scan, roles in scans if scan.table == table]
+        return request.rows(table) > _QUICK_TO_LOAD and bool(reads) and not any(map(tensors.holds, reads))
+
+    return list(filter(is_absent, tables))
 
 
 def little_follows(request: Request, root: r.Block, known: r.Block, rows: float) -> bool:

@@ -169,8 +169,6 @@ class StatementPlanner:
             if block.aggregates:
                 self._decline(block, block.unreadable)
             return False
-        if any(isinstance(part, r.Union) for part in block.relation.walk()) and not block.aggregates:
-            return False
         leaves = [part for part in block.relation.walk() if isinstance(part, r.Leaf)]
         fed_by_kernels = any(isinstance(leaf, r.Input) and self._computed(leaf.block) for leaf in leaves)
         return has_work(block.relation) or (fed_by_kernels and len(leaves) == 1)
@@ -195,6 +193,8 @@ class StatementPlanner:
             return Lowered((), block.types, frame, r.Input((), block.types, block))
         if block.relation is None or self._request.options.route == "never":
             return None
+        if not block.aggregates and any(isinstance(part, r.Union) for part in block.relation.walk()):
+            return None  # casting its arms on kernels would only add a hand-over
         reasons: list[str] = []
         lowering = Lowering(self._planner, self, reasons.append)
         lowered = lowering.lower(block.relation, self._limits.get(block, {}))

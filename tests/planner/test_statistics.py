@@ -32,6 +32,23 @@ def test_a_triangle_of_correlations_is_a_contraction(twins):
     assert "contract" in twins.kernels(sql)
 
 
+@pytest.mark.parametrize("name", ["corr", "covar_samp", "regr_intercept"])
+def test_long_series_with_gaps_are_contracted(twins, name):
+    """One series is constant, one is far from 0, one has a single value, and one has only NULLs."""
+    twins.grid("long", i=9, k=200, where="hash(i, k) % 9 > 0")
+    value = "CASE i WHEN 0 THEN 0.1e0 WHEN 1 THEN v + 1e4 WHEN 2 THEN if(k = 5, v, NULL) WHEN 3 THEN NULL ELSE v END"
+    twins.run(f"UPDATE long SET v = {value}")
+    sql = f"SELECT x.i, y.i, {name}(x.v, y.v) FROM long x JOIN long y USING (k) GROUP BY ALL"
+    assert twins.kernels(sql).count("contract") >= 4
+
+
+def test_a_pair_whose_sums_would_cancel_goes_to_duckdb(twins):
+    twins.grid("long", i=4, k=200, where="i > 0 OR k < 100")
+    twins.run("UPDATE long SET v = v + 1e8 WHERE i = 1 AND k >= 100")
+    stats = twins.check("SELECT x.i, y.i, corr(x.v, y.v) FROM long x JOIN long y USING (k) GROUP BY ALL")
+    assert "variance" in stats["declined"][0]
+
+
 def test_correlations_lose_nothing_to_a_large_mean(twins):
     values = np.random.default_rng(0).normal(size=(4, 500)) + 1e9
     twins.db.upload("far", values, dims=("i", "k"), mode="replace")

@@ -14,7 +14,7 @@ from einquery_server.plan.frame import Column, Frame, Labelled, Numeric
 from einquery_server.plan.planner import Planner
 from einquery_server.plan.rules.compute_numbers import narrow
 from einquery_server.plan.rules.evaluate_expression import Evaluator
-from einquery_server.plan.rules.measure_spread import OF_ONE, OF_TWO, Spread
+from einquery_server.plan.rules.measure_spread import OF_ONE, OF_TWO, measure_spread
 from einquery_server.plan.rules.sum_products import Summer
 from einquery_server.plan.sql import expressions as e
 from einquery_server.plan.sql.types import BOOLEAN
@@ -41,7 +41,6 @@ class Groups:
         self._summer = Summer(planner, self.kept, self._summed)
         self._masks = frame.masks
         self._may_be_empty = may_be_empty
-        self._spreads: dict[frozenset[Term], Spread] = {}
 
     @property
     def frame(self) -> Frame:
@@ -74,9 +73,8 @@ class Groups:
             reduction: Reduction = "max" if call.name == "max" else "min"
             value = self._extreme(reduction, narrow(numbers[0]).value, masks)
             return Numeric(call.type, value, self._reached(masks), numbers[0].bounds)
-        if frozenset(masks) not in self._spreads:
-            self._spreads[frozenset(masks)] = Spread(self._planner, self._summer, masks, self._evaluator.guard)
-        return self._spreads[frozenset(masks)].measure(call, [number.value for number in numbers])
+        values, rows_a_group = [number.value for number in numbers], self.frame.rows / terms.cells(self.kept)
+        return measure_spread(self._planner, self._summer, call, values, masks, self._evaluator.guard, rows_a_group)
 
     def _reached(self, masks: Sequence[Term]) -> Term:
         """Whether a group that exists has a row that passes these masks."""

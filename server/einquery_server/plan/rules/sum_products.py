@@ -112,7 +112,7 @@ class Summer:
     def _float_sum(self, term: Term, masks: list[Term]) -> Term:
         products = [replace(p, masks=(*p.masks, *masks)) for p in _products(term)]
         operands = [_operands(product) for product in products]
-        if all(len(groups) < 2 for groups in operands) and (len(products) == 1 or not _spans_join(term)):
+        if all(len(groups) < 2 for groups in operands) and (len(products) == 1 or not spans_join(term)):
             return self._fused(term, masks)
         risks = [risk for product in products if product.rounded for risk in _float_range_risks(product)]
         if TRUE in risks:
@@ -197,7 +197,7 @@ def _known(passes: np.ndarray, axes: Sequence[Axis]) -> Term:
     return TRUE if passes.all() else terms.read_tensor(HostTensor.of(passes), axes)
 
 
-def _spans_join(term: Term) -> bool:
+def spans_join(term: Term) -> bool:
     """Whether a term has more cells than anything that it reads."""
     return isinstance(term, Apply) and not any(set(source.axes) >= set(term.axes) for source in term.reads)
 
@@ -206,7 +206,7 @@ def _products(term: Term) -> list[Product]:
     """A term as a sum of products. Sums are spread only where they hold a product, which has been rounded anyway."""
     if isinstance(term, Const) and math.isfinite(term.value) and term.value:
         return [Product(term.value)]
-    if isinstance(term, Apply) and _spans_join(term):
+    if isinstance(term, Apply) and spans_join(term):
         first, last = term.args[0], term.args[-1]
         if term.op == Op.TO_FLOAT32 and is_op(first, Op.MUL, Op.ADD, Op.SUB):
             return [replace(product, rounded=True) for product in _products(first)]
@@ -235,7 +235,7 @@ def _reciprocal(term: Term) -> Term:
 
 
 def _integer_factors(term: Term, only_joins: bool = False) -> list[Term]:
-    if is_op(term, Op.MUL) and (_spans_join(term) or not only_joins):
+    if is_op(term, Op.MUL) and (spans_join(term) or not only_joins):
         return [factor for arg in term.args for factor in _integer_factors(arg, only_joins)]
     return [] if term is TRUE and only_joins else [term]
 

@@ -65,6 +65,8 @@ def query(rng):
             f"SELECT i, k, {value} FROM t ORDER BY i, k",
             f"SELECT i, {name}({value}) FROM t GROUP BY i ORDER BY i",
             f"SELECT i, k, {name}({value}) OVER (PARTITION BY i) FROM t ORDER BY i, k",
+            f"SELECT i, k, {rng.choice([name, 'lag'])}({value}) OVER (PARTITION BY i ORDER BY k) FROM t ORDER BY i, k",
+            f"SELECT i, k, {name}({value}) FROM t GROUP BY i, ROLLUP (k) ORDER BY i, k",
             f"SELECT i, count(*) FILTER ({value}::BOOLEAN) FROM t GROUP BY i ORDER BY i",
             f"SELECT i, {formula(rng, [f'{name}(x)', 'max(y)'])} FROM t GROUP BY i ORDER BY i",
             f"SELECT a.i, b.i, {name}(a.x * b.y) FROM t a JOIN t b USING (k) GROUP BY ALL ORDER BY 1, 2",

@@ -57,3 +57,9 @@ def test_a_union_without_all_is_not_split(twins):
     arm = f"SELECT i, j, a.v * b.v AS v {JOIN}"
     twins.check(f"SELECT i, j, sum(v) FROM ({arm} UNION {arm}) GROUP BY ALL")
     twins.check(f"SELECT i, j, sum(v) FROM ({arm} UNION ALL {arm} ORDER BY ALL LIMIT 50) GROUP BY ALL")
+
+
+@pytest.mark.parametrize("call", ["sum", "median"])
+def test_one_column_may_be_two_keys(twins, call):
+    scaled = "v * (SELECT sum(a.v * b.v) FROM a JOIN b USING (k) WHERE b.j = whole.i)"
+    twins.check(f"SELECT i AS x, i AS y, {call}({scaled}) FROM whole GROUP BY ROLLUP (x, y)")

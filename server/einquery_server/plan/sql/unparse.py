@@ -149,6 +149,8 @@ def relation(rel: r.Relation) -> str:
         case r.Filter():
             return f"SELECT * FROM {source} WHERE {' AND '.join(computed) or 'true'}"
         case r.Rollup():
+            if len(set(rel.keys)) < len(rel.keys):  # written out, they would be one key
+                raise Declined("its grouping sets have the same key under two names; use one")
             lists = {numbers: f"({', '.join(computed[n] for n in numbers)})" for numbers in rel.sets + rel.groupings}
             outputs = _aliased([*computed, *(f"GROUPING{lists[numbers]}" for numbers in rel.groupings)])
             sets = ", ".join(lists[numbers] for numbers in rel.sets)

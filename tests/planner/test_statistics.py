@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from generate.queries import PAIRED
+
 JOINED = "FROM a JOIN b USING (k) GROUP BY i, j"
-PAIRED = ["corr", "covar_pop", "covar_samp"]
-PAIRED += [f"regr_{name}" for name in ("slope", "intercept", "r2", "count", "avgx", "avgy", "sxx", "syy", "sxy")]
 
 
 @pytest.fixture(scope="module", autouse=True)

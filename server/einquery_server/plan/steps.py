@@ -41,8 +41,14 @@ def store(term: Term, dtype: np.dtype | None = None) -> Read:
         return term
     if gather := _shared_gather(term):
         return _store_before_gather(term, dtype, *gather)
+    return compact(term, dtype)
+
+
+def compact(term: Term, dtype: np.dtype | None = None) -> Read:
+    """The term's value as a read of a buffer with one cell for each of its own, even if it is a read already."""
     axes = memory_order(term, term.axes)
-    return read(whole(term, axes, dtype or (BOOL if term.is_truth else FLOAT64)), axes)
+    own = term.step.dtype if isinstance(term, Read) else BOOL if term.is_truth else FLOAT64
+    return read(whole(term, axes, dtype or own), axes)
 
 
 def whole(term: Term, axes: Sequence[Axis], dtype: np.dtype) -> Step:
@@ -50,8 +56,8 @@ def whole(term: Term, axes: Sequence[Axis], dtype: np.dtype) -> Step:
     shape = extents(axes)
     if isinstance(term, Read):
         operand = view(term, axes)
-        compact = Step(shape, dtype, ()).modes
-        if operand.step.dtype == dtype and operand.modes == operand.step.modes == compact and not operand.offset:
+        row_major = Step(shape, dtype, ()).modes
+        if operand.step.dtype == dtype and operand.modes == operand.step.modes == row_major and not operand.offset:
             return operand.step
         return Copy(shape, dtype, (operand,))
     formula, operands = _compile(term, axes)

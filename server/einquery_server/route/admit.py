@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from einquery_server.database import TableName
 from einquery_server.database.names import fold
 from einquery_server.plan.rules.aggregate_rows import ROUTED_CALLS
 from einquery_server.plan.sql import relations as r
-from einquery_server.plan.sql.roles import find_roles
+from einquery_server.plan.sql.roles import Roles, find_roles
 from einquery_server.plan.sql.trees.bound_plan import largest_join
 from einquery_server.plan.sql.trees.parse_tree import Outline
 from einquery_server.route.resources import Request
@@ -100,14 +101,19 @@ def why_not_load(
 
 def _absent(request: Request, blocks: Sequence[r.Block], tables: Sequence[TableName]) -> list[TableName]:
     """The tables that would have to be loaded. A large one counts even if it is resident with other columns or keys."""
-    scans = [(scan, roles) for scan, roles in find_roles(blocks).items() if isinstance(scan, r.Scan)]
+
+    @functools.cache
+    def scans() -> list[tuple[r.Scan, Roles]]:
+        return [(scan, roles) for scan, roles in find_roles(blocks).items() if isinstance(scan, r.Scan)]
 
     def is_absent(table: TableName) -> bool:
         tensors = request.tensors(table)
         if not tensors.grids or tensors.loading:
             return True
-        reads = [dict(zip(scan.columns, roles, strict=True)) for scan, roles in scans if scan.table == table]
-        return request.rows(table) > _QUICK_TO_LOAD and bool(reads) and not any(map(tensors.holds, reads))
+        if request.rows(table) <= _QUICK_TO_LOAD:
+            return False
+        reads = [dict(zip(scan.columns, roles, strict=True)) for scan, roles in scans() if scan.table == table]
+        return bool(reads) and not any(map(tensors.holds, reads))
 
     return list(filter(is_absent, tables))
 

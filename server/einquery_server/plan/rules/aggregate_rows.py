@@ -30,8 +30,7 @@ def check_call(call: e.AggregateCall) -> None:
         raise Declined(f"{call.name} compensates for rounding, and kernels do not; write SUM or AVG")
     if call.name not in ROUTED_CALLS:
         raise Declined(f"{call.name} runs in DuckDB; kernels do sums, means, counts, extremes and (co)variances")
-    is_window = isinstance(call, e.WindowCall)
-    if call.distinct and call.name not in EXTREMES and (call.name != "count" or (is_window and _slides(call))):
+    if call.distinct and call.name not in EXTREMES and (call.name != "count" or _slides(call)):
         raise Declined(f"{call.name}(DISTINCT ...) runs in DuckDB; drop DISTINCT if the values do not repeat")
     if call.order:
         raise Declined(f"{call.name}(... ORDER BY ...) runs in DuckDB; drop the order if rounding may differ")

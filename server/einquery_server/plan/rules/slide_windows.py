@@ -12,7 +12,6 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from einquery_server.execute.program import BOOL, FLOAT64
 from einquery_server.plan import steps, terms
 from einquery_server.plan.declined import Declined
 from einquery_server.plan.frame import Column, Frame, Labelled, Numeric
@@ -21,7 +20,7 @@ from einquery_server.plan.rules.compute_numbers import hull, narrow
 from einquery_server.plan.rules.evaluate_expression import Evaluator
 from einquery_server.plan.rules.reduce_groups import COUNTS, SUMS, Groups, counted
 from einquery_server.plan.sql import expressions as e
-from einquery_server.plan.terms import Axis, Index, Read, Substitution, Term, select
+from einquery_server.plan.terms import Axis, Index, Substitution, Term, select
 from einquery_server.tensor.grid import Labels
 from einquery_server.tensor.host import HostTensor
 
@@ -126,7 +125,8 @@ def _members(
         unroll = Substitution({padded: Index((line, member), places - low)})
 
         def move(term: Term) -> Term:
-            return unroll.term(_stored(pad.term(term))) if line in term.axes else term
+            """By way of a copy: the repeated ends would otherwise be gathered once for each tap."""
+            return unroll.term(steps.compact(pad.term(term))) if line in term.axes else term
 
     elif call.name in (*SUMS, *COUNTS) and line.extent <= _WIDEST_BAND:
         member = Axis("frame", line.extent)
@@ -136,13 +136,6 @@ def _members(
         raise _declined(call, f"its frame has at most {_MOST_TAPS} rows{sums}")
     inside = (first[:, None] <= places) & (places <= last[:, None])
     return member, move, terms.read_tensor(HostTensor.of(inside), [line, member])
-
-
-def _stored(term: Term) -> Term:
-    """A copy even of a read: its repeated ends would otherwise be gathered once for each tap."""
-    axes = steps.memory_order(term, term.axes)
-    dtype = term.step.dtype if isinstance(term, Read) else BOOL if term.is_truth else FLOAT64
-    return terms.read(steps.whole(term, axes, dtype), axes)
 
 
 def _declined(call: e.WindowCall, unless: str) -> Declined:

@@ -54,10 +54,13 @@ class Context:
             raise RequestError("timeout", f"the request timed out: it ran past timeout_s, {self._timeout_s:g} s", 408)
 
     def progress(self) -> float | None:
-        """The share of the running DuckDB statement that is done, from 0 to 1, if that is tracked and known."""
+        """The share of the running DuckDB statement that is done, from 0 to 1, if that is tracked and known.
+
+        None for a finished one, which may be only a lookup made on the way to the user's statement.
+        """
         with self._lock:
             percent = self._cursor.query_progress() if self._cursor is not None and self.track_progress else -1
-        return min(percent / 100, 1.0) if percent >= 0 else None
+        return percent / 100 if 0 <= percent < 100 else None
 
     def attach(self, cursor: duckdb.DuckDBPyConnection | None) -> None:
         """Name the cursor to interrupt when the request stops. Attach None before closing it."""

@@ -1,6 +1,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import duckdb
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -79,3 +80,13 @@ def test_progress_is_reported(db):
             threading.Event().wait(0.02)
         context.cancel()
     assert 0 < progress < 1
+
+
+def test_a_finished_lookup_is_not_reported_as_the_request_being_done():
+    context = Context(track_progress=True)
+    with duckdb.connect() as cursor:
+        context.attach(cursor)
+        cursor.execute("SET enable_progress_bar_print = false; SET enable_progress_bar = true")
+        cursor.execute("SELECT max(hash(range)) FROM range(1000000)")
+        assert cursor.query_progress() == 100
+        assert context.progress() is None

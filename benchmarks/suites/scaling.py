@@ -22,10 +22,10 @@ from benchmarks.harness import Bench, Row, median_ms, once_ms
 from einquery_kernels.cuda.driver import check
 from einquery_kernels.layout import View
 from einquery_server.cli.launch import local_server
-from einquery_server.execute.devices import Devices
-from einquery_server.execute.launch import launch
-from einquery_server.execute.program import FLOAT64, Contract, Load, Operand
-from einquery_server.execute.run import Program
+from einquery_server.runtime.devices import Devices
+from einquery_server.runtime.launch import launch
+from einquery_server.runtime.run import Program
+from einquery_server.runtime.steps import FLOAT64, Contract, Load, Operand
 from einquery_server.stats import Stats
 from einquery_server.tensor.host import HostTensor
 

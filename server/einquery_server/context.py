@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import duckdb
 
-from .errors import RequestError
+from einquery_server.errors import RequestError
 
 _POLL_S = 0.02
 

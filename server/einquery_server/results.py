@@ -8,10 +8,9 @@ from typing import Any, NamedTuple, Self
 import pyarrow as pa
 
 from einquery.dense import Dense
-
-from .context import Context
-from .execute.arrivals import NONE_LAG, Arrivals
-from .stats import Stats
+from einquery_server.context import Context
+from einquery_server.runtime.arrivals import NONE_LAG, Arrivals
+from einquery_server.stats import Stats
 
 Rerun = Callable[[Stats, Context], "Result | None"]
 """Runs a request again by a short cut. None if it must take the usual path this time."""

@@ -7,8 +7,8 @@ import pytest
 from einquery.dense import Cells, Dense, Labels
 from einquery_kernels.backend import Arrival
 from einquery_server.api import tiled_keys
-from einquery_server.execute.arrivals import Arrivals
 from einquery_server.results import Answer
+from einquery_server.runtime.arrivals import Arrivals
 from support.grids import grid_and_rows
 
 KEY_TYPES = [pa.int8(), pa.uint32(), pa.int64(), pa.float32(), pa.timestamp("us", "UTC"), pa.month_day_nano_interval()]

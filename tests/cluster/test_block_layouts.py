@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from einquery_kernels.layout import Strided, Tabled, row_major
-from einquery_server.execute.blocks.layouts import Cells, divide, locate, pack
+from einquery_server.runtime.blocks.layouts import Cells, divide, locate, pack
 
 
 def random_mode(random):

@@ -6,10 +6,10 @@ import pytest
 from einquery_kernels.backend import OutOfMemory
 from einquery_kernels.formula import IDENTITY
 from einquery_kernels.layout import row_major
-from einquery_server.execute.blocks.choose import MAX_ASKED_BLOCKS, NO_WISHES, Target, Wishes
-from einquery_server.execute.blocks.stage import Read
-from einquery_server.execute.program import FLOAT64, INT64, Contract, Load, Operand, Reduce, TopK
-from einquery_server.execute.run import Program
+from einquery_server.runtime.blocks.choose import MAX_ASKED_BLOCKS, NO_WISHES, Target, Wishes
+from einquery_server.runtime.blocks.stage import Read
+from einquery_server.runtime.run import Program
+from einquery_server.runtime.steps import FLOAT64, INT64, Contract, Load, Operand, Reduce, TopK
 from einquery_server.tensor.host import HostTensor
 
 GB = 10**9

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import einquery
-from einquery_server.execute import devices
+from einquery_server.runtime import devices
 from einquery_server.tensor.pages import populate
 from support.blocks import PRODUCT, MockCard, serving, steps, upload_product
 from support.servers import eventually, http_client, is_idle

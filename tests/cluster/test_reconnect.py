@@ -74,7 +74,7 @@ def test_attempts_to_connect_that_fail_in_a_way_dask_does_not_expect(cluster, mo
 
 
 def test_a_worker_that_was_opening_its_device_when_the_connection_ended(cluster, monkeypatch):
-    from einquery_server.execute.cluster import worker
+    from einquery_server.runtime.cluster import worker
 
     devices, asked, opened = worker._devices, threading.Event(), threading.Event()
 

@@ -9,7 +9,7 @@ import pytest
 import xarray as xr
 
 import einquery
-from einquery_server.database.meta import FORMAT_VERSION
+from einquery_server.database.catalog.meta import FORMAT_VERSION
 from support.servers import start
 
 RELEASED = Path(__file__).parent / "released"

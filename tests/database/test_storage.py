@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from einquery_server.context import Context
-from einquery_server.database import backup
+from einquery_server.database.storage import backup
 from einquery_server.errors import RequestError, StartupError
 
 OBJECTS = """
@@ -66,14 +66,14 @@ def test_a_fault_in_duckdb_stops_the_database_only_if_it_was_writing(open_engine
 
 def test_a_log_that_duckdb_has_let_grow_is_folded_into_the_file(open_engine, tmp_path, monkeypatch):
     db, log = open_engine(tmp_path / "db.duckdb"), tmp_path / "db.duckdb.wal"
-    monkeypatch.setattr("einquery_server.database.checkpoints._LOG_BYTES", 1 << 18)
+    monkeypatch.setattr("einquery_server.database.storage.checkpoints._LOG_BYTES", 1 << 18)
     sizes = []
     for _ in range(6):
         db.table("CREATE OR REPLACE TABLE t AS FROM range(20000)")
         sizes.append(log.stat().st_size)
     assert max(sizes) < 3 * sizes[0]
 
-    monkeypatch.setattr("einquery_server.database.checkpoints._PATIENCE_S", 0.05)
+    monkeypatch.setattr("einquery_server.database.storage.checkpoints._PATIENCE_S", 0.05)
     with db.result("FROM t, range(1000000000)"):  # writes go on, though this leaves no room for a checkpoint
         for _ in range(4):
             db.table("CREATE OR REPLACE TABLE t AS FROM range(20000)")

@@ -6,7 +6,7 @@ import random
 import duckdb
 
 import einquery
-from einquery_server.route.select import PLANNER_FAULT
+from einquery_server.engine.route.select import PLANNER_FAULT
 
 INTEGERS = {"TINYINT": 8, "SMALLINT": 16, "INTEGER": 32, "BIGINT": 64, "HUGEINT": 128}
 UNSIGNED = {f"U{name}": bits for name, bits in INTEGERS.items() if bits < 128}

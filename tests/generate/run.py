@@ -16,7 +16,7 @@ from dataclasses import replace
 import duckdb
 
 import einquery
-from einquery_server.route.select import PLANNER_FAULT
+from einquery_server.engine.route.select import PLANNER_FAULT
 from generate import large, tables
 from generate.compare import assert_same
 from generate.queries import Query

@@ -1,7 +1,7 @@
 import duckdb
 import pytest
 
-from einquery_server.route.select import PLANNER_FAULT
+from einquery_server.engine.route.select import PLANNER_FAULT
 from generate.compare import assert_same
 
 MOVES_DATA = ("load", "view", "emit")

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import einquery
-from einquery_server.plan.declined import NoRoom
-from einquery_server.plan.terms import Axis, Index, Substitution
+from einquery_server.frontend.declined import NoRoom
+from einquery_server.frontend.terms import Axis, Index, Substitution
 
 PRODUCT = "SELECT i, j, SUM(a.v * b.v) AS s FROM a JOIN b USING (k) GROUP BY i, j"
 

@@ -6,7 +6,7 @@ import pytest
 import xarray as xr
 
 import einquery
-from einquery_server.route import resources
+from einquery_server.engine.route import resources
 from einquery_server.tensor import load, scatter, source, sparsity
 from support.servers import eventually, start
 
@@ -229,8 +229,8 @@ def test_auto_loads_a_table_once_a_formula_has_streamed_as_many_rows(cpu_twins):
 
 
 def test_auto_loads_a_table_once_a_long_aggregate_has_cost_as_much(cpu_twins, monkeypatch):
-    monkeypatch.setattr("einquery_server.route.admit._USES_BEFORE_PRELOAD", 10**9)
-    monkeypatch.setattr("einquery_server.plan.cost.ROWS_LOADED_A_SECOND", 1e12)
+    monkeypatch.setattr("einquery_server.engine.route.admit._USES_BEFORE_PRELOAD", 10**9)
+    monkeypatch.setattr("einquery_server.frontend.cost.ROWS_LOADED_A_SECOND", 1e12)
     cpu_twins.grid("pooled", i=1200, k=1000)
     sql = "SELECT i, k // 8 AS c, MAX(v) FROM pooled GROUP BY ALL"
     for _ in range(2):

@@ -9,7 +9,7 @@ import numpy as np
 import einquery
 from einquery_kernels.backend import DeviceFailed
 from einquery_kernels.cpu import CpuBackend
-from einquery_server.route.select import PLANNER_FAULT
+from einquery_server.engine.route.select import PLANNER_FAULT
 from generate.compare import assert_same
 from support.servers import start
 

@@ -17,8 +17,8 @@ import pyarrow as pa
 from einquery.dense import Cells, Dense, Labels, numpy_type
 from einquery_server.api import ipc_frames
 from einquery_server.api.ipc_frames import Column
-from einquery_server.execute.arrivals import Arrivals
 from einquery_server.results import Answer
+from einquery_server.runtime.arrivals import Arrivals
 
 LEAST_CELLS = 1 << 16
 BATCH_CELLS = 1 << 18

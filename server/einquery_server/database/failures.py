@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import duckdb
 import pyarrow as pa
 
-from ..context import Context
-from ..errors import RequestError
+from einquery_server.context import Context
+from einquery_server.errors import RequestError
 
 # An error in the middle of a stream comes through Arrow, with DuckDB's message but not its class.
 DUCKDB_ERRORS = (duckdb.Error, pa.ArrowException, OSError)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import duckdb
 import pyarrow as pa
 
-from .parameters import Params
+from einquery_server.database.sql.parameters import Params
 
 BATCH_ROWS = 1 << 16
 BINDS_ONCE = duckdb.__version__ in ("2.0.1",)

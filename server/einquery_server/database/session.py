@@ -10,17 +10,17 @@ from typing import Any, Self
 
 import duckdb
 
-from ..context import Context
-from ..errors import RequestError
-from .catalog import Entry, Part, PartName, edited
-from .checkpoints import checkpoint
-from .connection import Database
-from .failures import read_only
-from .locks import Claim
-from .meta import NO_META, TableMeta, write_meta
-from .names import TableName, fold, literal
-from .statements import Statement
-from .versions import Changes, State
+from einquery_server.context import Context
+from einquery_server.database.catalog.entries import Entry, Part, PartName, edited
+from einquery_server.database.catalog.meta import NO_META, TableMeta, write_meta
+from einquery_server.database.catalog.versions import Changes, State
+from einquery_server.database.failures import read_only
+from einquery_server.database.sql.names import TableName, fold, literal
+from einquery_server.database.sql.statements import Statement
+from einquery_server.database.storage.checkpoints import checkpoint
+from einquery_server.database.storage.connection import Database
+from einquery_server.database.storage.locks import Claim
+from einquery_server.errors import RequestError
 
 OnCommit = Callable[[Changes, State], None]
 

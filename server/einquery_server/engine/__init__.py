@@ -1,5 +1,5 @@
 """A request in, a result out: the one door for every protocol."""
 
-from .engine import Engine
+from einquery_server.engine.engine import Engine
 
 __all__ = ["Engine"]

@@ -10,26 +10,27 @@ from typing import Any, BinaryIO, TypeVar
 import pyarrow as pa
 
 from einquery.dense import Dense
-
-from ..context import Context
-from ..database import Database, Session, lookup, policy
-from ..database.backup import write_backup
-from ..database.failures import DUCKDB_ERRORS, read_only, request_error
-from ..database.ingest import store
-from ..database.lookup import Name
-from ..database.names import fold
-from ..database.parameters import Params
-from ..database.versions import Changes, State
-from ..database.writes import with_triggered
-from ..requests import EinsumRequest, Mode, Options, QueryRequest, TableOperand
-from ..results import Result
-from ..route import Router
-from ..settings import Settings
-from ..stats import Stats
-from . import tables
-from .explain import column_types, explain_sql, result_schema
-from .repeats import Repeats, key_of
-from .script import Script
+from einquery_server.context import Context
+from einquery_server.database import Database, Session
+from einquery_server.database.catalog import lookup
+from einquery_server.database.catalog.lookup import Name
+from einquery_server.database.catalog.versions import Changes, State
+from einquery_server.database.failures import DUCKDB_ERRORS, read_only, request_error
+from einquery_server.database.sql import policy
+from einquery_server.database.sql.names import fold
+from einquery_server.database.sql.parameters import Params
+from einquery_server.database.sql.writes import with_triggered
+from einquery_server.database.storage.backup import write_backup
+from einquery_server.database.storage.ingest import store
+from einquery_server.engine import tables
+from einquery_server.engine.explain import column_types, explain_sql, result_schema
+from einquery_server.engine.repeats import Repeats, key_of
+from einquery_server.engine.route import Router
+from einquery_server.engine.script import Script
+from einquery_server.requests import EinsumRequest, Mode, Options, QueryRequest, TableOperand
+from einquery_server.results import Result
+from einquery_server.settings import Settings
+from einquery_server.stats import Stats
 
 log = logging.getLogger(__name__)
 R = TypeVar("R", QueryRequest, EinsumRequest)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import duckdb
 import pyarrow as pa
 
-from ..database import Session, policy, writes
-from ..database.parameters import Params, deal, split
-from ..database.statements import Statement
-from ..requests import QueryRequest
-from ..route import Routed, Router
-from ..stats import Stats
-from .script import only_statement, parse
+from einquery_server.database import Session
+from einquery_server.database.sql import policy, writes
+from einquery_server.database.sql.parameters import Params, deal, split
+from einquery_server.database.sql.statements import Statement
+from einquery_server.engine.route import Routed, Router
+from einquery_server.engine.script import only_statement, parse
+from einquery_server.requests import QueryRequest
+from einquery_server.stats import Stats
 
 Columns = list[dict[str, str]]
 Relation = duckdb.DuckDBPyRelation

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Self
 
-from ..context import Context
-from ..database import Database, Session
-from ..database.failures import DUCKDB_ERRORS
-from ..database.parameters import Params
-from ..database.policy import Reach
-from ..database.reading import start_reading
-from ..database.statements import Statement
-from ..database.versions import State
-from ..results import Result
-from ..stats import Stats, milliseconds_since
+from einquery_server.context import Context
+from einquery_server.database import Database, Session
+from einquery_server.database.catalog.versions import State
+from einquery_server.database.failures import DUCKDB_ERRORS
+from einquery_server.database.reading import start_reading
+from einquery_server.database.sql.parameters import Params
+from einquery_server.database.sql.policy import Reach
+from einquery_server.database.sql.statements import Statement
+from einquery_server.results import Result
+from einquery_server.stats import Stats, milliseconds_since
 
 QUICK_MS = 10  # the router may yet find a better way to run a slower one
 

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..context import Context
-from ..database.versions import State
-from ..requests import ArrayOperand, EinsumRequest, QueryRequest
-from ..results import Rerun, Result
-from ..stats import Stats
+from einquery_server.context import Context
+from einquery_server.database.catalog.versions import State
+from einquery_server.requests import ArrayOperand, EinsumRequest, QueryRequest
+from einquery_server.results import Rerun, Result
+from einquery_server.stats import Stats
 
 _KEPT = 1024
 _LONGEST = 1 << 14  # characters; a longer request is not small work

@@ -12,18 +12,19 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-from ..context import Context
-from ..database import Session, policy, writes
-from ..database.failures import DUCKDB_ERRORS, read_only, request_error
-from ..database.parameters import Params, deal, split
-from ..database.reading import BATCH_ROWS, Rows, start_reading
-from ..database.statements import Statement
-from ..errors import RequestError
-from ..requests import Options
-from ..results import Result
-from ..route import Routed, Router
-from ..stats import Stats, milliseconds_since
-from .lookups import Lookup
+from einquery_server.context import Context
+from einquery_server.database import Session
+from einquery_server.database.failures import DUCKDB_ERRORS, read_only, request_error
+from einquery_server.database.reading import BATCH_ROWS, Rows, start_reading
+from einquery_server.database.sql import policy, writes
+from einquery_server.database.sql.parameters import Params, deal, split
+from einquery_server.database.sql.statements import Statement
+from einquery_server.engine.lookups import Lookup
+from einquery_server.engine.route import Routed, Router
+from einquery_server.errors import RequestError
+from einquery_server.requests import Options
+from einquery_server.results import Result
+from einquery_server.stats import Stats, milliseconds_since
 
 _CONFLICT_RETRIES = 8
 _BEGIN, _COMMIT, _ROLLBACK = ("begin", "start"), ("commit", "end"), ("rollback", "abort")

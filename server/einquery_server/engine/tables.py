@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
-from ..database import Session, TableName, literal, policy
-from ..database.catalog import Entry
-from ..database.failures import read_only
-from ..database.lookup import Name, find
-from ..database.names import fold
-from ..route import Router
+from einquery_server.database import Session, TableName, literal
+from einquery_server.database.catalog.entries import Entry
+from einquery_server.database.catalog.lookup import Name, find
+from einquery_server.database.failures import read_only
+from einquery_server.database.sql import policy
+from einquery_server.database.sql.names import fold
+from einquery_server.engine.route import Router
 
 Counts = dict[tuple[TableName, int | None], int]  # the rows of each table and version, at the last listing
 

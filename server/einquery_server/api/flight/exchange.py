@@ -25,9 +25,9 @@ from einquery_server.api.json_rows import dumps
 from einquery_server.api.service import Service, Visit, too_large
 from einquery_server.api.small_results import WHOLE_BYTES, as_stream, peek
 from einquery_server.errors import RequestError
-from einquery_server.execute.arrivals import Arrivals
 from einquery_server.requests import ArrayOperand, EinsumRequest, Mode, QueryRequest
 from einquery_server.results import Result
+from einquery_server.runtime.arrivals import Arrivals
 
 MAX_STREAMS = 16
 

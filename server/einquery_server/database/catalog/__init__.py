@@ -1,0 +1,1 @@
+"""What the database holds: tables, views and macros by name, their metadata, and their versions."""

@@ -1,0 +1,126 @@
+"""What a statement changes: claimed before it runs, and recorded after."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+
+from einquery_server.database.catalog.entries import body_mentions
+from einquery_server.database.catalog.meta import TableMeta
+from einquery_server.database.session import Session
+from einquery_server.database.sql.definitions import defining_other, defining_table
+from einquery_server.database.sql.names import fold
+from einquery_server.database.sql.policy import Reach
+from einquery_server.database.sql.statements import Statement
+
+Keep = Callable[[TableMeta], TableMeta]  # what of a table's metadata outlives a write
+
+_SEQUENCE_WRITERS = frozenset({"nextval", "setval"})
+_DML = frozenset({"insert", "update", "delete", "merge", "truncate", "copy"})
+_CHECKPOINTS = frozenset({"checkpoint", "force_checkpoint"})
+
+
+def may_write(session: Session, statement: Statement) -> bool:
+    """From the text alone. A view or a macro can still advance a sequence: see `advances_sequence`."""
+    statement = executed(session, statement)
+    if statement.verb in _DML or statement.mentions.targets or statement.mentions.calls & _SEQUENCE_WRITERS:
+        return True
+    return statement.definition is not None or statement.verb in ("vacuum", "analyze", "analyse")
+
+
+def executed(session: Session, statement: Statement) -> Statement:
+    return session.prepared.get(statement.prepared_name, statement) if statement.verb == "execute" else statement
+
+
+def advances_sequence(reach: Reach) -> bool:
+    return bool(reach.calls & _SEQUENCE_WRITERS)
+
+
+def checkpoints(statement: Statement) -> bool:
+    return statement.verb in ("checkpoint", "force") or bool(statement.mentions.calls & _CHECKPOINTS)
+
+
+def claimed_names(session: Session, statements: Iterable[Statement]) -> frozenset[str] | None:
+    """The names that these statements may write, themselves or through triggers; None if that could be any."""
+    names: set[str] = set()
+    for statement in (executed(session, each) for each in statements):
+        names.update(target[-1] for target in statement.mentions.targets)
+        if (definition := statement.definition) is not None and not definition.temporary:
+            if definition.cascade:
+                return None
+            names.update(definition.name[-1:], [fold(definition.new_name)] if definition.new_name else [])
+            if definition.kind in ("index", "trigger", "column"):  # its table is named further on
+                names.update(statement.mentions.names)
+    return with_triggered(session, names)
+
+
+def with_triggered(session: Session, written: Iterable[str]) -> frozenset[str]:
+    """These names, and those that their triggers write. Call it before the transaction begins."""
+    names = set(written)
+    part = session.database.versions.state.parts.get("triggers")
+    if part is None or (bodies := part.loaded) is None:
+        session.begin()
+        bodies = session.part("triggers")
+        session.rollback()
+    pending = list(names & bodies.keys())
+    while pending:
+        fired = {target[-1] for sql in bodies.get(pending.pop(), ()) for target in body_mentions(sql).targets}
+        pending += fired - names
+        names |= fired
+    return frozenset(names)
+
+
+@contextlib.contextmanager
+def recording(session: Session, statement: Statement, reach: Reach) -> Iterator[None]:
+    """Wraps the running of a statement, to note in its transaction what it changed."""
+    if statement.wrapper in ("explain", "prepare"):
+        yield
+        if statement.wrapper == "prepare":
+            session.prepared[statement.prepared_name] = statement
+        return
+    statement = executed(session, statement)
+    definition = statement.definition
+    if definition is not None and definition.kind == "table" and statement.verb != "comment":
+        with defining_table(session, statement.verb, definition, from_query=statement.embedded is not None):
+            yield
+    elif definition is not None and statement.verb != "comment":
+        with defining_other(session, definition):
+            yield
+    else:
+        yield
+    session.has_variables |= statement.verb in ("set", "reset")
+    if definition is None or definition.kind == "table":
+        _note_rows(session, statement, reach)
+
+
+def _note_rows(session: Session, statement: Statement, reach: Reach) -> None:
+    keep: Keep = TableMeta.after_write
+    if len(statement.mentions.targets) == 1 and not session.part("triggers"):
+        if statement.assigned is not None:
+            keep = functools.partial(TableMeta.after_update, assigned=statement.assigned)
+        elif statement.verb in ("delete", "truncate"):
+            keep = TableMeta.after_delete
+    found = [wrote_rows(session, target, keep) for target in reach.targets]
+    if statement.verb in _DML and not any(found):  # DuckDB found a table to write where we found none
+        session.changes.everything = True
+        _wrote_namesakes(session, set(session.part("tables")))
+
+
+def wrote_rows(session: Session, target: tuple[str, ...], keep: Keep = TableMeta.after_write) -> bool:
+    """Returns whether there is a table of that name."""
+    entry = session.entry(target)
+    if entry is None or session.part("triggers"):  # a trigger's names are looked up from its own schema
+        _wrote_namesakes(session, {target[-1]})
+    elif not entry.name.temporary:
+        session.changes.wrote(entry.name)
+        session.set_meta(entry.name, keep(session.stored_meta(entry.name)))
+    return target[-1] in session.part("tables")
+
+
+def _wrote_namesakes(session: Session, names: set[str]) -> None:
+    for name in names:
+        for entry in session.part("tables").get(name, ()):
+            if not entry.name.temporary:
+                session.changes.wrote(entry.name)
+                session.set_meta(entry.name, session.stored_meta(entry.name).after_write())

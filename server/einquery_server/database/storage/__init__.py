@@ -1,0 +1,1 @@
+"""The DuckDB file: opening it, locks, checkpoints, ingest and backups."""

@@ -1,0 +1,211 @@
+"""Uploads: Arrow rows or a dense array, into a table, inside the session's transaction."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from einquery.dense import Cells, Dense, Labels
+from einquery_server.database.catalog.lookup import check_name
+from einquery_server.database.catalog.meta import TableMeta
+from einquery_server.database.session import Session
+from einquery_server.database.sql.definitions import defining_table
+from einquery_server.database.sql.names import TableName, fold, literal, quote
+from einquery_server.database.sql.policy import check_table
+from einquery_server.database.sql.statements import Definition
+from einquery_server.database.sql.writes import wrote_rows
+from einquery_server.errors import RequestError
+from einquery_server.requests import Mode
+
+ATTRS_KEY = b"einquery:attrs"
+POSITIONAL_KEY = b"einquery:positional"
+
+_SOURCE = "_einquery_upload"
+_INTEGERS = {sign + kind for sign in ("", "u") for kind in ("tinyint", "smallint", "integer", "bigint", "hugeint")}
+_ROW_GROUP = 122_880  # DuckDB writes whole row groups in parallel, and must merge partial ones
+_CHUNK_BYTES = 96 << 20
+
+
+def store(
+    session: Session, table: TableName, data: Dense | pa.RecordBatchReader, mode: Mode, dims: list[str] | None
+) -> int:
+    """Returns the number of rows stored."""
+    _check_columns(data.schema)
+    meta = _describe(data, dims)
+    existing = session.entry((table.catalog, table.schema, table.name))
+    if existing is not None and (mode == "create" or existing.is_view):
+        advice = "it is a view, which an upload cannot change" if existing.is_view else "use mode replace or append"
+        raise RequestError("already_exists", f"the table {str(table)!r} already exists: {advice}", 409)
+    if mode == "append":
+        if existing is None:
+            raise RequestError("not_found", f"there is no table {str(table)!r} to append to", 404)
+        return _append(session, table, data, meta, dims)
+    chunks = _chunks(session, data, meta)
+    name = tuple(map(fold, (table.catalog, table.schema, table.name)))
+    with defining_table(
+        session, "create", Definition("table", name, table.name, replace=True), from_query=True, keep_meta=True
+    ):
+        count = _load(session, f"CREATE OR REPLACE TABLE {table.sql} AS", next(chunks))
+    count += sum(_load(session, f"INSERT INTO {table.sql}", chunk) for chunk in chunks)
+    session.set_meta(table, meta)
+    if isinstance(data, Dense):
+        session.changes.stored[table.key] = data
+    return count
+
+
+def _append(
+    session: Session, table: TableName, data: Dense | pa.RecordBatchReader, meta: TableMeta, dims: list[str] | None
+) -> int:
+    old = session.stored_meta(table)
+    if dims is not None and old.dims is not None and {*map(fold, dims)} != {*map(fold, old.dims)}:
+        raise RequestError("invalid_upload", f"the table {str(table)!r} has dims {list(old.dims)}, not {dims}")
+    targets = check_table(session, table, append=True).targets
+    select = _checked_casts(session, table, data.schema)
+    count = sum(
+        _load(session, f"INSERT INTO {table.sql} BY NAME", chunk, select) for chunk in _chunks(session, data, meta)
+    )
+    for target in targets:
+        wrote_rows(session, target)
+    if not session.part("triggers"):
+        kept = {name: kind for name, kind in old.element_types.items() if meta.element_types.get(name) == kind}
+        session.set_meta(table, TableMeta(old.dims, element_types=kept, attrs=old.attrs))
+    return count
+
+
+def _checked_casts(session: Session, table: TableName, schema: pa.Schema) -> str:
+    """A select list that refuses a fraction bound for an integer column, which DuckDB would round."""
+    relation = session.cursor.sql(f"FROM {table.sql}")
+    integers = {fold(name) for name, kind in zip(relation.columns, relation.types, strict=True) if kind.id in _INTEGERS}
+    items = []
+    for field in schema:
+        item = name = quote(field.name)
+        if fold(field.name) in integers and (pa.types.is_floating(field.type) or pa.types.is_decimal(field.type)):
+            message = literal(f"the column {field.name!r} of {str(table)!r} holds integers, and the upload has ")
+            item = f"CASE WHEN {name} <> floor({name}) THEN error({message} || {name}) ELSE {name} END AS {name}"
+        items.append(item)
+    return ", ".join(items)
+
+
+def _check_columns(schema: pa.Schema) -> None:
+    if not schema.names:
+        raise RequestError("invalid_upload", "the upload has no columns")
+    seen = set()
+    for name in schema.names:
+        check_name(name, "column")
+        if fold(name) in seen:
+            raise RequestError("invalid_upload", f"two columns are named {name!r}; SQL ignores the case of names")
+        seen.add(fold(name))
+
+
+def _describe(data: Dense | pa.RecordBatchReader, dims: list[str] | None) -> TableMeta:
+    schema = data.schema
+    element_types = {field.name: "float16" for field in schema if pa.types.is_float16(field.type)}
+    declared = None if dims is None else _spell_dims(dims, schema)
+    if isinstance(data, Dense):
+        columns = list(zip(schema.names, data.columns, strict=True))
+        axes = sorted(((c.axis, name, c) for name, c in columns if isinstance(c, Labels)), key=lambda each: each[0])
+        declared = tuple(name for _, name, _ in axes) if declared is None else declared
+        positional = {name: len(labels.values) for _, name, labels in axes if labels.positional and name in declared}
+        for name, column in columns:
+            if isinstance(column, Cells) and column.values.dtype.name in ("float16", "bfloat16"):
+                element_types[name] = column.values.dtype.name
+    else:
+        positional = _extents(schema, declared or ())
+    return TableMeta(declared, positional, element_types, attrs=_metadata(schema, ATTRS_KEY))
+
+
+def _extents(schema: pa.Schema, dims: tuple[str, ...]) -> dict[str, int]:
+    """Rows can say that a key holds positions. Then an axis keeps its extent even where no row reaches its end."""
+    extents = _metadata(schema, POSITIONAL_KEY) or {}
+    if not isinstance(extents, dict) or not all(
+        name in schema.names and pa.types.is_integer(schema.field(name).type) and type(n) is int and 0 <= n < 1 << 63
+        for name, n in extents.items()
+    ):
+        raise RequestError("invalid_upload", f"{POSITIONAL_KEY.decode()} must map integer columns to their extents")
+    return {name: extent for name, extent in extents.items() if name in dims}
+
+
+def _spell_dims(dims: list[str], schema: pa.Schema) -> tuple[str, ...]:
+    columns = {fold(name): name for name in schema.names}
+    for dim in dims:
+        if fold(dim) not in columns:
+            raise RequestError("invalid_upload", f"dims names {dim!r}, but the columns are {schema.names}")
+    if len({*map(fold, dims)}) < len(dims):
+        raise RequestError("invalid_upload", f"dims names a column twice: {dims}")
+    return tuple(columns[fold(dim)] for dim in dims)
+
+
+def _metadata(schema: pa.Schema, key: bytes) -> Any:
+    try:
+        return json.loads((schema.metadata or {}).get(key, b"null"))
+    except (ValueError, RecursionError) as error:
+        raise RequestError("invalid_upload", f"the metadata {key.decode()} is not JSON: {error}") from None
+
+
+def _chunks(session: Session, data: Dense | pa.RecordBatchReader, meta: TableMeta) -> Iterator[pa.RecordBatchReader]:
+    """The rows in one piece or more, none of which waits on a client: DuckDB's shared threads will read them."""
+    schema = pa.schema([field.with_type(_widened(field.type)) for field in data.schema])
+    if isinstance(data, Dense):
+        yield _reader(schema, data.batches(_ROW_GROUP))
+        return
+    held: list[pa.RecordBatch] = []
+    size, first = 0, True
+    for batch in _validated(session, data, meta.positional):
+        held.append(batch)
+        size += batch.nbytes + 1024
+        if size >= _CHUNK_BYTES:
+            rows = pa.Table.from_batches(held, data.schema)
+            whole = rows.num_rows // _ROW_GROUP * _ROW_GROUP or rows.num_rows
+            yield _reader(schema, rows.slice(0, whole).to_batches(_ROW_GROUP))
+            held = rows.slice(whole).to_batches()
+            size, first = sum(batch.nbytes for batch in held), False
+            del rows
+    if held or first:
+        yield _reader(schema, pa.Table.from_batches(held, data.schema).to_batches(_ROW_GROUP))
+
+
+def _validated(session: Session, reader: pa.RecordBatchReader, positional: dict[str, int]) -> Iterator[pa.RecordBatch]:
+    try:
+        for batch in reader:
+            session.context.check()
+            batch.validate(full=True)
+            for dim, extent in positional.items() if batch.num_rows else ():
+                least, most = pc.min_max(batch.column(dim)).as_py().values()
+                if batch.column(dim).null_count or least < 0 or most >= extent:
+                    raise RequestError("invalid_upload", f"{dim!r} has a position that is not from 0 to {extent - 1}")
+            yield batch
+    except (pa.ArrowException, OSError) as error:
+        raise RequestError("invalid_upload", f"the upload is damaged or cut off: {error}") from None
+
+
+def _widened(kind: pa.DataType) -> pa.DataType:
+    """DuckDB has no 16-bit float."""
+    if pa.types.is_float16(kind):
+        return pa.float32()
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(kind.value_field.with_type(_widened(kind.value_type)), kind.list_size)
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        listing = pa.list_ if pa.types.is_list(kind) else pa.large_list
+        return listing(kind.value_field.with_type(_widened(kind.value_type)))
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_widened(field.type)) for field in kind])
+    return kind
+
+
+def _reader(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> pa.RecordBatchReader:
+    return pa.RecordBatchReader.from_batches(
+        schema, (batch if batch.schema.equals(schema) else batch.cast(schema) for batch in batches)
+    )
+
+
+def _load(session: Session, statement: str, rows: pa.RecordBatchReader, select: str = "*") -> int:
+    session.context.check()
+    # A bare stream is read as it is. A reader would go through a pyarrow scanner, which reads far ahead.
+    session.cursor.register(_SOURCE, rows.__arrow_c_stream__())
+    ((count,),) = session.cursor.execute(f"{statement} SELECT {select} FROM temp.main.{_SOURCE}").fetchall()
+    session.cursor.unregister(_SOURCE)
+    return int(count)

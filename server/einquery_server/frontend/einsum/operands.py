@@ -1,0 +1,206 @@
+"""Einsum's operands, from arrays and from tables."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import pyarrow as pa
+
+from einquery import dense as wire
+from einquery_kernels.formula import Op
+from einquery_server.frontend import steps, terms
+from einquery_server.frontend.einsum.equation import invalid
+from einquery_server.frontend.frame import Frame, Labelled
+from einquery_server.frontend.planner import Planner
+from einquery_server.frontend.rules.sum_products import zero_filled
+from einquery_server.frontend.sql.types import BIGINT, SqlType
+from einquery_server.frontend.terms import Axis, Term
+from einquery_server.runtime.steps import FLOAT64, INT64
+from einquery_server.tensor.host import HostTensor, one_array
+
+ABSENT = -1  # the position of a label that no row has
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """One axis of an operand: its labels, in order, and where each is along the term's axis."""
+
+    extent: int
+    axis: Axis | None  # None where the term does not vary along it
+    type: SqlType = BIGINT
+    own_labels: pa.Array | None = None  # None where it came with none, and so has 0 to n-1
+    order: np.ndarray | None = None  # None where the n-th label is at position n
+
+    @property
+    def positional(self) -> bool:
+        return self.own_labels is None
+
+    @property
+    def labels(self) -> pa.Array:
+        return pa.array(np.arange(self.extent, dtype=self.type.dtype)) if self.own_labels is None else self.own_labels
+
+    @property
+    def positions(self) -> np.ndarray:
+        return np.arange(self.extent) if self.order is None else self.order
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Absent and NULL cells are 0. The term may have axes of no dimension, over rows with the same keys."""
+
+    name: str
+    term: Term
+    dimensions: tuple[Dimension, ...]
+    dtype: np.dtype
+    magnitude: int  # of integer cells
+
+
+def of_array(planner: Planner, name: str, data: Any, dtype_name: str | None) -> Operand:
+    labels: dict[int, pa.Array] = {}
+    if isinstance(data, wire.Dense):
+        labels = {c.axis: one_array(c.values) for c in data.columns if isinstance(c, wire.Labels) and not c.positional}
+        data = _filled(name, data)
+    array = _numbers(name, data, dtype_name)
+    tensor = HostTensor.of(array, name)
+    axes = [Axis(f"{name}[{n}]", extent) for n, extent in enumerate(array.shape)]
+    planner.require_room(max(array.shape, default=0), f"{name}'s labels")
+    dimensions = [
+        Dimension(axis.extent, axis, *planner.scratch.import_labels(labels[n], planner.timezone))
+        if n in labels
+        else Dimension(axis.extent, axis)
+        for n, axis in enumerate(axes)
+    ]
+    magnitude = max(map(abs, tensor.bounds)) if array.dtype.kind in "biu" else 0
+    return Operand(name, terms.read_tensor(tensor, axes), tuple(dimensions), array.dtype, magnitude)
+
+
+def of_frame(planner: Planner, name: str, frame: Frame, positional: Mapping[str, int], uploaded: bool) -> Operand:
+    """The frame's last column is the value. Labels keep the order of their upload, or else ascend."""
+    number = planner.numeric(frame.columns[-1])
+    term = zero_filled(number.value, [*frame.masks, *terms.conjuncts(number.valid)])
+    dtype = number.value.step.dtype if isinstance(number.value, terms.Read) else number.type.dtype
+    if number.type.id == "DECIMAL":
+        term, dtype = terms.apply(Op.DIV, term, terms.const(10**number.type.scale)), FLOAT64
+    if not isinstance(term, terms.Read) or set(term.axes) != set(frame.axes):
+        term = terms.read(steps.whole(term, frame.axes, dtype), frame.axes)
+    keys = map(planner.labelled, frame.columns[:-1])
+    dimensions = tuple(_dimension(planner, key, positional.get(key.name), uploaded) for key in keys)
+    return Operand(name, term, dimensions, dtype, number.magnitude)
+
+
+def of_no_rows(
+    name: str, keys: Mapping[str, SqlType], dtype: np.dtype, positional: Mapping[str, int], planner: Planner
+) -> Operand:
+    dimensions = []
+    for key, sql_type in keys.items():
+        labels = one_array(pa.array([], planner.scratch.arrow_type(sql_type, planner.timezone)))
+        counted = key in positional and sql_type.is_integer
+        dimensions.append(
+            Dimension(positional[key], None, sql_type) if counted else Dimension(0, None, sql_type, labels)
+        )
+    return Operand(name, terms.read_tensor(HostTensor(np.zeros(1, dtype), (), name), ()), tuple(dimensions), dtype, 0)
+
+
+def value_column(
+    name: str, types: Mapping[str, SqlType], dims: Sequence[str] | None, value: str | None
+) -> tuple[list[str], str]:
+    """A table's dimensions and its value column, each found from the other where it is not given."""
+    spelled = {column.lower(): column for column in types}
+    for column in (*(dims or ()), *([value] if value else ())):
+        if column.lower() not in spelled:
+            raise invalid(f"{name} has no column {column!r}; it has {', '.join(types)}")
+    keys = None if dims is None else [spelled[dim.lower()] for dim in dims]
+    others = [column for column in types if column not in (keys or ())]
+    if value is None and keys is not None and len(others) != 1 and "v" not in map(str.lower, others):
+        raise invalid(f"say which column of {name} holds the values: give `value` as one of {', '.join(others)}")
+    value = spelled[value.lower()] if value else spelled["v"] if "v" in map(str.lower, others) else others[-1]
+    keys = [column for column in types if column != value] if keys is None else keys
+    if value in keys or len(set(keys)) < len(keys):
+        raise invalid(f"the dims and the value of {name} must all be different columns")
+    if not types[value].is_numeric:
+        raise invalid(f"{name}.{value} is {types[value].sql}, but einsum needs numbers; give `value` or cast it")
+    return keys, value
+
+
+def result_dtype(dtypes: Sequence[np.dtype]) -> np.dtype:
+    """NumPy's choice for floats, and int64 for integers."""
+    if all(dtype.kind in "biu" for dtype in dtypes):
+        return INT64
+    if BFLOAT16 not in dtypes:
+        return np.result_type(*dtypes)
+    if all(dtype == BFLOAT16 or dtype.itemsize == 1 for dtype in dtypes):
+        return BFLOAT16
+    return np.result_type(*(np.float32 if dtype == BFLOAT16 else dtype for dtype in dtypes))
+
+
+def _dimension(planner: Planner, key: Labelled, extent: int | None, uploaded: bool) -> Dimension:
+    labels, axis = key.labels.values, key.axes[0] if key.axes else None
+    if extent is not None and pa.types.is_integer(labels.type) and not labels.null_count:
+        held = labels.to_numpy()
+        if held.min() >= 0 and held.max() < extent:
+            if len(held) == extent and key.labels.ascending:
+                return Dimension(extent, axis, key.type)
+            planner.require_room(extent, f"the axis {key.name}")
+            positions = np.full(extent, ABSENT)
+            positions[held] = np.arange(len(held))
+            return Dimension(extent, axis, key.type, None, positions)
+    if uploaded or key.labels.ascending:
+        return Dimension(len(labels), axis, key.type, labels)
+    order = np.argsort(planner.scratch.ranks(labels, key.type), kind="stable")
+    return Dimension(len(labels), axis, key.type, labels.take(order), order)
+
+
+def _filled(name: str, dense: wire.Dense) -> np.ndarray:
+    columns = [column for column in dense.columns if isinstance(column, wire.Cells)]
+    if len(columns) != 1:
+        raise invalid(f"{name} has {len(columns)} value columns, but einsum needs one")
+    values = columns[0].values
+    for mask in (columns[0].valid, dense.present):
+        values = values if mask is None else np.where(mask, values, np.zeros((), values.dtype))
+    return values
+
+
+def _numbers(name: str, data: Any, dtype_name: str | None) -> np.ndarray:
+    try:
+        wanted = None if dtype_name is None else BFLOAT16 if dtype_name == "bfloat16" else np.dtype(dtype_name)
+    except (TypeError, ValueError, SyntaxError):
+        raise invalid(f"{name} has the unknown dtype {dtype_name!r}") from None
+    try:
+        array = np.asarray(data)
+        if not isinstance(data, np.ndarray) and (
+            array.dtype.kind in "OU" or (wanted is not None and wanted.kind in "iu")
+        ):
+            array = _from_json(np.asarray(data, object), wanted)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise invalid(f"{name} is not a rectangular array of numbers that fit its type: {error}") from None
+    for dtype in (array.dtype, wanted or array.dtype):
+        if dtype.kind == "c":
+            raise invalid(f"{name} is complex, which is not supported; contract the real and imaginary parts apart")
+        if dtype != BFLOAT16 and (dtype.kind not in "biuf" or dtype.itemsize > 8):
+            raise invalid(f"{name} is of type {dtype}, but einsum needs booleans, integers or floats")
+    with np.errstate(all="ignore"):
+        converted = array.astype(
+            (wanted or array.dtype).newbyteorder("=") if (wanted or array.dtype) != BFLOAT16 else BFLOAT16, copy=False
+        )
+    if converted.dtype.kind in "biu" and converted is not array and not (converted == array).all():
+        raise invalid(f"{name} has values that {converted.dtype} cannot hold")
+    return converted
+
+
+def _from_json(cells: np.ndarray, wanted: np.dtype | None) -> np.ndarray:
+    """JSON writes NULL as null, and NaN, infinities and long integers as strings."""
+
+    def number(cell: Any) -> int | float:
+        if isinstance(cell, str):
+            return int(cell) if cell.lstrip("-").isdigit() else float(cell)
+        return 0 if cell is None else cell + 0
+
+    numbers = [number(cell) for cell in cells.flat]
+    if not all(isinstance(n, int) for n in numbers) or (wanted is not None and wanted.kind not in "iu"):
+        return np.array(numbers, FLOAT64).reshape(cells.shape)
+    return np.array(numbers, wanted or INT64).reshape(cells.shape)

@@ -1,0 +1,135 @@
+"""A relation seen as a tensor: a row for each cell of a grid that passes the masks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from enum import Enum
+
+import numpy as np
+
+from einquery_server.frontend import terms
+from einquery_server.frontend.declined import Declined
+from einquery_server.frontend.sql.expressions import Expr
+from einquery_server.frontend.sql.relations import Leaf, Relation
+from einquery_server.frontend.sql.types import SqlType
+from einquery_server.frontend.terms import TRUE, Axis, Position, Substitution, Term
+from einquery_server.runtime.steps import Step
+from einquery_server.tensor.grid import Labels
+
+EXACT_IN_FLOAT64 = 2**53
+
+
+@dataclass(frozen=True, eq=False)
+class Labelled:
+    """A column that planning knows: `labels[at]`."""
+
+    type: SqlType
+    labels: Labels
+    at: Position
+    name: str = ""
+    is_key: bool = True  # a function of keys alone, not of cell values
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return self.at.axes
+
+    def substitute(self, substitution: Substitution) -> Labelled:
+        return replace(self, at=substitution.position(self.at))
+
+
+@dataclass(frozen=True, eq=False)
+class Numeric:
+    """A column that kernels read or compute. Where `valid` is false it is NULL, and `value` may be anything."""
+
+    type: SqlType
+    value: Term
+    valid: Term = TRUE
+    bounds: tuple[int, int] = (0, 0)  # of an exact type's values, unscaled
+    origin: tuple[Expr, Mapping[int, Column]] | None = None  # how DuckDB could compute it, should it become a key
+    name: str = ""
+    dictionary: Labels | None = None  # if set, the values are positions in it, and the column can only be output
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return terms.union([self.value.axes, self.valid.axes])
+
+    @property
+    def magnitude(self) -> int:
+        return max(map(abs, self.bounds))
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether a float64 could round it."""
+        return self.magnitude > EXACT_IN_FLOAT64
+
+    def substitute(self, substitution: Substitution) -> Numeric:
+        origin = self.origin and (self.origin[0], {n: c.substitute(substitution) for n, c in self.origin[1].items()})
+        return replace(self, value=substitution.term(self.value), valid=substitution.term(self.valid), origin=origin)
+
+
+Column = Labelled | Numeric
+
+
+class RowOrder(Enum):
+    FREE = "SQL promises no order"
+    GRID = "SQL promises an order, and it is the grid's row-major order"
+    LOST = "SQL promises an order that the grid does not have"
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    axes: tuple[Axis, ...]
+    columns: tuple[Column, ...]
+    masks: tuple[Term, ...] = ()
+    order: RowOrder = RowOrder.FREE
+    density: float = 1  # an estimate of the share of cells that are rows
+    guards: tuple[Step, ...] = ()  # scalars; if one is positive, DuckDB might raise an error, and must decide
+    computed: bool = False  # whether kernels do any work for it
+
+    @property
+    def rows(self) -> float:
+        return terms.cells(self.axes) * self.density
+
+    @property
+    def has_picked_labels(self) -> bool:
+        """Whether a label is known only once a top-k, MIN or MAX has run."""
+        return any(isinstance(column, Numeric) and column.dictionary is not None for column in self.columns)
+
+    def substitute(self, mapping: Mapping[Axis, Position], axes: Iterable[Axis]) -> Frame:
+        """The frame over new axes, of which the old ones are functions."""
+        substitution = Substitution(mapping)
+        columns = tuple(column.substitute(substitution) for column in self.columns)
+        masks = tuple(dict.fromkeys(map(substitution.term, self.masks)))
+        return replace(self, axes=tuple(axes), columns=columns, masks=masks)
+
+    def take(self, chosen: Mapping[Axis, np.ndarray]) -> Frame:
+        """Keep some positions of some axes, in the order given. An axis left with one position goes."""
+        mapping: dict[Axis, Position] = {}
+        for axis, positions in chosen.items():
+            if not len(positions):
+                raise Declined("no row passes its joins and filters")
+            if len(positions) == 1:
+                mapping[axis] = terms.index((), positions[0])
+            elif len(positions) < axis.extent or (positions != axis.table).any():
+                mapping[axis] = terms.index([Axis(axis.name, len(positions))], positions)
+        if not mapping:
+            return self
+        return self.substitute(mapping, (new for axis in self.axes for new in mapping.get(axis, axis).axes))
+
+    def renamed(self) -> Frame:
+        """The same rows over axes of their own, so that a relation can be joined to itself."""
+        fresh = {axis: Axis(axis.name, axis.extent) for axis in self.axes}
+        return self.substitute(fresh, fresh.values())
+
+    def masked(self, condition: Term, share: float) -> Frame:
+        masks = tuple(dict.fromkeys([*self.masks, *terms.conjuncts(condition)]))
+        return replace(self, masks=masks, density=self.density * share)
+
+
+@dataclass(frozen=True, eq=False)
+class Lowered(Leaf):
+    """Part of a block, as a frame."""
+
+    frame: Frame
+    original: Relation

@@ -1,0 +1,185 @@
+"""Work on labels that only DuckDB can be trusted with: expressions over them, their equality and their order."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+
+from einquery_server.database import literal
+from einquery_server.frontend.declined import Declined
+from einquery_server.frontend.sql import expressions as e
+from einquery_server.frontend.sql import unparse
+from einquery_server.frontend.sql.trees.bound_plan import Unbound, bind
+from einquery_server.frontend.sql.types import BIGINT, SqlType
+from einquery_server.tensor.host import one_array, to_numbers
+from einquery_server.tensor.source import encode
+
+_COMPARED_AS_HELD = {"VARCHAR", "BLOB", "UUID", "ENUM", "DATE", "TIME", "JSON"}
+
+
+class Scratch:
+    """An empty database of its own, so that an error here costs no request its transaction."""
+
+    def __init__(self) -> None:
+        self._connection = duckdb.connect(config={"enable_external_access": False, "python_enable_replacements": False})
+        self._threads = threading.local()
+        self.constant = functools.lru_cache(4096)(self._constant)
+        self.arrow_type = functools.lru_cache(1024)(self._arrow_type)
+        self.type_names = functools.lru_cache(1024)(self._duckdb_types)
+        self._check = functools.lru_cache(4096)(self._check_round_trip)
+        self._lock = threading.Lock()  # a connection takes one caller at a time, even to make a cursor
+        self._warming = threading.Thread(target=self._warm_up, name="warm-up")
+        self._warming.start()
+
+    @functools.cached_property
+    def aggregate_functions(self) -> frozenset[str]:
+        query = "SELECT DISTINCT function_name FROM duckdb_functions() WHERE function_type = 'aggregate'"
+        return frozenset(name for (name,) in self._cursor("UTC").execute(query).fetchall())
+
+    def _duckdb_types(self, types: tuple[SqlType, ...]) -> list[str]:
+        return list(map(str, self._cursor("UTC").sql(unparse.null_row(map(str, range(len(types))), types)).types))
+
+    def _warm_up(self) -> None:
+        """Pay now what the first query would: Arrow imports pandas the first time that it builds an array."""
+        pa.array([0]).to_numpy()
+        _ = self.aggregate_functions
+
+    def close(self) -> None:
+        self._warming.join()
+        self._connection.close()
+
+    def evaluate(self, expr: e.Expr, inputs: Sequence[pa.Array], types: Sequence[SqlType], timezone: str) -> pa.Array:
+        self._check(expr, tuple(types))
+        return self._select(unparse.expression(expr), inputs, types, timezone)
+
+    def classes(self, labels: pa.Array, sql_type: SqlType) -> np.ndarray:
+        """Small numbers that are equal where SQL's grouping holds the labels to be."""
+        if sql_type.is_float:
+            numbers, valid = to_numbers(labels)
+            labels = pa.array(
+                np.where(np.isnan(numbers), np.nan, numbers + 0.0), mask=None if valid is None else ~valid
+            )
+        elif not (sql_type.is_exact or sql_type.id in _COMPARED_AS_HELD or sql_type.id.startswith("TIMESTAMP")):
+            return self.ranks(labels, sql_type)
+        return encode(labels)[0].astype(np.int64)
+
+    def ranks(
+        self, labels: pa.Array, sql_type: SqlType, descending: bool = False, nulls_first: bool = False
+    ) -> np.ndarray:
+        """Each label's place, from 0, among the distinct labels in SQL's order."""
+        if pa.types.is_timestamp(labels.type) or pa.types.is_date32(labels.type):
+            labels, sql_type = labels.view(f"int{labels.type.bit_width}"), BIGINT
+        if sql_type.is_integer and pa.types.is_integer(labels.type):
+            distinct, places = np.unique(labels.drop_null().to_numpy(), return_inverse=True)
+            places = len(distinct) - 1 - places if descending else places
+            if not labels.null_count:
+                return places
+            ranks = np.full(len(labels), 0 if nulls_first else len(distinct))
+            ranks[labels.is_valid().to_numpy(zero_copy_only=False)] = places + nulls_first
+            return ranks
+        order = f"{'DESC' if descending else 'ASC'} NULLS {'FIRST' if nulls_first else 'LAST'}"
+        numbered = [labels, pa.array(np.arange(len(labels)))]
+        types = [sql_type, BIGINT]
+        ranked = self._select(f"dense_rank() OVER (ORDER BY c0 {order}) - 1", numbered, types, "UTC", "ORDER BY c1")
+        return np.asarray(ranked.to_numpy())
+
+    def frames(
+        self, frame: e.WindowFrame, keys: Sequence[tuple[e.Ordering, pa.Array]], timezone: str
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The first and the last position in each row's frame, over sorted keys. An empty one ends before it starts."""
+        count, types = len(keys[0][1]), [*(ordering.key.type for ordering, _ in keys), BIGINT]
+        *columns, place = (e.Ref(sql_type, (), n) for n, sql_type in enumerate(types))
+        order = tuple(replace(ordering, key=column) for (ordering, _), column in zip(keys, columns, strict=True))
+        inputs = [*(labels for _, labels in keys), pa.array(np.arange(count))]
+
+        def edge(name: str, if_empty: int) -> np.ndarray:
+            call = e.WindowCall(
+                BIGINT, (place,), name, partition=(), window_order=order, frame=frame, ignore_nulls=False
+            )
+            found = self._select(unparse.expression(call), inputs, types, timezone, f"ORDER BY c{place.index}")
+            return np.asarray(found.fill_null(if_empty).to_numpy())
+
+        return edge("min", count), edge("max", -1)
+
+    def as_result(self, labels: pa.Array, sql_type: SqlType, timezone: str) -> pa.Array:
+        """Labels in just the Arrow form that DuckDB would return them in."""
+        if labels.type == self.arrow_type(sql_type, timezone):
+            return labels
+        return self._query("c0", [labels], [sql_type], timezone).combine_chunks()
+
+    def import_labels(self, labels: pa.Array, timezone: str) -> tuple[SqlType, pa.Array]:
+        """Labels from outside, with the type and in the form that a table would give them."""
+        try:
+            relation = self._cursor(timezone).from_arrow(pa.table({"c0": labels}))
+            sql_type = bind(self._cursor(timezone), f"SELECT CAST(NULL AS {relation.types[0]})", {}).types[0]
+            return sql_type, one_array(relation.to_arrow_table().column(0))
+        except (duckdb.Error, Unbound) as error:
+            raise Declined(f"labels of type {labels.type} are not supported") from error
+
+    def common_type(self, types: Sequence[SqlType]) -> SqlType:
+        """The type that DuckDB compares values of these types as."""
+        if len(set(types)) == 1:
+            return types[0]
+        values = ", ".join(unparse.typed("NULL", sql_type) for sql_type in types)
+        try:
+            return bind(self._cursor("UTC"), f"SELECT COALESCE({values})", {}).types[0]
+        except Unbound:
+            raise Declined(f"labels of types {' and '.join({t.sql: 0 for t in types})} cannot be compared") from None
+
+    def _constant(self, expr: e.Expr, timezone: str) -> pa.Array:
+        return self.evaluate(expr, [pa.array([True])], [SqlType.named("BOOLEAN")], timezone)
+
+    def _arrow_type(self, sql_type: SqlType, timezone: str) -> pa.DataType:
+        return self._cursor(timezone).sql(unparse.null_row(["c0"], [sql_type])).to_arrow_table().schema.types[0]
+
+    def _check_round_trip(self, expr: e.Expr, types: tuple[SqlType, ...]) -> None:
+        if not all(sql_type.portable for sql_type in (*types, expr.type)):
+            raise Declined("a key is of a type that does not pass through Arrow unchanged; cast it")
+        if calls := unparse.fragile_calls([expr]):
+            try:
+                bound = bind(self._cursor("UTC"), f"SELECT {unparse.expression(expr)} FROM t", {}, {"t": types})
+            except Unbound:
+                bound = None
+            if not (bound and bound.types == (expr.type,) and calls <= unparse.fragile_calls_in(bound.relation)):
+                raise Declined(
+                    f"{', '.join(sorted({str(call[0]) for call in calls}))} cannot be evaluated apart from the query"
+                )
+
+    def _select(
+        self, text: str, inputs: Sequence[pa.Array], types: Sequence[SqlType], timezone: str, tail: str = ""
+    ) -> pa.Array:
+        return one_array(self._query(text, inputs, types, timezone, tail))
+
+    def _query(
+        self, text: str, inputs: Sequence[pa.Array], types: Sequence[SqlType], timezone: str, tail: str = ""
+    ) -> pa.ChunkedArray:
+        cursor = self._cursor(timezone)
+        table = pa.table(list(inputs), names=[unparse.column(n) for n in range(len(inputs))])
+        try:
+            query = f"SELECT {text} FROM ({unparse.typed_select('labels', types)}) {tail}"
+            cursor.register("labels", table)
+            return cursor.sql(query).to_arrow_table().column(0)
+        except duckdb.Error as error:
+            reason = str(error).partition("\n")[0]
+            raise Declined(
+                f"an expression fails on some rows, which the query may or may not reach ({reason})"
+            ) from None
+        finally:
+            cursor.unregister("labels")
+
+    def _cursor(self, timezone: str) -> duckdb.DuckDBPyConnection:
+        local = self._threads
+        if not hasattr(local, "cursor"):
+            with self._lock:
+                local.cursor, local.timezone = self._connection.cursor(), None
+        if local.timezone != timezone:
+            local.cursor.execute(f"SET SESSION TimeZone = {literal(timezone)}")
+            local.timezone = timezone
+        cursor: duckdb.DuckDBPyConnection = local.cursor
+        return cursor

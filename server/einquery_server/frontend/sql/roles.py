@@ -1,0 +1,82 @@
+"""Work out which columns of each input a statement uses as keys, and which as values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from einquery_server.frontend.sql import expressions as e
+from einquery_server.frontend.sql import relations as r
+from einquery_server.tensor.load import Role
+
+Roles = list[Role]
+
+
+def find_roles(blocks: Sequence[r.Block]) -> dict[r.Relation | r.Block, Roles]:
+    """The role of each column of each scan and block. `blocks` has every block after those that it reads."""
+    roles: dict[r.Relation | r.Block, Roles] = {block: [Role.OTHER] * len(block.types) for block in blocks}
+    for block in reversed(blocks):
+        stack = [(block.relation, roles[block])] if block.relation else []
+        named: dict[str, Roles] = {}
+        while stack:
+            relation, outputs = stack.pop()
+            if isinstance(relation, r.Input):
+                roles[relation.block] = list(map(max, roles[relation.block], outputs))
+            elif isinstance(relation, r.Scan):
+                roles[relation] = outputs
+            elif isinstance(relation, r.Named) and relation.name in named:
+                named[relation.name][:] = map(max, named[relation.name], outputs)
+            elif isinstance(relation, r.With):  # its readers are visited first, and fill the list in
+                named[relation.name] = [Role.OTHER] * len(relation.inputs[0].types)
+                stack += [(relation.inputs[0], named[relation.name]), (relation.inputs[1], outputs)]
+                continue
+            uses = _input_roles(relation, outputs)
+            for child in relation.inputs:
+                stack.append((child, uses[: len(child.types)]))
+                uses = uses[len(child.types) :]
+    return roles
+
+
+def _input_roles(relation: r.Relation, outputs: Roles) -> Roles:
+    uses = [Role.OTHER] * sum(len(child.types) for child in relation.inputs)
+
+    def use(exprs: Iterable[e.Expr], role: Role, only_numbers: bool = False) -> None:
+        for part in (part for expr in exprs for part in e.walk(expr) if isinstance(part, e.Ref)):
+            if only_numbers and not part.type.is_numeric:  # as in MIN(time), it is more often a key
+                continue
+            if role != Role.VALUE or part.type.is_float or _has_no_float(exprs):
+                uses[part.index] = max(uses[part.index], role)
+
+    if isinstance(relation, r.Project):
+        for output, role in zip(relation.outputs, outputs, strict=True):
+            use([output], Role.VALUE if role < Role.KEY and output.args else role)
+    elif isinstance(relation, r.Aggregate):
+        use(relation.keys, Role.KEY)
+    elif isinstance(relation, r.Union):
+        uses = outputs * len(relation.inputs)
+    elif relation.inputs:
+        marked = isinstance(relation, r.Join) and relation.kind == "MARK"
+        passed = len(relation.inputs[0].types) if marked else min(len(uses), len(outputs))
+        uses[:passed] = outputs[:passed]
+    if isinstance(relation, r.Order):
+        use([key for key in relation.expressions if not key.type.is_float], Role.SORT)
+    for expr in relation.expressions:
+        if isinstance(expr, e.AggregateCall):
+            counts_labels = expr.distinct and expr.name == "count" and _has_no_float(expr.args)
+            use(expr.args, Role.KEY if counts_labels else Role.VALUE, only_numbers=expr.name != "count")
+        if isinstance(expr, e.WindowCall):
+            use(expr.partition, Role.KEY)
+        if isinstance(relation, r.Filter | r.Join):
+            for condition in e.conjuncts(expr):
+                if _relates_columns(condition):
+                    use(condition.args, Role.KEY)
+    return uses
+
+
+def _has_no_float(exprs: Iterable[e.Expr]) -> bool:
+    """An integer column that stands among floats is more often a key than a value."""
+    return not any(isinstance(part, e.Ref) and part.type.is_float for expr in exprs for part in e.walk(expr))
+
+
+def _relates_columns(condition: e.Expr) -> bool:
+    equality = isinstance(condition, e.Form) and condition.name in ("=", "IS NOT DISTINCT FROM")
+    return equality and all(e.refs(side) for side in condition.args)

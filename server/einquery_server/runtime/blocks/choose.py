@@ -1,0 +1,188 @@
+"""Choose a step's block size and number of devices for each of its modes, from shapes and memory alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from einquery_kernels.backend import OutOfMemory
+from einquery_kernels.layout import Strided
+from einquery_server.runtime.blocks.space import Sizes, Space
+from einquery_server.runtime.steps import Contract
+
+SLICE_SECONDS = 0.5  # no block on a CPU is meant to take longer, so that a cancelled request stops soon
+USABLE_SHARE = 0.9  # of a budget; the rest is for offset tables and other requests
+MAX_ASKED_BLOCKS = 1 << 12  # in one step. Sizes that were asked for double until there are no more
+_MAX_BLOCKS = 1 << 16
+_STREAMED_SHARE = 1 / 6  # of the room, for one block: the rest holds those to be reused, and those on their way
+_NARROW = 2048
+_TILE = 128
+
+PerMode = int | tuple[tuple[str, int], ...] | None
+
+
+class Wishes(NamedTuple):
+    """What a request asks for: a number for every mode, or for some modes by name."""
+
+    size: PerMode = None
+    devices: PerMode = None
+
+    @classmethod
+    def of(cls, size: int | Mapping[str, int] | None, devices: int | Mapping[str, int] | None) -> Wishes:
+        return cls(*(tuple(each.items()) or None if isinstance(each, Mapping) else each for each in (size, devices)))
+
+    @property
+    def names(self) -> set[str]:
+        return {name for each in self if isinstance(each, tuple) for name, _ in each}
+
+
+NO_WISHES = Wishes()
+
+
+class Target(NamedTuple):
+    """Where blocks will run."""
+
+    places: int  # devices, or workers
+    budget: int  # bytes, at each
+    on_gpu: bool
+    latency: float  # a step that takes fewer seconds than this is not spread over places
+    bytes_per_second: float  # at which a result is brought together again
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """Along each index, block `n` goes to device `n % devices` of that index, as in cuTENSORMg."""
+
+    sizes: tuple[int, ...]
+    devices: tuple[int, ...]
+    streamed: bool  # a device cannot hold its share all at once
+
+
+def choose(
+    space: Space, target: Target, wishes: Wishes, room: int, given: Mapping[int, tuple[int, int]], final: bool
+) -> Blocking:
+    """`given` is the size and the devices of each index that an operand is already cut along.
+
+    Raises OutOfMemory if the step cannot be cut small enough.
+    """
+    sizes, devices = list(space.extents), [1] * len(space.extents)
+    if 0 in sizes:
+        return Blocking(tuple(max(1, size) for size in sizes), tuple(devices), False)
+    free = [number for number, index in enumerate(space.indices) if index.role != "whole"]
+    for number in free:
+        sizes[number], devices[number] = given.get(number, (sizes[number], 1))
+    asked = _by_number(wishes.size, space, free)
+    for number, size in asked.items():
+        sizes[number] = min(size, space.extents[number])
+    most = [_count(extent, sizes[n]) if n in asked else extent for n, extent in enumerate(space.extents)]
+    if wishes.devices is not None:
+        dealt = _by_number(wishes.devices, space, free)
+        devices = [min(dealt.get(number, 1), limit) for number, limit in enumerate(most)]
+    elif asked or not _fits(space, space.extents, room) or _worth_spreading(space, target, final):
+        for factor in _prime_factors(target.places // math.prod(devices)):
+            _deal(space, devices, factor, [number for number in free if devices[number] < most[number]])
+    for number in free:
+        if number not in asked:
+            sizes[number] = min(sizes[number], _share(space.extents[number], devices[number]))
+    while _blocks(space, sizes) > MAX_ASKED_BLOCKS:
+        sizes[max(free, key=lambda number: _count(space.extents[number], sizes[number]))] *= 2
+    sizes = list(map(min, sizes, space.extents))
+
+    streamed = not _fits(space, list(map(max, sizes, map(_count, space.extents, devices))), room)
+    while streamed and space.footprint(sizes) > room * _STREAMED_SHARE:
+        if not (_halve(space, sizes, [n for n in free if n not in asked]) or _halve(space, sizes, free)):
+            break
+    if space.footprint(sizes) > room and streamed:
+        raise OutOfMemory(f"the least block of a step needs {space.footprint(sizes):,} bytes, of {max(room, 0):,}")
+    while not target.on_gpu and space.seconds(sizes, False) > SLICE_SECONDS:
+        if not _halve(space, sizes, [number for number in free if number not in asked], for_time=True):
+            break
+    devices = [min(count, _count(*pair)) for count, *pair in zip(devices, space.extents, sizes, strict=True)]
+    return Blocking(tuple(sizes), tuple(devices), streamed)
+
+
+def _by_number(wish: PerMode, space: Space, free: list[int]) -> dict[int, int]:
+    if wish is None or isinstance(wish, int):
+        return dict.fromkeys(free, wish) if wish else {}
+    named = dict(wish)
+    return {number: named[name] for number in free if (name := space.indices[number].name) in named}
+
+
+def _fits(space: Space, sizes: Sizes, room: int) -> bool:
+    return space.footprint(sizes) - space.result_bytes(sizes) <= room
+
+
+def _worth_spreading(space: Space, target: Target, final: bool) -> bool:
+    """A final result has to be fetched anyway. Any other may have to be brought together for the next step."""
+    gathering = 0 if final else space.result_bytes(space.extents) / target.bytes_per_second
+    return space.seconds(space.extents, target.on_gpu) > target.latency + gathering
+
+
+def _deal(space: Space, devices: list[int], factor: int, candidates: list[int]) -> None:
+    """Multiply the devices of the index that leaves each with the least to hold. A cut sum also has to be merged."""
+
+    def held(number: int) -> tuple[bool, float]:
+        shares = list(map(_count, space.extents, devices))
+        idle = shares[number] < factor
+        shares[number] = _count(shares[number], factor)
+        merged = 3 if space.indices[number].role == "summed" else 1
+        return idle, (sum(space.operand_bytes(shares)) + merged * space.result_bytes(shares)) / _ease(
+            space, shares, number
+        ) ** 0.1
+
+    if candidates:
+        devices[min(candidates, key=held)] *= factor
+
+
+def _halve(space: Space, sizes: list[int], candidates: list[int], for_time: bool = False) -> bool:
+    """Halve the index that saves the most memory and costs the least speed, if any is left to halve."""
+
+    def saved(number: int) -> float:
+        halved = [*sizes[:number], _share(sizes[number], 2), *sizes[number + 1 :]]
+        return (space.footprint(sizes) - space.footprint(halved) + for_time) * _ease(space, halved, number)
+
+    best = max((number for number in candidates if sizes[number] > 1), key=saved, default=None)
+    if best is None or saved(best) <= 0 or 2 * _blocks(space, sizes) > _MAX_BLOCKS:
+        return False
+    sizes[best] = _share(sizes[best], 2)
+    return True
+
+
+def _ease(space: Space, sizes: Sizes, number: int) -> float:
+    """How readily an index is cut to its size: a free or batch one first, but not so far that blocks get narrow."""
+    ease = 0.25 if space.indices[number].role == "summed" else 1
+    if sizes[number] >= _NARROW:
+        return ease
+    step = space.step
+    reused = isinstance(step, Contract) and (number in space.moving[0]) != (number in space.moving[1])
+    contiguous = any(
+        isinstance(mode := operand.modes[own.index(number)], Strided) and abs(mode.stride[0]) == 1
+        for own, moving, operand in zip(space.operands, space.moving, step.operands, strict=True)
+        if number in moving and len(moving) > 1
+    )
+    return min(ease, 0.1) if reused or contiguous else ease
+
+
+def _share(extent: int, parts: int) -> int:
+    """The size that cuts an extent into so many parts: whole tiles, where that leaves the last part most of one."""
+    size = _count(extent, parts)
+    return _count(size, _TILE) * _TILE if parts > 1 and size >= 2 * _TILE * parts else size
+
+
+def _count(extent: int, size: int) -> int:
+    return -(-extent // size)
+
+
+def _blocks(space: Space, sizes: Sizes) -> int:
+    return math.prod(map(_count, space.extents, sizes))
+
+
+def _prime_factors(number: int) -> Iterator[int]:
+    factor = 2
+    while number > 1:
+        while number % factor == 0:
+            number //= factor
+            yield factor
+        factor += 1

@@ -1,0 +1,86 @@
+"""Blocking, as a pass over a program: each step that computes becomes a stage, or two where a sum is merged."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from einquery_kernels.layout import Strided, row_major
+from einquery_server.runtime.blocks.choose import USABLE_SHARE, Target, Wishes, choose
+from einquery_server.runtime.blocks.space import Space
+from einquery_server.runtime.blocks.stage import Stage
+from einquery_server.runtime.launch import Merge
+from einquery_server.runtime.steps import Either, Load, Operand, Reduce, Step
+
+_KEPT_SHARE = 1 / 3  # of a device's budget, for the results that wait there for later steps
+
+
+def plan_blocks(
+    steps: Sequence[Step],
+    results: Sequence[Step],
+    descriptions: Mapping[Step, dict[str, Any]],
+    target: Target,
+    wishes: Wishes,
+) -> dict[Step, list[Stage]]:
+    """Raises OutOfMemory if some step cannot be cut small enough."""
+    uses = Counter(operand.step for step in steps for operand in step.operands)
+    held: dict[Step, Stage] = {}  # by the step whose result they keep
+    plan: dict[Step, list[Stage]] = {}
+
+    def stage_of(step: Step, description: dict[str, Any], final: bool) -> Stage:
+        space, waiting = Space(step), sum(map(_bytes_at_each, held.values()))
+        read = {operand.step for operand in step.operands}
+        room = int(target.budget * USABLE_SHARE) - sum(_bytes_at_each(held[each]) for each in held.keys() - read)
+        blocking = choose(space, target, wishes, room, _cuts_so_far(space, held), final)
+        stage = Stage(space, blocking, int(target.budget * USABLE_SHARE) - waiting, description)
+        leaves = final and stage.partials == 1 and stage.is_cut
+        stage.kept = not leaves and waiting + _bytes_at_each(stage) <= target.budget * _KEPT_SHARE
+        if stage.kept and blocking.streamed:
+            stage.room -= _bytes_at_each(stage)
+        return stage
+
+    for step in steps:
+        if isinstance(step, Either):
+            if step.operands[0].step in held:
+                held[step] = held.pop(step.operands[0].step)
+        elif not isinstance(step, Load):
+            stages = plan[step] = [stage_of(step, descriptions[step], step in results)]
+            if (first := stages[0]).partials > 1:
+                held |= {first.result: first} if first.kept else {}
+                kept = {key: descriptions[step][key] for key in ("tensor", "shape", "dtype")}
+                description = {"op": "merge", **kept, "partials": first.partials}
+                stages.append(stage_of(_merge(first), description, step in results))
+                held.pop(first.result, None)
+            if stages[-1].kept:
+                held[step] = stages[-1]
+        for operand in step.operands:
+            uses[operand.step] -= 1
+            if not uses[operand.step] and operand.step not in results:
+                held.pop(operand.step, None)
+    return plan
+
+
+def _bytes_at_each(stage: Stage) -> int:
+    return stage.result.nbytes // math.prod(stage.blocking.devices[: len(stage.space.out)])
+
+
+def _cuts_so_far(space: Space, held: Mapping[Step, Stage]) -> dict[int, tuple[int, int]]:
+    """A step is cut as its operands already are, so that their blocks can stay where they lie."""
+    cuts: dict[int, tuple[int, int]] = {}
+    for operand, own in zip(space.step.operands, space.operands, strict=True):
+        if (stage := held.get(operand.step)) is None:
+            continue
+        axes = {mode: axis for axis, mode in enumerate(row_major(stage.shape[1:])) if stage.counts[axis] > 1}
+        for mode, number in zip(operand.modes, own, strict=True):
+            if isinstance(mode, Strided) and (axis := axes.get(mode)) is not None:
+                cuts.setdefault(number, (stage.blocking.sizes[axis], stage.blocking.devices[axis]))
+    return cuts
+
+
+def _merge(stage: Stage) -> Merge:
+    step, shape = stage.space.step, stage.shape[1:]
+    names = tuple(stage.space.indices[number].name for number in stage.space.out)
+    partials = (Operand(stage.result, row_major(shape), n * math.prod(shape), names) for n in range(stage.partials))
+    return Merge(shape, step.dtype, tuple(partials), step.reduction if isinstance(step, Reduce) else "sum")

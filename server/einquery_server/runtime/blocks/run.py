@@ -1,0 +1,140 @@
+"""Run a program's stages on a site, and pass their results from one to the next."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from einquery_kernels.backend import OutOfMemory
+from einquery_kernels.layout import Buffer, View
+from einquery_server.runtime.blocks.choose import Wishes
+from einquery_server.runtime.blocks.layouts import Cells, locate
+from einquery_server.runtime.blocks.site import Done, Site
+from einquery_server.runtime.blocks.stage import Position, Read, Stage, Task
+from einquery_server.runtime.devices import Device
+from einquery_server.runtime.steps import Either, Load, Step
+from einquery_server.stats import Stats, milliseconds_since
+from einquery_server.tensor.host import HostTensor
+
+if TYPE_CHECKING:
+    from einquery_server.runtime.run import Program
+
+
+@dataclass(eq=False)
+class _Value:
+    """A step's result: in the blocks that its stage left on the site, or in one piece on the host."""
+
+    host: HostTensor | None = None
+    stage: Stage | None = None
+    blocks: dict[Position, tuple[tuple[slice, ...], Any]] | None = None
+    reserved: Buffer | None = None  # counts `host` against the host's budget
+
+
+class BlockedRun:
+    def __init__(self, site: Site, host: Device, wishes: Wishes, stats: Stats, check: Callable[[], None]) -> None:
+        self._site, self._host, self._wishes, self._stats, self._check = site, host, wishes, stats, check
+        self._loads: list[tuple[HostTensor, dict[str, Any]]] = []
+
+    def results(self, program: Program) -> list[np.ndarray]:
+        values = self._compute(program)
+        started, arrays = time.perf_counter(), []
+        for step in program.results:
+            tensor = self._on_host(values[step])
+            if isinstance(step, Load):
+                arrays.append(self._host.backend.download(View(self._host.buffer(tensor), step.modes)))
+            else:
+                arrays.append(tensor.data.reshape(step.shape))
+        for tensor, record in self._loads:
+            shipped = self._site.shipped.pop(tensor, 0)
+            record |= {"cached": not shipped, "bytes": shipped}
+        device, nbytes = self._site.where(self._site.home)["device"], sum(array.nbytes for array in arrays)
+        self._stats.step("emit", device, bytes=nbytes, elapsed_ms=milliseconds_since(started))
+        return arrays
+
+    def _compute(self, program: Program) -> dict[Step, _Value]:
+        plan, uses = program.in_blocks(self._site.target, self._wishes), program.uses.copy()
+        values: dict[Step, _Value] = {}
+        for step in program.steps:
+            self._check()
+            if isinstance(step, Load):
+                values[step] = _Value(step.tensor)
+                if step.tensor.name:
+                    device = self._site.where(self._site.home)["device"]
+                    self._loads.append((step.tensor, self._stats.step(device=device, **program.descriptions[step])))
+            elif isinstance(step, Either):
+                fast, unless = step.operands
+                if self._on_host(values[unless.step]).data[unless.offset] > 0:
+                    values[step] = self._compute(program.careful(step))[step.careful]
+                else:
+                    values[step] = values[fast.step]
+            else:
+                first, *merge = plan[step]
+                values[step] = self._run(first, values)
+                for stage in merge:
+                    values[step] = self._run(stage, {first.result: values[step]})
+            for operand in step.operands:
+                uses[operand.step] -= 1
+                if not uses[operand.step]:
+                    del values[operand.step]
+        return values
+
+    def _run(self, stage: Stage, values: dict[Step, _Value]) -> _Value:
+        started = time.perf_counter()
+        tasks = stage.tasks(lambda step, cells: self._read(values[step], cells))
+        if not stage.is_cut:
+            tasks = [task._replace(place=self._site.home) for task in tasks]
+        value = _Value(stage=stage)
+        done = self._site.run(stage, tasks, None if stage.kept else self._allocate(value))
+        if stage.kept:
+            value.blocks = {task.position: (task.slices, d.block) for task, d in zip(tasks, done, strict=True)}
+        self._report(stage, tasks, done, milliseconds_since(started))
+        return value
+
+    def _read(self, value: _Value, cells: Cells) -> Read:
+        if value.blocks and (stage := value.stage) and (found := locate(cells, stage.shape, stage.sizes)):
+            slices, block = value.blocks[found[0]]
+            size = math.prod(len(range(extent)[part]) for extent, part in zip(stage.shape, slices, strict=True))
+            return Read(block, size, stage.result.dtype, found[1])
+        tensor = self._on_host(value)
+        return Read(tensor, tensor.data.size, tensor.data.dtype, cells)
+
+    def _on_host(self, value: _Value) -> HostTensor:
+        if value.host is None:
+            assert value.blocks
+            if len(value.blocks) == 1:
+                ((_, block),) = value.blocks.values()
+                value.host = HostTensor(self._site.fetch(block, None), ())
+            else:
+                array = self._allocate(value)
+                for slices, block in value.blocks.values():
+                    self._check()
+                    self._site.fetch(block, array[slices])
+                value.blocks = None
+        assert value.host is not None
+        return value.host
+
+    def _allocate(self, value: _Value) -> np.ndarray:
+        assert value.stage is not None
+        try:
+            array = np.empty(value.stage.shape, value.stage.result.dtype)
+        except MemoryError as error:
+            raise OutOfMemory(f"the host refused {value.stage.result.nbytes:,} bytes") from error
+        value.host = HostTensor(array.reshape(-1), ())
+        value.reserved = self._host.buffer(value.host)
+        return array
+
+    def _report(self, stage: Stage, tasks: Sequence[Task], done: Sequence[Done], elapsed_ms: float) -> None:
+        """One step for each device that took part. They ran side by side, so each has the time of the whole."""
+        launches: Counter[tuple[tuple[str, Any], ...]] = Counter()
+        kernels = {each.where: each.kernel for each in reversed(done)}
+        for task, each in zip(tasks, done, strict=True):
+            launches[each.where] += len(task.launches)
+        for where, count in sorted(launches.items()):
+            blocks: dict[str, Any] = {"blocks": count} if stage.is_cut else {}
+            self._stats.step(**dict(where), **stage.details(), **blocks, kernel=kernels[where], elapsed_ms=elapsed_ms)

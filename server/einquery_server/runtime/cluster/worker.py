@@ -1,0 +1,88 @@
+"""What runs inside a Dask worker. It opens one device, as its EINQUERY_ variables say, when it is first asked to."""
+
+from __future__ import annotations
+
+import os
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from distributed import get_worker
+
+from einquery_kernels.backend import DeviceFailed, OutOfMemory
+from einquery_kernels.layout import View
+from einquery_server.runtime.blocks.layouts import Cells
+from einquery_server.runtime.devices import Device, Devices
+from einquery_server.runtime.launch import accumulate
+from einquery_server.runtime.steps import Step
+from einquery_server.settings import Settings
+from einquery_server.tensor.host import HostTensor
+
+# A worker may share the server's variables. These are checked against each other, and mean nothing here.
+_SERVER_ONLY: dict[str, Any] = {"host": "127.0.0.1"} | dict.fromkeys(
+    ("token", "read_token", "tls_cert", "tls_key", "cluster", "cluster_tls_ca", "cluster_tls_cert", "cluster_tls_key")
+)
+_opening = threading.Lock()
+_opened: list[Devices] = []
+
+
+@dataclass(eq=False)
+class Block(HostTensor):
+    """Cells that Dask stores and moves. The worker's device keeps its copy for as long as Dask keeps this."""
+
+    made: tuple[str, str, str] = ("", "", "")  # by which worker, device and kernel
+
+    def __sizeof__(self) -> int:
+        return self.data.nbytes
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A task's launches. Each operand is some cells of one of the task's blocks, which it gives the number of."""
+
+    launches: list[tuple[Step, list[tuple[int, Cells]], np.dtype | None]]
+
+
+def compute(recipe: Recipe, *blocks: Block) -> Block:
+    """What the worker's GPU cannot hold or finish runs on its CPU."""
+    devices = _devices()
+    if (device := devices.working[0]).is_gpu:
+        try:
+            return _compute_on(device, recipe, blocks)
+        except OutOfMemory:
+            pass
+        except DeviceFailed as error:
+            device.fail(error)
+    return _compute_on(devices.cpu, recipe, blocks)
+
+
+def made(block: Block) -> tuple[str, str, str]:
+    return block.made
+
+
+def describe() -> dict[str, Any]:
+    return {**_devices().working[0].describe(), "pid": os.getpid()}
+
+
+def _compute_on(device: Device, recipe: Recipe, blocks: tuple[Block, ...]) -> Block:
+    def add(total: View | None, step: Step, reads: list[tuple[int, Cells]], dtype: np.dtype | None) -> tuple[View, str]:
+        views = [View(device.buffer(blocks[number]), *cells) for number, cells in reads]
+        return device.with_room(lambda: accumulate(step, views, total, dtype, device.backend))
+
+    total, kernel = add(None, *recipe.launches[0])
+    for launch in recipe.launches[1:]:
+        total, kernel = add(total, *launch)
+    block = Block(device.backend.download(total).reshape(-1), (), made=(get_worker().address, device.name, kernel))
+    if device.is_gpu:
+        device.resident.put(block, None, total.buffer, total.buffer.nbytes)
+    return block
+
+
+def _devices() -> Devices:
+    with _opening:
+        if not _opened:
+            own = Settings(**_SERVER_ONLY)
+            name = own.device.split(",")[0]
+            _opened.append(Devices.open(name, own.kernel_dir, own.device_memory, own.host_memory, own.tuning))
+        return _opened[0]

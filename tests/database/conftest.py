@@ -138,6 +138,5 @@ def db(open_engine):
 
 
 @pytest.fixture
-def spied(open_engine, monkeypatch):
-    monkeypatch.setattr("einquery_server.engine.lookups.QUICK_MS", -1)  # so that a repeat reaches the router too
+def spied(open_engine):
     return open_engine(stand_in=True)

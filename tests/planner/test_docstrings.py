@@ -1,15 +1,20 @@
-"""The examples in the planner's docstrings."""
+"""The examples in the server's docstrings run."""
 
 import doctest
 import importlib
+from pathlib import Path
 
 import pytest
 
-MODULES = ["execute.explain", "plan.einsum.equation", "plan.rules.group_rows", "plan.views", "tensor.scatter"]
+import einquery_server
+
+ROOT = Path(einquery_server.__file__).parents[1]
+MODULES = sorted(
+    ".".join(path.relative_to(ROOT).with_suffix("").parts) for path in ROOT.rglob("*.py") if ">>> " in path.read_text()
+)
 
 
-@pytest.mark.parametrize("name", [*(f"einquery_server.{module}" for module in MODULES), "einquery_kernels.layout"])
+@pytest.mark.parametrize("name", MODULES)
 def test_examples(name):
-    results = doctest.testmod(importlib.import_module(name))
-    assert results.attempted
-    assert not results.failed
+    failed, attempted = doctest.testmod(importlib.import_module(name))
+    assert attempted and not failed

@@ -19,7 +19,6 @@ from einquery_server.database.reading import BATCH_ROWS, Rows, start_reading
 from einquery_server.database.sql import policy, writes
 from einquery_server.database.sql.parameters import Params, deal, split
 from einquery_server.database.sql.statements import Statement
-from einquery_server.engine.lookups import Lookup
 from einquery_server.engine.route import Routed, Router
 from einquery_server.errors import RequestError
 from einquery_server.requests import Options
@@ -220,8 +219,6 @@ class Script:
             policy.check(self._session, statement, params)
             result = self._answer(routed, statement, params)
         result.sources = sources
-        if routed is None:
-            result.rerun = Lookup.of(self._session, statement, params, reach, result)
         return result
 
     def _answer(self, routed: Routed | None, statement: Statement, params: Params) -> Result:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -49,10 +51,10 @@ def store(
     with defining_table(
         session, "create", Definition("table", name, table.name, replace=True), from_query=True, keep_meta=True
     ):
-        count = _load(session, f"CREATE OR REPLACE TABLE {table.sql} AS", next(chunks))
+        count = _load(session, f"CREATE OR REPLACE {'TEMP ' * table.temporary}TABLE {table.sql} AS", next(chunks))
     count += sum(_load(session, f"INSERT INTO {table.sql}", chunk) for chunk in chunks)
     session.set_meta(table, meta)
-    if isinstance(data, Dense):
+    if isinstance(data, Dense) and not table.temporary:
         session.changes.stored[table.key] = data
     return count
 
@@ -206,6 +208,9 @@ def _load(session: Session, statement: str, rows: pa.RecordBatchReader, select: 
     session.context.check()
     # A bare stream is read as it is. A reader would go through a pyarrow scanner, which reads far ahead.
     session.cursor.register(_SOURCE, rows.__arrow_c_stream__())
-    ((count,),) = session.cursor.execute(f"{statement} SELECT {select} FROM temp.main.{_SOURCE}").fetchall()
-    session.cursor.unregister(_SOURCE)
+    try:
+        ((count,),) = session.cursor.execute(f"{statement} SELECT {select} FROM temp.main.{_SOURCE}").fetchall()
+    finally:
+        with contextlib.suppress(duckdb.Error):  # a failed transaction takes no statement, and its rollback drops it
+            session.cursor.unregister(_SOURCE)
     return int(count)

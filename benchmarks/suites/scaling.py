@@ -23,11 +23,10 @@ from einquery_kernels.cuda.driver import check
 from einquery_kernels.layout import View
 from einquery_server.cli.launch import local_server
 from einquery_server.runtime.devices import Devices
-from einquery_server.runtime.launch import launch
 from einquery_server.runtime.run import Program
 from einquery_server.runtime.steps import FLOAT64, Contract, Load, Operand
 from einquery_server.stats import Stats
-from einquery_server.tensor.host import HostTensor
+from einquery_server.tensor.handle import Tensor
 
 
 def run(bench: Bench) -> Iterator[Row]:
@@ -41,7 +40,7 @@ def run(bench: Bench) -> Iterator[Row]:
 
 def streamed(bench: Bench, size: int, budget: int) -> Iterator[Row]:
     a, b = _random_matrix(size, 1), _random_matrix(size, 2)
-    loads = [Load.of(HostTensor.of(matrix, name)) for matrix, name in ((a, "a"), (b, "b"))]
+    loads = [Load.like(tensor, tensor) for tensor in (Tensor.of(a, "a"), Tensor.of(b, "b"))]
     operands = tuple(
         Operand(load, load.modes, 0, tuple(names)) for load, names in zip(loads, ("ik", "kj"), strict=True)
     )
@@ -53,10 +52,10 @@ def streamed(bench: Bench, size: int, budget: int) -> Iterator[Row]:
     times = []
     for _ in range(4):  # the first also loads kernels and pins memory
         result, stats = None, Stats()
-        while device.resident.evict():
+        while device.evict():
             pass
         started = time.perf_counter()
-        (result,) = program.run(devices, stats, lambda: None)
+        (result,) = program.run(lambda load: load.source, devices, stats, lambda: None)
         times.append((time.perf_counter() - started) * 1e3)
         if stats.declined:
             raise AssertionError(f"the product did not stream: {stats.declined}")
@@ -64,14 +63,14 @@ def streamed(bench: Bench, size: int, budget: int) -> Iterator[Row]:
     devices.close()
     probe = np.random.default_rng(0).standard_normal(size)
     wanted = a @ (b @ probe)
-    if not np.abs(result @ probe - wanted).max() < 1e-11 * np.abs(wanted).max():
+    if not np.abs(result.array() @ probe - wanted).max() < 1e-11 * np.abs(wanted).max():
         raise AssertionError("the streamed product differs from NumPy's")
     del result
 
     devices = _open(bench, None)
     (device,) = devices.all
-    views = [View(device.buffer(load.tensor), load.modes) for load in loads]
-    resident_ms = median_ms(lambda: (launch(step, views, device.backend), device.backend.synchronize()), repeats=1)
+    views = [View(device.buffer(load.source.storage), load.modes) for load in loads]
+    resident_ms = median_ms(lambda: (step.launch(views, device.backend), device.backend.synchronize()), repeats=1)
     devices.close()
 
     work = f"{size}^3 float64 streamed under {budget / 1e9:g} GB"

@@ -6,18 +6,19 @@ import pytest
 from einquery_kernels.backend import OutOfMemory
 from einquery_kernels.formula import IDENTITY
 from einquery_kernels.layout import row_major
-from einquery_server.runtime.blocks.choose import MAX_ASKED_BLOCKS, NO_WISHES, Target, Wishes
+from einquery_server.runtime.blocks.choose import MAX_ASKED_BLOCKS, NO_BLOCK_OPTIONS, BlockOptions, Target
+from einquery_server.runtime.blocks.plan import plan_blocks
 from einquery_server.runtime.blocks.stage import Read
-from einquery_server.runtime.run import Program
+from einquery_server.runtime.schedule import Schedule
 from einquery_server.runtime.steps import FLOAT64, INT64, Contract, Load, Operand, Reduce, TopK
-from einquery_server.tensor.host import HostTensor
+from einquery_server.tensor.handle import Tensor
 
 GB = 10**9
 
 
 def operand(names, extents):
     shape = tuple(extents[name] for name in names)
-    load = Load.of(HostTensor(np.broadcast_to(0.0, int(np.prod(shape))), row_major(shape), names))
+    load = Load.like(Tensor(np.broadcast_to(0.0, int(np.prod(shape))), row_major(shape), names))
     return Operand(load, load.modes, 0, tuple(names))
 
 
@@ -27,8 +28,8 @@ def contraction(equation, **extents):
     return Contract(tuple(extents[i] for i in out), FLOAT64, (operand(a, extents), operand(b, extents)), *indices)
 
 
-def stages(step, places=1, budget=70 * GB, wishes=NO_WISHES):
-    plan = Program([step]).in_blocks(Target(places, budget, True, 0.005, 2e10), wishes)
+def stages(step, places=1, budget=70 * GB, options=NO_BLOCK_OPTIONS):
+    plan = plan_blocks(Schedule([step]), Target(places, budget, True, 0.005, 2e10), options)
     return [stage for each in plan.values() for stage in each]
 
 
@@ -36,7 +37,7 @@ def test_a_streamed_product_cuts_free_modes_and_uploads_little():
     (stage,) = stages(contraction("ik,kj->ij", i=32768, j=32768, k=32768), budget=8 * GB)
     assert stage.details()["block_size"] == {"i": 2048, "j": 2048}
     resident, uploads = [], 0
-    for task in stage.tasks(lambda step, cells: Read(step.tensor, step.tensor.data.size, step.dtype, cells)):
+    for task in stage.tasks(lambda step, cells: Read(step, step.size, step.dtype, cells)):
         for read in task.launches[0].reads:
             uploads += read not in resident
             resident = [*(other for other in resident if other is not read), read][-(stage.input_room // read.nbytes) :]
@@ -80,7 +81,7 @@ def test_a_tall_sum_streams_along_its_contiguous_rows():
 
 
 def test_tiny_blocks_grow_until_there_are_few_enough():
-    (stage,) = stages(contraction("ik,kj->ij", i=4096, j=4096, k=4096), wishes=Wishes(1))
+    (stage,) = stages(contraction("ik,kj->ij", i=4096, j=4096, k=4096), options=BlockOptions(1))
     assert MAX_ASKED_BLOCKS / 2 < np.prod(stage.counts) <= MAX_ASKED_BLOCKS
 
 

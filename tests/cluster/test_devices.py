@@ -117,7 +117,7 @@ def test_a_small_query_runs_whole_where_its_inputs_are(db):
     assert all(step["cached"] for stats in warm for step in steps(stats, "load"))
 
 
-def test_bad_wishes_are_refused_or_reported(db):
+def test_bad_block_options_are_refused_or_reported(db):
     a, b = upload_product(db, 4, 4, 4)
     for size in (0, -1, {"i": 0}, "large"):
         with pytest.raises(einquery.Error, match="block_size"):

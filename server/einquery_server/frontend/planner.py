@@ -17,7 +17,8 @@ from einquery_server.frontend.terms import MAX_HOST_CELLS, TRUE, Axis, Const, Po
 from einquery_server.frontend.views import host_cells, is_on_host
 from einquery_server.runtime.steps import Load, Step
 from einquery_server.tensor.grid import Labels
-from einquery_server.tensor.host import HostTensor, from_numbers
+from einquery_server.tensor.handle import Tensor
+from einquery_server.tensor.host import from_numbers
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,9 @@ class Planner:
     max_host_cells: int = MAX_HOST_CELLS  # of a table of positions or labels
     evaluated: list[str] = field(default_factory=list)  # the expressions over cell values that DuckDB computed
 
-    inspected: set[HostTensor] = field(default_factory=set)  # tensors whose values, not just layouts, shaped the plan
+    inspected: set[Tensor] = field(default_factory=set)  # tensors whose values, not just layouts, shaped the plan
     reductions: dict[Step, Reduced] = field(default_factory=dict)  # for rules that look through several
-    corrected: set[Step] = field(default_factory=set)  # the `Either` steps that only make a variance of 0 exact
+    corrected: set[Step] = field(default_factory=set)  # the `Fallback` steps that only make a variance of 0 exact
 
     def require_room(self, cells: int, what: str, on_host: bool = False) -> None:
         if cells > (min(self.max_cells, self.max_host_cells) if on_host else self.max_cells):
@@ -53,7 +54,7 @@ class Planner:
             )
 
     def inspect(self, term: Term) -> None:
-        self.inspected.update(source.step.tensor for source in term.reads if isinstance(source.step, Load))
+        self.inspected.update(source.step.source for source in term.reads if isinstance(source.step, Load))
 
     def note(self, result: Term, reduction: Reduction, term: Term, masks: Sequence[Term], over: Sequence[Axis]) -> None:
         if isinstance(result, Read) and result is not term and result.at == result.axes:

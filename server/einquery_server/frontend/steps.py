@@ -13,10 +13,10 @@ from einquery_server.frontend import terms
 from einquery_server.frontend.rules.fuse_rows import fuse_rows
 from einquery_server.frontend.terms import Apply, Axis, Const, Index, Position, Read, Term, apply, cells, extents, read
 from einquery_server.frontend.views import view
-from einquery_server.runtime.steps import BOOL, FLOAT64, Contract, Copy, Either, Map, Operand, Reduce, Step
-from einquery_server.tensor.host import HostTensor
+from einquery_server.runtime.steps import BOOL, FLOAT64, Contract, Copy, Fallback, Map, Operand, Reduce, Step
+from einquery_server.tensor.handle import Tensor
 
-ONE = terms.read_tensor(HostTensor(np.ones(1, np.int8), ()), ())
+ONE = terms.read_tensor(Tensor(np.ones(1, np.int8), ()), ())
 
 
 def fit(term: Term) -> Term:
@@ -107,7 +107,7 @@ def either(fast: Read, unless: Term, plan_careful: Callable[[], Term]) -> Read:
     step, axes = fast.step, fast.axes
     operands = (Operand.whole(step), Operand.whole(anywhere(unless)))
     return read(
-        Either(step.shape, step.dtype, operands, plan_careful=lambda: whole(plan_careful(), axes, step.dtype)), axes
+        Fallback(step.shape, step.dtype, operands, plan_fallback=lambda: whole(plan_careful(), axes, step.dtype)), axes
     )
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from einquery_kernels.formula import Op
 from einquery_server.frontend.declined import NoRoom
 from einquery_server.runtime.steps import BOOL, Load, Step
-from einquery_server.tensor.host import HostTensor
+from einquery_server.tensor.handle import Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,8 +185,8 @@ def read(step: Step, at: Iterable[Position]) -> Read:
     return intern((id(step), *map(id, at)), Read(step, at))
 
 
-def read_tensor(tensor: HostTensor, at: Iterable[Position]) -> Read:
-    return read(intern(id(tensor), Load.of(tensor)), at)
+def read_tensor(tensor: Tensor, at: Iterable[Position]) -> Read:
+    return read(intern(id(tensor), Load.like(tensor, tensor)), at)
 
 
 def apply(op: Op, *args: Term) -> Term:

@@ -61,7 +61,7 @@ def is_on_host(term: Term) -> bool:
 def host_cells(source: Term, axes: Sequence[Axis]) -> np.ndarray:
     """The cells of a read of a loaded tensor, arranged to broadcast over `axes`."""
     assert isinstance(source, Read) and isinstance(source.step, Load)
-    data, dims = source.step.tensor.data, list(zip(source.step.modes, source.at, strict=True))
+    data, dims = source.step.source.data, list(zip(source.step.modes, source.at, strict=True))
     flat = [mode.stride[0] for mode, _ in dims if isinstance(mode, Strided) and len(mode.shape) == 1]
     separate = all(len(at.axes) < 2 for at in source.at) and sum(len(at.axes) for at in source.at) == len(source.axes)
     if len(flat) == len(dims) and separate:  # one dimension at a time, with no table of offsets

@@ -1,95 +1,22 @@
-"""The backends that a server runs on, and the tensors that are resident on each."""
+"""The devices that a server runs on."""
 
 from __future__ import annotations
 
 import logging
-import threading
-from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from einquery_kernels.backend import Backend, DeviceFailed, DeviceUnavailable, OutOfMemory
+from einquery_kernels.backend import DeviceUnavailable
 from einquery_kernels.cpu import CpuBackend
 from einquery_kernels.cuda import CudaBackend, device_count
-from einquery_kernels.layout import Buffer
 from einquery_server.errors import StartupError
-from einquery_server.runtime.residency import Residency
+from einquery_server.runtime.device import Device
 from einquery_server.settings import Settings
-from einquery_server.tensor.host import HostTensor
 
 if TYPE_CHECKING:
     from einquery_server.runtime.cluster.connection import Cluster
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
-
-
-class Device:
-    """A backend, with a copy of each tensor and block that it has been given, for as long as there is room."""
-
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
-        self.name = backend.name
-        self.is_gpu = backend.name != "cpu"
-        self.budget = backend.info().memory_budget
-        self.failure: str | None = None
-        self.resident: Residency[Buffer] = Residency()
-        self.users: list[None] = []  # one entry for each request that is running here; a list needs no lock
-        self.streaming = threading.Lock()  # a streamed step counts on the whole budget, so they take turns
-
-    @property
-    def evictions(self) -> int:
-        return self.resident.evictions
-
-    def holds(self, tensor: HostTensor) -> bool:
-        """Whether the tensor, or any block of it, is resident."""
-        return self.resident.holds_some(tensor)
-
-    def buffer(self, tensor: HostTensor) -> Buffer:
-        found = self.resident.get(tensor)
-        return self.keep(tensor, None, lambda: self.backend.upload(tensor.data)) if found is None else found
-
-    def keep(self, original: object, part: Hashable, allocate: Callable[[], Buffer]) -> Buffer:
-        buffer = self.with_room(allocate)
-        self.resident.put(original, part, buffer, buffer.nbytes)
-        return buffer
-
-    def with_room(self, allocate: Callable[[], T]) -> T:
-        """Evict until a call has the memory it needs. A buffer in use outlives its eviction: its user holds it."""
-        while True:
-            evictions = self.resident.evictions
-            try:
-                return allocate()
-            except OutOfMemory:
-                if not self.resident.evict() and self.resident.evictions == evictions:
-                    raise
-
-    def evict_down_to(self, nbytes: int) -> None:
-        while self.backend.info().memory_used > nbytes and self.resident.evict():
-            pass
-
-    def fail(self, error: DeviceFailed) -> None:
-        logger.error("%s has failed, and is out of service until the server restarts: %s", self.name, error)
-        self.failure = str(error)
-
-    def describe(self) -> dict[str, Any]:
-        if self.failure:
-            return {"name": self.name, "failure": self.failure}
-        info = self.backend.info()._asdict()
-        return {"name": self.name, **info, "kernels": list(info["kernels"]), "tensors": len(self.resident)}
-
-
-def take_out_failed(suspects: Sequence[Device], error: DeviceFailed) -> list[Device]:
-    """Find which devices an error came from, and use them no more. If all of them answer, trust none."""
-    failed = []
-    for device in suspects:
-        try:
-            device.backend.synchronize()
-        except DeviceFailed:
-            failed.append(device)
-    for device in failed or suspects:
-        device.fail(error)
-    return list(failed or suspects)
 
 
 class Devices:

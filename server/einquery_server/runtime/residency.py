@@ -20,7 +20,8 @@ class Residency(Generic[T]):
     def __init__(self) -> None:
         self.nbytes = 0
         self.evictions = 0
-        self._copies: OrderedDict[tuple[int, Hashable], tuple[T, int]] = OrderedDict()  # least recently used first
+        # Each copy with its bytes and its original, least recently used first.
+        self._copies: OrderedDict[tuple[int, Hashable], tuple[T, int, weakref.ref[object]]] = OrderedDict()
         self._parts: dict[int, set[Hashable]] = {}
         self._lock = threading.RLock()  # the collector may finalise an original on a thread that holds it
 
@@ -49,19 +50,19 @@ class Residency(Generic[T]):
                 weakref.finalize(original, _forget, weakref.ref(self), identity).atexit = False
             self._drop(identity, part)
             self._parts[identity].add(part)
-            self._copies[identity, part] = copy, nbytes
+            self._copies[identity, part] = copy, nbytes, weakref.ref(original)
             self.nbytes += nbytes
 
-    def evict(self) -> bool:
-        """Drop the least recently used copy, if there is any."""
+    def evict(self) -> weakref.ref[object] | None:
+        """Drop the least recently used copy, if there is any, and give a reference to its original."""
         with self._lock:
             if not self._copies:
-                return False
-            (identity, part), (_, nbytes) = self._copies.popitem(last=False)
+                return None
+            (identity, part), (_, nbytes, original) = self._copies.popitem(last=False)
             self._parts.get(identity, set()).discard(part)
             self.nbytes -= nbytes
             self.evictions += 1
-        return True
+        return original
 
     def forget(self, identity: int) -> None:
         with self._lock:

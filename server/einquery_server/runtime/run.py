@@ -3,116 +3,69 @@
 from __future__ import annotations
 
 import logging
-from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from einquery_kernels.backend import DeviceFailed, OutOfMemory
-from einquery_server.runtime.arrivals import NONE_LAG, Arrivals
-from einquery_server.runtime.blocks.choose import NO_WISHES, SLICE_SECONDS, Target, Wishes
+from einquery_kernels.layout import row_major
+from einquery_server.runtime.bindings import Bind, Bindings
+from einquery_server.runtime.blocks.choose import NO_BLOCK_OPTIONS, BlockOptions
 from einquery_server.runtime.blocks.local import LocalSite, spreading_seconds
 from einquery_server.runtime.blocks.plan import plan_blocks
 from einquery_server.runtime.blocks.run import BlockedRun
 from einquery_server.runtime.blocks.site import Site
-from einquery_server.runtime.blocks.space import Space
-from einquery_server.runtime.blocks.stage import Stage
 from einquery_server.runtime.cluster import BYTES_PER_SECOND, LATENCY_S, BlocksLost, ClusterUnusable
-from einquery_server.runtime.devices import Device, Devices, take_out_failed
-from einquery_server.runtime.explain import describe
-from einquery_server.runtime.steps import Either, Load, Step, in_order
-from einquery_server.runtime.whole import NeedsBlocks, run_whole
+from einquery_server.runtime.cost import Rates, Work, nominal_rates
+from einquery_server.runtime.device import Device, take_out_failed
+from einquery_server.runtime.devices import Devices
+from einquery_server.runtime.schedule import Schedule
+from einquery_server.runtime.steps import Copy, Load, Operand, Slot, Step
+from einquery_server.runtime.whole import NeedsBlocks, fits, run_whole
 from einquery_server.stats import Stats
+from einquery_server.tensor.handle import Tensor
 
 logger = logging.getLogger(__name__)
-_PLANS_KEPT = 8
 # Other requests may hold much of a device, so a second try counts on less of it.
 _BUDGET_DIVISORS: tuple[int, ...] = (1, 4)
 _RELOADS = 3
 
 
-class Needs(NamedTuple):
-    peak_bytes: int  # when it runs whole
-    longest_s: tuple[float, float]  # its slowest step, on a CPU and on a GPU
-    total_s: tuple[float, float]
-
-
 class Program:
-    """The steps behind some results. It holds no state of any run, so requests can share it."""
+    """The steps behind some results. It holds no data, and any number of requests may run it at once."""
 
     def __init__(self, results: Sequence[Step]) -> None:
         self.results = tuple(results)
-        self.steps = in_order(results)
-        self.uses = Counter([*results, *(operand.step for step in self.steps for operand in step.operands)])
-        self._plans: dict[tuple[Target, Wishes], dict[Step, list[Stage]]] = {}
-        self._careful: dict[Step, Program] = {}
+        self.schedule = Schedule([_row_major(step) for step in results])
+        self.steps = self.schedule.steps
 
-    @cached_property
-    def descriptions(self) -> dict[Step, dict[str, Any]]:
-        names: dict[Step, str] = {}
-        return {step: describe(step, names) for step in self.steps}
-
-    @cached_property
-    def needs(self) -> Needs:
-        uses, live, peak = self.uses.copy(), 0, 0
-        on_cpu, on_gpu = [0.0], [0.0]
-        for step in self.steps:
-            live += _stored_bytes(step)
-            peak = max(peak, live)
-            if not isinstance(step, Load | Either):
-                space = Space(step)
-                on_cpu.append(space.seconds(space.extents, False))
-                on_gpu.append(space.seconds(space.extents, True))
-            for operand in step.operands:
-                uses[operand.step] -= 1
-                live -= 0 if uses[operand.step] else _stored_bytes(operand.step)
-        return Needs(peak, (max(on_cpu), max(on_gpu)), (sum(on_cpu), sum(on_gpu)))
-
-    def suits(self, device: Device) -> bool:
-        """Whether the device can hold every step whole, and finish each soon enough for a cancellation to be seen."""
-        needs = self.needs
-        return needs.peak_bytes <= device.budget and (device.is_gpu or needs.longest_s[0] <= SLICE_SECONDS)
-
-    def careful(self, step: Either) -> Program:
-        if step not in self._careful:
-            self._careful[step] = Program([step.careful])
-        return self._careful[step]
-
-    def in_blocks(self, target: Target, wishes: Wishes) -> dict[Step, list[Stage]]:
-        if (plan := self._plans.get((target, wishes))) is None:
-            if len(self._plans) >= _PLANS_KEPT:
-                self._plans.clear()
-            plan = plan_blocks(self.steps, self.results, self.descriptions, target, wishes)
-            self._plans[target, wishes] = plan
-        return plan
+    def seconds(self, rates: Rates) -> float:
+        """An estimate of a run whose loads are resident, with the download of its results."""
+        return rates.seconds(self.schedule.work)
 
     def run(
         self,
+        bind: Bind,
         devices: Devices,
         stats: Stats,
         check: Callable[[], None],
-        wishes: Wishes = NO_WISHES,
-        arrivals: Arrivals = NONE_LAG,
-    ) -> list[np.ndarray]:
-        """The results, in host memory. What a cluster or a GPU cannot hold or finish runs again nearer home.
+        block_options: BlockOptions = NO_BLOCK_OPTIONS,
+    ) -> list[Tensor]:
+        """The row-major results. What a cluster or a GPU cannot hold or finish runs again nearer home.
 
-        Raises OutOfMemory if even the host has too little.
+        `check` raises if the request has been cancelled. Raises OutOfMemory if even the host has too little.
         """
-        mark, group = len(stats.steps), devices.working
-        if wishes.names:
-            self._note_unknown_modes(wishes, stats)
-        if devices.cluster and self._wants_cluster(group[0], wishes):
+        mark, group, bound = len(stats.steps), devices.working, Bindings(bind)
+        self._note_unknown_modes(block_options, stats)
+        if devices.cluster and self._wants_cluster(group[0], block_options):
             try:
-                return self._run_on_cluster(devices, stats, check, wishes)
+                return self._run_on_cluster(bound, devices, stats, check, block_options)
             except (ClusterUnusable, OutOfMemory) as error:
                 logger.warning("a program runs on the server, not the cluster: %s", error)
                 stats.decline(f"ran on the server, not the cluster: {error}")
         while True:
             del stats.steps[mark:]
             try:
-                return self._run_on(group, devices.cpu, stats, check, wishes, arrivals)
+                return self._run_on(bound, group, devices.cpu, stats, check, block_options)
             except OutOfMemory as error:
                 if group == [devices.cpu]:
                     raise
@@ -126,36 +79,39 @@ class Program:
                     f"ran on {'the CPU' if group == [devices.cpu] else _names(group)}: {_names(failed)} has failed"
                 )
 
-    def explain(self, devices: Devices, stats: Stats, wishes: Wishes = NO_WISHES) -> None:
-        group = devices.working
-        self._note_unknown_modes(wishes, stats)
-        if devices.cluster and devices.cluster.workers and self._wants_cluster(group[0], wishes):
+    def explain(
+        self, bind: Bind, devices: Devices, stats: Stats, block_options: BlockOptions = NO_BLOCK_OPTIONS
+    ) -> None:
+        """Add to the stats the steps that a run would take. It binds loads, and no arguments."""
+        group, bound = devices.working, Bindings(bind)
+        self._note_unknown_modes(block_options, stats)
+        if devices.cluster and devices.cluster.workers and self._wants_cluster(group[0], block_options):
             try:
-                return self._explain_blocks(devices.cluster.site(_never_stop), wishes, stats)
+                return self._explain_blocks(bound, devices.cluster.site(_never_stop), block_options, stats)
             except (ClusterUnusable, OutOfMemory) as error:
                 stats.decline(f"would run on the server, not the cluster: {error}")
         for own in (group, [devices.cpu]):
-            home = self._home(own)
+            home = self._home(bound, own)
             try:
-                if self._runs_whole(own, home, wishes):
-                    return self._explain_whole(home, stats)
-                return self._explain_blocks(self._site(own, home, 1, _never_stop), wishes, stats)
+                if self._runs_whole(own, home, block_options):
+                    return self._explain_whole(bound, home, stats)
+                return self._explain_blocks(bound, self._site(own, home, 1, _never_stop), block_options, stats)
             except OutOfMemory as error:
                 stats.decline(f"{_names(own)} has too little memory ({error})")
 
     def _run_on(
         self,
+        bound: Bindings,
         group: list[Device],
         host: Device,
         stats: Stats,
         check: Callable[[], None],
-        wishes: Wishes,
-        arrivals: Arrivals,
-    ) -> list[np.ndarray]:
-        home, mark, divisors = self._home(group), len(stats.steps), _BUDGET_DIVISORS
-        if self._runs_whole(group, home, wishes):
+        options: BlockOptions,
+    ) -> list[Tensor]:
+        home, mark, divisors = self._home(bound, group), len(stats.steps), _BUDGET_DIVISORS
+        if self._runs_whole(group, home, options):
             try:
-                return run_whole(self, home, stats, check, arrivals)
+                return run_whole(self.schedule, bound, home, stats, check)
             except NeedsBlocks:
                 pass
             except OutOfMemory:
@@ -163,71 +119,76 @@ class Program:
         for divisor in divisors:
             del stats.steps[mark:]
             try:
-                return BlockedRun(self._site(group, home, divisor, check), host, wishes, stats, check).results(self)
+                site = self._site(group, home, divisor, check)
+                return BlockedRun(bound, site, host, options, stats, check).results(self.schedule)
             except OutOfMemory as error:
                 reason = str(error)
         raise OutOfMemory(reason)
 
     def _run_on_cluster(
-        self, devices: Devices, stats: Stats, check: Callable[[], None], wishes: Wishes
-    ) -> list[np.ndarray]:
+        self, bound: Bindings, devices: Devices, stats: Stats, check: Callable[[], None], options: BlockOptions
+    ) -> list[Tensor]:
         """Dask reruns the tasks of a lost worker, but cannot remake its input blocks. Those are shipped again."""
         assert devices.cluster is not None
         mark = len(stats.steps)
         for _ in range(_RELOADS + 1):
             del stats.steps[mark:]
             try:
-                return BlockedRun(devices.cluster.site(check), devices.cpu, wishes, stats, check).results(self)
+                site = devices.cluster.site(check)
+                return BlockedRun(bound, site, devices.cpu, options, stats, check).results(self.schedule)
             except BlocksLost:
                 stats.decline("ran again: a worker was lost, with its blocks")
         raise ClusterUnusable(f"workers were lost {_RELOADS + 1} times")
 
-    def _home(self, group: list[Device]) -> Device:
+    def _home(self, bound: Bindings, group: list[Device]) -> Device:
         """The device that already holds the most of the inputs, or else the least busy."""
         if len(group) == 1:
             return group[0]
-        loads = [step for step in self.steps if isinstance(step, Load)]
+        tensors = [bound.tensor(load) for load in self.schedule.loads]
 
         def merit(device: Device) -> tuple[int, int, int]:
-            held = sum(load.nbytes for load in loads if device.resident.holds(load.tensor))
+            held = sum(tensor.nbytes for tensor in tensors if device.resident.holds(tensor.storage))
             return held, -len(device.users), -device.resident.nbytes
 
         return max(group, key=merit)
 
-    def _runs_whole(self, group: list[Device], home: Device, wishes: Wishes) -> bool:
-        if wishes != NO_WISHES or not self.suits(home):
+    def _runs_whole(self, group: list[Device], home: Device, options: BlockOptions) -> bool:
+        if options != NO_BLOCK_OPTIONS or not fits(self.schedule, home):
             return False
-        return len(group) == 1 or self.needs.longest_s[home.is_gpu] <= spreading_seconds(home.is_gpu)
+        return len(group) == 1 or self.schedule.longest_seconds[home.is_gpu] <= spreading_seconds(home.is_gpu)
 
-    def _wants_cluster(self, device: Device, wishes: Wishes) -> bool:
+    def _wants_cluster(self, device: Device, options: BlockOptions) -> bool:
         """Inputs are not charged for, since they stay on the workers."""
         fetching = LATENCY_S + sum(step.nbytes for step in self.results) / BYTES_PER_SECOND
-        slow = self.needs.total_s[device.is_gpu] > 2 * fetching
-        return slow or wishes != NO_WISHES or self.needs.peak_bytes > device.budget
+        work: Work = self.schedule.work._replace(steps=0, bytes_uploaded=0, bytes_downloaded=0)
+        slow = nominal_rates(device.is_gpu).seconds(work) > 2 * fetching
+        return slow or options != NO_BLOCK_OPTIONS or self.schedule.peak_bytes > device.budget
 
     def _site(self, group: list[Device], home: Device, divisor: int, check: Callable[[], None]) -> LocalSite:
         budget = min(device.budget for device in group) // divisor
-        return LocalSite(group, home, budget, len(group) == 1 and self.needs.peak_bytes <= budget, check)
+        return LocalSite(group, home, budget, len(group) == 1 and self.schedule.peak_bytes <= budget, check)
 
-    def _note_unknown_modes(self, wishes: Wishes, stats: Stats) -> None:
+    def _note_unknown_modes(self, options: BlockOptions, stats: Stats) -> None:
+        if options == NO_BLOCK_OPTIONS:
+            return
         known = {name for step in self.steps for operand in step.operands for name in operand.names}
-        if unknown := wishes.names - known:
+        if unknown := options.names - known:
             stats.decline(f"no mode is named {', '.join(sorted(unknown))}; blocks can cut {', '.join(sorted(known))}")
 
-    def _explain_whole(self, device: Device, stats: Stats) -> None:
-        for step in self.steps:
-            if isinstance(step, Load):
-                if step.tensor.name:
-                    stats.step(device=device.name, **self.descriptions[step], cached=device.resident.holds(step.tensor))
-            elif not isinstance(step, Either):
-                stats.step(device=device.name, **self.descriptions[step], kernel=_kernel_family(step, device.name))
+    def _explain_whole(self, bound: Bindings, device: Device, stats: Stats) -> None:
+        for step, description in self.schedule.descriptions.items():
+            if isinstance(step, Slot):
+                cached = isinstance(step, Load) and device.resident.holds(bound.tensor(step).storage)
+                stats.step(device=device.name, **description, cached=cached)
+            else:
+                stats.step(device=device.name, **description, kernel=_kernel_family(step, device.name))
 
-    def _explain_blocks(self, site: Site, wishes: Wishes, stats: Stats) -> None:
-        plan = self.in_blocks(site.target, wishes)
-        for step in self.steps:
-            if isinstance(step, Load) and step.tensor.name:
-                device = site.where(site.home)["device"]
-                stats.step(device=device, **self.descriptions[step], cached=site.holds(step.tensor))
+    def _explain_blocks(self, bound: Bindings, site: Site, options: BlockOptions, stats: Stats) -> None:
+        plan = plan_blocks(self.schedule, site.target, options)
+        for step, description in self.schedule.descriptions.items():
+            if isinstance(step, Slot):
+                cached = isinstance(step, Load) and site.holds(bound.tensor(step))
+                stats.step(device=site.where(site.home)["device"], **description, cached=cached)
             for stage in plan.get(step, ()):
                 for place, count in stage.launches_by_place(site.target.places).items():
                     where = site.where(place if stage.is_cut else site.home)
@@ -236,8 +197,8 @@ class Program:
                     stats.step(**where, **stage.details(), **blocks, kernel=kernel)
 
 
-def _stored_bytes(step: Step) -> int:
-    return step.tensor.data.nbytes if isinstance(step, Load) else step.nbytes
+def _row_major(step: Step) -> Step:
+    return step if step.modes == row_major(step.shape) else Copy(step.shape, step.dtype, (Operand.whole(step),))
 
 
 def _names(devices: Sequence[Device]) -> str:

@@ -1,74 +1,69 @@
-"""Run a program on one device, a launch for each step. This is the path of nearly every request."""
+"""Run a schedule on one device, a launch for each step. This is the path of nearly every request."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from typing import Any
 
 from einquery_kernels.layout import Buffer, View
-from einquery_server.runtime.arrivals import Arrivals
-from einquery_server.runtime.devices import Device
-from einquery_server.runtime.launch import launch
-from einquery_server.runtime.steps import Either, Load, Step
+from einquery_server.runtime.bindings import Bindings
+from einquery_server.runtime.blocks.choose import SLICE_SECONDS
+from einquery_server.runtime.device import Device
+from einquery_server.runtime.schedule import Schedule
+from einquery_server.runtime.steps import Argument, Fallback, KernelStep, Load, Step
 from einquery_server.stats import Stats, milliseconds_since
-
-if TYPE_CHECKING:
-    from einquery_server.runtime.run import Program
+from einquery_server.tensor.handle import Tensor
 
 
 class NeedsBlocks(Exception):
-    """A step that was planned only once it was needed is too large, or too slow, to run whole."""
+    """A fallback, which is planned only once it is needed, is too large or too slow to run whole."""
+
+
+def fits(schedule: Schedule, device: Device) -> bool:
+    """Whether the device can hold every step whole, and finish each soon enough for a cancellation to be seen."""
+    return schedule.peak_bytes <= device.budget and (device.is_gpu or schedule.longest_seconds[0] <= SLICE_SECONDS)
 
 
 def run_whole(
-    program: Program, device: Device, stats: Stats, check: Callable[[], None], arrivals: Arrivals
-) -> list[np.ndarray]:
+    schedule: Schedule, bound: Bindings, device: Device, stats: Stats, check: Callable[[], None]
+) -> list[Tensor]:
+    def compute(schedule: Schedule) -> dict[Step, Buffer]:
+        buffers: dict[Step, Buffer] = {}
+        for step in schedule.steps:
+            check()
+            started = time.perf_counter()
+            views = [View(buffers[operand.step], operand.modes, operand.offset) for operand in step.operands]
+            details: dict[str, Any] = {"cached": False}
+            if isinstance(step, Fallback):
+                buffers[step] = views[0].buffer
+                if device.backend.download(views[1]) > 0:
+                    if not fits(schedule.of_fallback(step), device):
+                        raise NeedsBlocks
+                    buffers[step] = compute(schedule.of_fallback(step))[step.fallback]
+            elif isinstance(step, Load):
+                details["cached"] = device.resident.holds(bound.tensor(step).storage)
+                buffers[step] = device.buffer(bound.tensor(step).storage)
+            elif isinstance(step, Argument):
+                buffers[step] = device.with_room(device.backend.upload, bound.array(step))
+            else:
+                assert isinstance(step, KernelStep)
+                computed = device.with_room(step.launch, views, device.backend)
+                device.backend.synchronize()
+                details, buffers[step] = {"kernel": computed.kernel}, computed.view.buffer
+                del computed
+            if description := schedule.descriptions.get(step):
+                stats.step(device=device.name, **description, **details, elapsed_ms=milliseconds_since(started))
+            for each in schedule.last_reads[step]:
+                del buffers[each]
+        return buffers
+
     device.users.append(None)
     try:
-        buffers = _compute(program, device, stats, check)
+        buffers = compute(schedule)
         started = time.perf_counter()
-        arrays = [arrivals.download(step, View(buffers[step], step.modes), device.backend) for step in program.results]
+        tensors = [device.result(buffers[step], step.shape) for step in schedule.results]
     finally:
         device.users.pop()
-    stats.step("emit", device.name, bytes=sum(a.nbytes for a in arrays), elapsed_ms=milliseconds_since(started))
-    return arrays
-
-
-def _compute(program: Program, device: Device, stats: Stats, check: Callable[[], None]) -> dict[Step, Buffer]:
-    buffers: dict[Step, Buffer] = {}
-    uses = program.uses.copy()
-    for step in program.steps:
-        check()
-        buffers[step] = _step(program, step, buffers, device, stats, check)
-        for operand in step.operands:
-            uses[operand.step] -= 1
-            if not uses[operand.step]:
-                del buffers[operand.step]
-    return buffers
-
-
-def _step(
-    program: Program, step: Step, buffers: dict[Step, Buffer], device: Device, stats: Stats, check: Callable[[], None]
-) -> Buffer:
-    started = time.perf_counter()
-    views = [View(buffers[operand.step], operand.modes, operand.offset) for operand in step.operands]
-    if isinstance(step, Either):
-        if not device.backend.download(views[1]) > 0:
-            return views[0].buffer
-        if not (careful := program.careful(step)).suits(device):
-            raise NeedsBlocks
-        return _compute(careful, device, stats, check)[step.careful]
-    if isinstance(step, Load):
-        details: dict[str, Any] = {"cached": device.resident.holds(step.tensor)}
-        buffer = device.buffer(step.tensor)
-        if not step.tensor.name:
-            return buffer
-    else:
-        computed = device.with_room(lambda: launch(step, views, device.backend))
-        device.backend.synchronize()
-        details, buffer = {"kernel": computed.kernel}, computed.view.buffer
-    stats.step(device=device.name, **program.descriptions[step], **details, elapsed_ms=milliseconds_since(started))
-    return buffer
+    stats.step("emit", device.name, bytes=sum(t.nbytes for t in tensors), elapsed_ms=milliseconds_since(started))
+    return tensors

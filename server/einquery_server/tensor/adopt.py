@@ -8,7 +8,8 @@ import pyarrow as pa
 from einquery import dense as wire
 from einquery_kernels.layout import row_major
 from einquery_server.tensor.grid import Grid, Key, Labels, Values
-from einquery_server.tensor.host import HostTensor, one_array, storage_type
+from einquery_server.tensor.handle import Tensor
+from einquery_server.tensor.host import one_array, storage_type
 
 
 def grid_of(name: str, dense: wire.Dense) -> Grid | None:
@@ -19,10 +20,8 @@ def grid_of(name: str, dense: wire.Dense) -> Grid | None:
     kept = [axis for axis, extent in enumerate(dense.shape) if extent > 1]
     modes = row_major([dense.shape[axis] for axis in kept])
 
-    def tensor(array: np.ndarray | None, label: str) -> HostTensor | None:
-        return (
-            None if array is None else HostTensor(np.require(array, requirements=["C", "A"]).reshape(-1), modes, label)
-        )
+    def tensor(array: np.ndarray | None, label: str) -> Tensor | None:
+        return None if array is None else Tensor(np.require(array, requirements=["C", "A"]).reshape(-1), modes, label)
 
     grid = Grid(dense.num_rows, modes, {}, None, tensor(dense.present, name), True, frozenset(names))
     for field, column in zip(dense.schema, dense.columns, strict=True):

@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from einquery_kernels.layout import Strided
-from einquery_server.tensor.host import HostTensor, to_numbers
+from einquery_server.tensor.handle import Tensor
+from einquery_server.tensor.host import to_numbers
 
 
 class TooLarge(Exception):
@@ -38,10 +39,10 @@ class Labels:
         return bool((numbers[1:] > numbers[:-1]).all())
 
     @cached_property
-    def numbers(self) -> tuple[HostTensor, HostTensor | None]:
+    def numbers(self) -> tuple[Tensor, Tensor | None]:
         """The values and their validity, for a kernel to read. Raises OverflowError past 64 bits."""
         data, valid = to_numbers(self.values)
-        return HostTensor.of(data), None if valid is None else HostTensor.of(valid)
+        return Tensor.of(data), None if valid is None else Tensor.of(valid)
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,8 @@ class Key:
 
 @dataclass(frozen=True)
 class Values:
-    cells: HostTensor
-    valid: HostTensor | None = None
+    cells: Tensor
+    valid: Tensor | None = None
     dictionary: Labels | None = None  # if set, the cells are positions in it
 
     @property
@@ -70,7 +71,7 @@ class Grid:
     modes: tuple[Strided, ...]
     keys: dict[str, Key]
     offsets: np.ndarray | None = None  # of each row's cell; None where the column, as stored, is the buffer
-    present: HostTensor | None = None
+    present: Tensor | None = None
     in_row_order: bool = False  # walking the grid in row-major order meets the rows in the table's order
     tried: frozenset[str] = frozenset()  # the columns that were considered as keys
     values: dict[str, Values] = field(default_factory=dict)

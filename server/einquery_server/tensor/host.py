@@ -1,16 +1,14 @@
-"""Arrays in host memory, and what planning needs to know of their values."""
+"""Columns in host memory: between Arrow arrays and NumPy numbers."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 
 from einquery.dense import numpy_type
-from einquery_kernels.layout import Strided, row_major
 
 BLOCK = 1 << 18  # cells worked on at a time, so that temporaries stay small
 
@@ -21,43 +19,6 @@ class Lossy(Exception):
 
 def blocks(size: int, step: int = BLOCK) -> Iterator[slice]:
     return (slice(start, min(start + step, size)) for start in range(0, size, step))
-
-
-@dataclass(eq=False)
-class HostTensor:
-    """A flat buffer that never changes, and its layout. Devices cache their copies by its identity."""
-
-    data: np.ndarray
-    modes: tuple[Strided, ...]
-    name: str = ""  # empty for labels and masks that planning made
-    zero_outside: tuple[HostTensor, ...] = ()  # masks of the same layout; where one is false, the cell holds 0
-
-    @classmethod
-    def of(cls, array: np.ndarray, name: str = "") -> HostTensor:
-        return cls(np.ascontiguousarray(array).reshape(-1), row_major(array.shape), name)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(mode.extent for mode in self.modes)
-
-    @cached_property
-    def finite(self) -> bool:
-        return self.data.dtype.kind in "biu" or all(np.isfinite(self.data[b]).all() for b in blocks(self.data.size))
-
-    @cached_property
-    def bounds(self) -> tuple[int, int]:
-        """The least and the greatest of integer cells."""
-        return (int(self.data.min()), int(self.data.max())) if self.data.size else (0, 0)
-
-    @cached_property
-    def magnitudes(self) -> tuple[float, float]:
-        """The least and the greatest absolute value among the finite cells other than zero, widened to hold 1."""
-        least, greatest = 1.0, 1.0
-        for block in blocks(self.data.size):
-            sizes = np.abs(self.data[block].astype(np.float64))
-            sizes[(sizes == 0) | ~np.isfinite(sizes)] = 1
-            least, greatest = min(least, float(sizes.min())), max(greatest, float(sizes.max()))
-        return least, greatest
 
 
 @dataclass(eq=False)

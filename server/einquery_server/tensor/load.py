@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from einquery_server.tensor.grid import Grid, Labels, Values
-from einquery_server.tensor.host import HostTensor, Raw, blocks
+from einquery_server.tensor.handle import Tensor
+from einquery_server.tensor.host import Raw, blocks
 from einquery_server.tensor.regular import Pattern, find_pattern, regular_grid
 from einquery_server.tensor.scatter import Coded, code, place, scattered_grid
 from einquery_server.tensor.source import Source, read
@@ -152,10 +153,10 @@ class Tensors:
             data = place(data, grid.offsets, grid.cells)
             valid = None if valid is None else place(valid, grid.offsets, grid.cells)
         label = f"{source.name}.{name}"
-        validity = None if valid is None else HostTensor(valid, grid.modes, f"{label} IS NOT NULL")
+        validity = None if valid is None else Tensor(valid, grid.modes, f"{label} IS NOT NULL")
         masks = tuple(mask for mask in (grid.present, validity) if mask is not None)
         dictionary = None if raw.dictionary is None else Labels(raw.dictionary)
-        return Values(HostTensor(data, grid.modes, label, masks), validity, dictionary)
+        return Values(Tensor(data, grid.modes, label, masks), validity, dictionary)
 
 
 def _has_own_axes(grid: Grid, keys: list[str]) -> bool:

@@ -11,7 +11,8 @@ import numpy as np
 
 from einquery_kernels.layout import row_major
 from einquery_server.tensor.grid import Grid, Key, Labels, TooLarge
-from einquery_server.tensor.host import HostTensor, Raw, blocks, from_numbers
+from einquery_server.tensor.handle import Tensor
+from einquery_server.tensor.host import Raw, blocks, from_numbers
 from einquery_server.tensor.source import encode
 
 _SAMPLE = 1 << 16  # rows
@@ -101,7 +102,7 @@ def scattered_grid(
         shape.append(depth)
     modes, cells = row_major(shape), math.prod(shape)
     ascending = bool((offsets[1:] > offsets[:-1]).all())
-    present = None if cells == rows else HostTensor(place(np.broadcast_to(True, rows), offsets, cells), modes, name)
+    present = None if cells == rows else Tensor(place(np.broadcast_to(True, rows), offsets, cells), modes, name)
     return Grid(rows, modes, keys, None if ascending and cells == rows else offsets, present, ascending)
 
 

@@ -27,7 +27,6 @@ from einquery_server.frontend.sql.trees.bound_plan import Unbound, bind
 from einquery_server.frontend.sql.types import BIGINT, DOUBLE, SqlType
 from einquery_server.requests import ArrayOperand, EinsumRequest, Options, TableOperand
 from einquery_server.results import Answer, Result
-from einquery_server.runtime.arrivals import Arrivals
 from einquery_server.runtime.run import Program
 from einquery_server.stats import Stats
 from einquery_server.tensor.host import Lossy
@@ -42,15 +41,14 @@ class _Plan:
     positional: tuple[bool, ...]
 
     def answer(self, resources: Resources, options: Options, stats: Stats, check: Callable[[], None]) -> Answer:
-        arrivals = Arrivals(self.output.passed_on)
-        arrays = resources.run(self.program, options, stats, check, arrivals)
+        arrays = resources.run(self.program, options, stats, check)
         try:
             dense = self.output.dense(arrays)
         except Declined:
             raise RequestError("overflow", "the result does not fit in int64; give the operands a float type") from None
         labels = [column for column in dense.columns if isinstance(column, wire.Labels)]
         keys = [wire.Labels(key.axis, key.values, flag) for key, flag in zip(labels, self.positional, strict=True)]
-        return Answer(wire.Dense(dense.schema, dense.shape, (*keys, dense.columns[-1]), dense.present), arrivals)
+        return Answer(wire.Dense(dense.schema, dense.shape, (*keys, dense.columns[-1]), dense.present))
 
     def rerun(self, resources: Resources, options: Options, stats: Stats, check: Callable[[], None]) -> Result:
         return Result.of_answer(self.answer(resources, options, stats, check), stats)

@@ -14,14 +14,13 @@ from einquery_kernels.host import MEMORY
 from einquery_kernels.layout import Tabled
 from einquery_server.database import Session, TableName
 from einquery_server.engine.route.preload import Preloader
-from einquery_server.frontend import cost
 from einquery_server.frontend.declined import NoRoom
 from einquery_server.frontend.output import Arrays
 from einquery_server.frontend.planner import Planner
 from einquery_server.frontend.scratch import Scratch
 from einquery_server.requests import Options
-from einquery_server.runtime.arrivals import NONE_LAG, Arrivals
-from einquery_server.runtime.blocks.choose import NO_WISHES, Wishes
+from einquery_server.runtime.blocks.choose import NO_BLOCK_OPTIONS, BlockOptions
+from einquery_server.runtime.cost import Rates
 from einquery_server.runtime.devices import Devices
 from einquery_server.runtime.explain import layout_text
 from einquery_server.runtime.run import Program
@@ -54,17 +53,15 @@ class Resources:
         self.max_bytes = min(settings.max_dense_bytes, host_memory)
 
     @property
-    def rates(self) -> cost.Rates:
-        return cost.GPU if self.devices.working[0].is_gpu else cost.CPU
+    def rates(self) -> Rates:
+        return self.devices.working[0].rates
 
-    def wishes(self, options: Options) -> Wishes:
+    def wishes(self, options: Options) -> BlockOptions:
         size, devices = options.block_size or self.settings.block_size, options.block_devices
-        return Wishes.of(size, devices) if size or devices else NO_WISHES
+        return BlockOptions.of(size, devices) if size or devices else NO_BLOCK_OPTIONS
 
-    def run(
-        self, program: Program, options: Options, stats: Stats, check: Callable[[], None], arrivals: Arrivals = NONE_LAG
-    ) -> Arrays:
-        arrays = program.run(self.devices, stats, check, self.wishes(options), arrivals)
+    def run(self, program: Program, options: Options, stats: Stats, check: Callable[[], None]) -> Arrays:
+        arrays = [t.array() for t in program.run(_source, self.devices, stats, check, self.wishes(options))]
         return dict(zip(program.results, arrays, strict=True))
 
     def close(self) -> None:
@@ -149,7 +146,7 @@ class Request:
         return self.resources.run(program, self.options, self.stats, self.session.context.check)
 
     def explain_steps(self, program: Program) -> None:
-        program.explain(self.resources.devices, self.stats, self.resources.wishes(self.options))
+        program.explain(_source, self.resources.devices, self.stats, self.resources.wishes(self.options))
 
     def register(self, table: pa.Table) -> str:
         """Show DuckDB some rows, with the columns c0, c1, ..."""
@@ -158,8 +155,12 @@ class Request:
         return name
 
 
+def _source(load: Load) -> object:
+    return load.source
+
+
 def planned_bytes(steps: Sequence[Step]) -> int:
     """The host memory that a plan holds beyond the tensors of its tables."""
     tables = sum(m.table.nbytes for s in steps for o in s.operands for m in o.modes if isinstance(m, Tabled))
-    own = sum(s.nbytes for s in steps if isinstance(s, Load) and not s.tensor.name)
+    own = sum(s.nbytes for s in steps if isinstance(s, Load) and not s.name)
     return 4096 + 1024 * len(steps) + tables + own

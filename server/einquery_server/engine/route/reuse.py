@@ -13,9 +13,10 @@ from einquery_server.engine.route.resources import Loaded, Request
 from einquery_server.engine.route.statement_plan import StatementPlan
 from einquery_server.frontend.declined import Declined
 from einquery_server.runtime.run import Program
-from einquery_server.runtime.steps import Either, Load, Step, in_order
+from einquery_server.runtime.steps import Fallback, Load, Step, in_order
 from einquery_server.tensor.grid import Grid, Key, Values
-from einquery_server.tensor.host import HostTensor, to_numbers
+from einquery_server.tensor.handle import Tensor
+from einquery_server.tensor.host import to_numbers
 
 Versions = Mapping[TableName, int | None]
 MAX_STALE_BYTES = (
@@ -28,14 +29,14 @@ class Template:
     plan: StatementPlan
     versions: Versions
     loads: Sequence[Loaded]
-    inspected: Collection[HostTensor]  # those whose values the plan depends on
+    inspected: Collection[Tensor]  # those whose values the plan depends on
 
     def stale_bytes(self, changing: Collection[TableName]) -> int:
         grids = {load.grid for load in self.loads if load.table in changing}
         return sum(values.nbytes for grid in grids for values in list(grid.values.values()))
 
     def reuse(self, request: Request, versions: Versions) -> StatementPlan | None:
-        swaps: dict[HostTensor, HostTensor] = {}
+        swaps: dict[Tensor, Tensor] = {}
         for table, columns, old in self.loads:
             if versions[table] == self.versions[table]:
                 continue
@@ -77,13 +78,13 @@ def _same_key(old: Key | None, new: Key | None) -> bool:
     )
 
 
-def _rebound(results: Sequence[Step], swaps: Mapping[HostTensor, HostTensor]) -> list[Step]:
+def _rebound(results: Sequence[Step], swaps: Mapping[Tensor, Tensor]) -> list[Step]:
     steps: dict[Step, Step] = {}
     for step in in_order(results):
         if isinstance(step, Load):
-            steps[step] = Load.of(swaps[step.tensor]) if step.tensor in swaps else step
+            steps[step] = Load.like(swaps[step.source], swaps[step.source]) if step.source in swaps else step
             continue
         steps[step] = replace(step, operands=tuple(replace(o, step=steps[o.step]) for o in step.operands))
-        if isinstance(step, Either):
-            steps[step] = replace(steps[step], plan_careful=lambda step=step: _rebound([step.careful], swaps)[0])  # type: ignore[call-arg, misc]
+        if isinstance(step, Fallback):
+            steps[step] = replace(steps[step], plan_fallback=lambda step=step: _rebound([step.fallback], swaps)[0])  # type: ignore[call-arg, misc]
     return [steps[step] for step in results]

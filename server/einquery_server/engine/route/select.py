@@ -29,7 +29,8 @@ from einquery_server.frontend.sql import unparse
 from einquery_server.frontend.sql.trees.bound_plan import largest_join
 from einquery_server.frontend.sql.trees.parse_tree import Outline, Statement
 from einquery_server.stats import Stats
-from einquery_server.tensor.host import HostTensor, Lossy
+from einquery_server.tensor.handle import Tensor
+from einquery_server.tensor.host import Lossy
 
 logger = logging.getLogger(__name__)
 Params = list[Any] | dict[str, Any] | None
@@ -183,7 +184,7 @@ def _find_plan(request: Request, parsed: _Parsed, sql: str, params: Params) -> S
 
 def _plan(
     request: Request, parsed: _Parsed, sql: str, params: Params
-) -> tuple[StatementPlan, bool, set[HostTensor] | None]:
+) -> tuple[StatementPlan, bool, set[Tensor] | None]:
     """A plan; whether it holds while the tables do not change; and if it could be a template, what it looked into."""
     assert parsed.root is not None
     has_einsum = any(block.einsum for block in parsed.blocks)

@@ -15,7 +15,6 @@ from einquery_server.frontend.sql import unparse
 from einquery_server.frontend.sql.types import SqlType
 from einquery_server.requests import Options
 from einquery_server.results import Answer, Rerun, Result
-from einquery_server.runtime.arrivals import NONE_LAG, Arrivals
 from einquery_server.runtime.run import Program
 from einquery_server.stats import Stats
 
@@ -63,15 +62,13 @@ class StatementPlan:
         if self.whole and self.whole.is_dense:
             answer = self.answer(*how)
             return Routed(answer, lambda: self._text(request, [answer.whole().to_table()]))
-        arrays = self._compute(*how, NONE_LAG)
+        arrays = self._compute(*how)
         tables = [part.rows.table(arrays) if isinstance(part.rows, Output) else part.rows for part in self.parts]
         return Routed(None, lambda: self._text(request, tables))
 
     def answer(self, resources: Resources, options: Options, stats: Stats, check: Callable[[], None]) -> Answer:
         assert self.whole is not None
-        lagging = zip(self._results, self.program.results, strict=True)
-        arrivals = Arrivals([step for planned, step in lagging if planned in self.whole.passed_on])
-        return Answer(self.whole.dense(self._compute(resources, options, stats, check, arrivals)), arrivals)
+        return Answer(self.whole.dense(self._compute(resources, options, stats, check)))
 
     def rerun(self, resources: Resources, options: Options, stats: Stats, check: Callable[[], None]) -> Result | None:
         if self.whole is None or not self.whole.is_dense or self.evaluated:
@@ -82,11 +79,9 @@ class StatementPlan:
         stats.step("emit", "cpu", rows=answer.early.num_rows)
         return Result.of_answer(answer, stats)
 
-    def _compute(
-        self, resources: Resources, options: Options, stats: Stats, check: Callable[[], None], arrivals: Arrivals
-    ) -> Arrays:
+    def _compute(self, resources: Resources, options: Options, stats: Stats, check: Callable[[], None]) -> Arrays:
         program = self.program
-        arrays = resources.run(program, options, stats, check, arrivals)
+        arrays = resources.run(program, options, stats, check)
         return {planned: arrays[step] for planned, step in zip(self._results, program.results, strict=True)}
 
     def _text(self, request: Request, tables: Sequence[pa.Table]) -> str:

@@ -32,7 +32,7 @@ class Scales:
         if large := next((step for step in program.steps if step.nbytes > resources.max_bytes), None):
             return f"a step would take {large.nbytes:,} bytes, which is more than memory allows"
         outputs = [part.rows for part in plan.parts if isinstance(part.rows, Output)]
-        ours = cost.on_kernels(program.steps, program.results, resources.rates) + _PLANNING * replanned
+        ours = program.seconds(resources.rates) + _PLANNING * replanned
         if not plan.whole:  # the statement's own rows must be made either way
             ours += sum(cost.handing_over(output.cells, len(output.schema)) for output in outputs)
             ours += _REGISTERING * len(plan.parts)

@@ -21,7 +21,7 @@ from einquery_server.frontend.terms import FALSE, Axis, Position, Read, Term, ap
 from einquery_server.frontend.views import view
 from einquery_server.runtime.steps import FLOAT64, INT64, Contract, Step
 from einquery_server.tensor.grid import Labels
-from einquery_server.tensor.host import HostTensor
+from einquery_server.tensor.handle import Tensor
 
 _INT64_MAX = 2**63 - 1
 
@@ -113,9 +113,9 @@ def _aligned_read(operand: Operand, axes: Sequence[tuple[Aligned, int]]) -> Read
         if dimension.axis is not None:
             mapping[dimension.axis] = terms.Index(own, table.reshape(terms.extents(own)))
         if not filled.all():
-            masks.append(terms.read_tensor(HostTensor.of(filled.reshape(terms.extents(own))), own))
+            masks.append(terms.read_tensor(Tensor.of(filled.reshape(terms.extents(own))), own))
     if any(not dimension.extent for dimension in operand.dimensions):
-        return terms.read_tensor(HostTensor(np.zeros(1, operand.dtype), ()), ())
+        return terms.read_tensor(Tensor(np.zeros(1, operand.dtype), ()), ())
     source = terms.Substitution(mapping).term(operand.term)
     assert isinstance(source, Read)
     if not masks:
@@ -135,7 +135,7 @@ def _contract(
     if not terms.cells([*out, *summed, *present]):
         return FALSE, (), 0
     for axis in (axis for axis in summed if axis not in present and axis.extent > 1):
-        reads = [*reads, terms.read_tensor(HostTensor.of(np.ones(axis.extent, np.int8)), [axis])]
+        reads = [*reads, terms.read_tensor(Tensor.of(np.ones(axis.extent, np.int8)), [axis])]
     kept = [axis for axis in out if axis in present]
     if len(reads) == 1 and len(kept) == len(present) and reads[0].step.dtype != np.uint64:
         return reads[0], (), magnitudes[0]

@@ -20,7 +20,8 @@ from einquery_server.frontend.rules.sum_products import zero_filled
 from einquery_server.frontend.sql.types import BIGINT, SqlType
 from einquery_server.frontend.terms import Axis, Term
 from einquery_server.runtime.steps import FLOAT64, INT64
-from einquery_server.tensor.host import HostTensor, one_array
+from einquery_server.tensor.handle import Tensor
+from einquery_server.tensor.host import one_array
 
 ABSENT = -1  # the position of a label that no row has
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -66,7 +67,7 @@ def of_array(planner: Planner, name: str, data: Any, dtype_name: str | None) -> 
         labels = {c.axis: one_array(c.values) for c in data.columns if isinstance(c, wire.Labels) and not c.positional}
         data = _filled(name, data)
     array = _numbers(name, data, dtype_name)
-    tensor = HostTensor.of(array, name)
+    tensor = Tensor.of(array, name)
     axes = [Axis(f"{name}[{n}]", extent) for n, extent in enumerate(array.shape)]
     planner.require_room(max(array.shape, default=0), f"{name}'s labels")
     dimensions = [
@@ -103,7 +104,7 @@ def of_no_rows(
         dimensions.append(
             Dimension(positional[key], None, sql_type) if counted else Dimension(0, None, sql_type, labels)
         )
-    return Operand(name, terms.read_tensor(HostTensor(np.zeros(1, dtype), (), name), ()), tuple(dimensions), dtype, 0)
+    return Operand(name, terms.read_tensor(Tensor(np.zeros(1, dtype), (), name), ()), tuple(dimensions), dtype, 0)
 
 
 def value_column(

@@ -16,7 +16,7 @@ from einquery_server.frontend.rules.evaluate_expression import Evaluator
 from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.terms import FALSE, MAX_HOST_CELLS, Axis, Read, Term
 from einquery_server.frontend.views import host_cells, is_on_host
-from einquery_server.tensor.host import HostTensor
+from einquery_server.tensor.handle import Tensor
 
 _UNKNOWN_SHARE = 0.5
 
@@ -38,7 +38,7 @@ def keep(frame: Frame, axes: Sequence[Axis], passes: np.ndarray) -> Frame:
         return frame
     if not passes.any():
         raise Declined("no row passes its joins and filters")
-    return _shrink(frame, terms.read_tensor(HostTensor.of(passes), axes), passes)
+    return _shrink(frame, terms.read_tensor(Tensor.of(passes), axes), passes)
 
 
 def tidy(frame: Frame) -> Frame:
@@ -53,7 +53,7 @@ def tidy(frame: Frame) -> Frame:
             if not passes.any():
                 raise Declined("no row passes its joins and filters")
             assert isinstance(mask, Read)
-            before = np.count_nonzero(mask.step.tensor.data) / mask.step.tensor.data.size  # type: ignore[attr-defined]
+            before = np.count_nonzero(mask.step.source.data) / mask.step.source.data.size  # type: ignore[attr-defined]
             others = frame.masks[: number - 1] + frame.masks[number:]
             frame = replace(frame, masks=others, density=min(1, frame.density / before))
             count = len(others)

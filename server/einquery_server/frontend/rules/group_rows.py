@@ -20,7 +20,7 @@ from einquery_server.frontend.rules.filter_rows import tidy
 from einquery_server.frontend.terms import Axis
 from einquery_server.frontend.views import host_cells, is_on_host
 from einquery_server.tensor.grid import Labels
-from einquery_server.tensor.host import HostTensor
+from einquery_server.tensor.handle import Tensor
 from einquery_server.tensor.scatter import occurrences
 from einquery_server.tensor.source import encode
 
@@ -70,7 +70,7 @@ def _separate(planner: Planner, frame: Frame, number: int, kept: set[Axis]) -> F
     table, filled = members(groups, flat, len(first))
     made = Axis(key.name or "group", len(first)), Axis(f"{key.name}#", depth)
     parts = terms.unravel(table, key.axes)
-    mask: terms.Term = terms.read_tensor(HostTensor.of(filled), made)
+    mask: terms.Term = terms.read_tensor(Tensor.of(filled), made)
     if not filled.all() and not kept & set(key.axes):
         parts, mask = _as_padding(key.axes, made, groups, flat) or (parts, mask)
     mapping = {axis: terms.index(made, part) for axis, part in zip(key.axes, parts, strict=True)}
@@ -98,7 +98,7 @@ def _as_padding(
     if line is None or (present != ((line >= 0) & (line < axes[long].extent))).any():
         return None
     inside = np.arange(line.min(), line.max() + 1)
-    mask = HostTensor.of((inside >= 0) & (inside < axes[long].extent))
+    mask = Tensor.of((inside >= 0) & (inside < axes[long].extent))
     parts = [np.clip(line, 0, axes[long].extent - 1), np.indices(line.shape)[1]]
     return parts[:: 1 - 2 * long], terms.read_tensor(mask, [terms.Index(tuple(made), line - line.min())])
 

@@ -22,7 +22,7 @@ from einquery_server.frontend.rules.filter_rows import filter_rows, keep, tidy
 from einquery_server.frontend.rules.group_rows import factor_axis, members
 from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.terms import Axis
-from einquery_server.tensor.host import HostTensor
+from einquery_server.tensor.handle import Tensor
 
 
 def join_rows(planner: Planner, inputs: Sequence[Frame], conditions: Sequence[e.Expr], summed: bool = False) -> Frame:
@@ -134,7 +134,7 @@ def _padding(planner: Planner, leader: Labelled, found: np.ndarray) -> terms.Ter
     ranks = planner.scratch.ranks(leader.labels.values, leader.type)[leader.at.table]
     hits = np.zeros(int(ranks.max()) + 1, bool)
     hits[ranks] = found
-    return terms.read_tensor(HostTensor.of(hits), [terms.Index(leader.axes, ranks)])
+    return terms.read_tensor(Tensor.of(hits), [terms.Index(leader.axes, ranks)])
 
 
 def _weight(frame: Frame, axes: Sequence[Axis]) -> int:

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from einquery_kernels.formula import Op
+from einquery_kernels.layout import Strided
 from einquery_server.frontend import steps, terms
 from einquery_server.frontend.declined import Declined, LeftToDuckDB
 from einquery_server.frontend.frame import Column, Frame, Labelled, Numeric, RowOrder
@@ -26,7 +27,7 @@ from einquery_server.frontend.terms import FALSE, TRUE, Apply, Axis, Read, Term,
 from einquery_server.frontend.views import folded_view
 from einquery_server.runtime.steps import FLOAT64, INT64, Gather, Operand, Step, TopK
 from einquery_server.tensor.grid import Labels
-from einquery_server.tensor.host import HostTensor
+from einquery_server.tensor.handle import Tensor
 
 _MOST_KEPT = 1 << 14
 
@@ -93,7 +94,10 @@ class _Best:
             return apply(term.op, *map(self.pick, term.args))
         assert isinstance(term, Read)
         if term not in self._picked:
-            operands = folded_view(term, self._groups), Operand.whole(self._positions)
+            view = folded_view(term, self._groups)
+            modes = *view.modes[:-1], Strided((self.axes[-1].extent,), (0,)), view.modes[-1]
+            source = replace(view, modes=modes, names=(*view.names[:-1], "rank", view.names[-1]))
+            operands = source, Operand.whole(self._positions)
             self._picked[term] = terms.read(Gather(self._positions.shape, term.step.dtype, operands), self.axes)
         return self._picked[term]
 
@@ -105,5 +109,5 @@ class _Best:
             return column
         positions: Term = terms.read(self._positions, self.axes)
         if (column.at,) != tuple(self._ranked):
-            positions = self.pick(terms.read_tensor(HostTensor.of(np.arange(len(column.labels))), [column.at]))
+            positions = self.pick(terms.read_tensor(Tensor.of(np.arange(len(column.labels))), [column.at]))
         return Numeric(column.type, positions, name=column.name, dictionary=column.labels)

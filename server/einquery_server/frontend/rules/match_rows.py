@@ -27,7 +27,7 @@ from einquery_server.frontend.sql.types import BOOLEAN
 from einquery_server.frontend.terms import Axis, Term
 from einquery_server.frontend.views import host_cells, is_on_host
 from einquery_server.tensor.grid import Labels
-from einquery_server.tensor.host import HostTensor
+from einquery_server.tensor.handle import Tensor
 
 _KINDS = {"MARK": "a subquery", "SINGLE": "a scalar subquery", "SEMI": "a SEMI JOIN", "ANTI": "an ANTI JOIN"}
 _KINDS |= {"LEFT": "a LEFT JOIN", "FULL": "a FULL JOIN"}
@@ -187,7 +187,7 @@ def _look_up(planner: Planner, left: Frame, right: Frame, matches: Sequence[_Mat
         for axis, part in zip(match.right.axes, parts, strict=True):
             mapping[axis] = terms.index(match.left.axes, part)
         if (cells < 0).any():
-            present.append(terms.read_tensor(HostTensor.of(np.asarray(cells >= 0)), match.left.axes))
+            present.append(terms.read_tensor(Tensor.of(np.asarray(cells >= 0)), match.left.axes))
     right = right.substitute(mapping, ())
     present += right.masks
     columns = tuple(_null_unless(planner, column, present) if present else column for column in right.columns)

@@ -129,7 +129,7 @@ class _Moments:
         """DuckDB raises an error for a variance that is not."""
         if isinstance(value, Read) and isinstance(value.step, Load):
             self._planner.inspect(value)
-            if value.step.tensor.finite and value.step.tensor.magnitudes[1] < 1e100:
+            if value.step.source.finite and value.step.source.magnitudes[1] < 1e100:
                 return
         self._guard(all_of([self._summer.any(self._masks), apply(Op.NOT, apply(Op.IS_FINITE, squares))]))
 

@@ -62,5 +62,5 @@ def _magnitude(operand: Read, bound: int) -> int:
     if operand.is_truth:
         return 1
     if isinstance(operand.step, Load):
-        return max(map(abs, operand.step.tensor.bounds))
+        return max(map(abs, operand.step.source.bounds))
     return bound or _INT64_MAX

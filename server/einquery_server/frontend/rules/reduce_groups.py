@@ -20,7 +20,7 @@ from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.types import BOOLEAN
 from einquery_server.frontend.terms import FALSE, TRUE, Axis, Term, all_of, apply, const, select
 from einquery_server.tensor.grid import Labels
-from einquery_server.tensor.host import HostTensor
+from einquery_server.tensor.handle import Tensor
 
 SUMS = {"sum", "sum_no_overflow", "avg", "mean", "count_if", "countif"}
 COUNTS = {"count", "count_star", "regr_count"}
@@ -140,7 +140,7 @@ class Groups:
             own = [axis for axis in column.axes if axis in self.kept]
             first = ranks[column.at.table].min(tuple(n for n, axis in enumerate(column.axes) if axis not in own))
             return Labelled(call.type, ordered, terms.index(own, first), column.name)
-        place = self._extreme("min", terms.read_tensor(HostTensor.of(ranks), [column.at]), masks)
+        place = self._extreme("min", terms.read_tensor(Tensor.of(ranks), [column.at]), masks)
         reached = self._reached(masks)
         return Numeric(call.type, select(apply(Op.IS_FINITE, place), place, FALSE), reached, dictionary=ordered)
 

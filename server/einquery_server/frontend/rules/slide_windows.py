@@ -22,7 +22,7 @@ from einquery_server.frontend.rules.reduce_groups import COUNTS, SUMS, Groups, c
 from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.terms import Axis, Index, Substitution, Term, select
 from einquery_server.tensor.grid import Labels
-from einquery_server.tensor.host import HostTensor
+from einquery_server.tensor.handle import Tensor
 
 SHIFTS = {"lag": -1, "lead": 1}
 _LONGEST_LINE = 1 << 16  # past this, working out the frames costs about as much as DuckDB's window
@@ -104,7 +104,7 @@ def _shift(planner: Planner, evaluator: Evaluator, line: Axis, call: e.WindowCal
         filler = default.labels.values.take([int(default.at.table)]).cast(moved.labels.values.type)
         labels = Labels(pa.concat_arrays([moved.labels.values, filler]))
         return Labelled(call.type, labels, terms.index(axes, places), moved.name, default.is_key)
-    inside = terms.read_tensor(HostTensor.of(found), [line])
+    inside = terms.read_tensor(Tensor.of(found), [line])
     near, far = (narrow(planner.numeric(each)) for each in (moved, default))
     value, valid = select(inside, near.value, far.value), select(inside, near.valid, far.valid)
     return Numeric(call.type, steps.fit(value), steps.fit(valid), hull([near, far]))
@@ -135,7 +135,7 @@ def _members(
         sums = f", or it is a sum, mean or count over at most {_WIDEST_BAND:,}"
         raise _declined(call, f"its frame has at most {_MOST_TAPS} rows{sums}")
     inside = (first[:, None] <= places) & (places <= last[:, None])
-    return member, move, terms.read_tensor(HostTensor.of(inside), [line, member])
+    return member, move, terms.read_tensor(Tensor.of(inside), [line, member])
 
 
 def _declined(call: e.WindowCall, unless: str) -> Declined:

@@ -37,7 +37,7 @@ from einquery_server.frontend.terms import (
 )
 from einquery_server.frontend.views import host_cells, is_on_host
 from einquery_server.runtime.steps import BOOL, FLOAT64, INT64, Load
-from einquery_server.tensor.host import HostTensor
+from einquery_server.tensor.handle import Tensor
 
 _MASKS_ON_HOST = 1 << 22  # up to this many cells, planning works out which groups exist
 _MOST_ADDENDS = 8
@@ -184,7 +184,7 @@ class Summer:
     def _contract(self, operands: list[Read], dtype: np.dtype, bound: int = 0, summed: Sequence[Axis] = ()) -> Read:
         present = terms.union(operand.axes for operand in operands)
         if missing := [axis for axis in summed if axis not in present]:
-            operands = [*operands, terms.read_tensor(HostTensor.of(np.array(terms.cells(missing))), ())]
+            operands = [*operands, terms.read_tensor(Tensor.of(np.array(terms.cells(missing))), ())]
         out = [axis for axis in self._kept if axis in present]
         return contract_all(operands, out, dtype, self._planner.precision, bound)
 
@@ -207,7 +207,7 @@ class Summer:
 
 
 def _known(passes: np.ndarray, axes: Sequence[Axis]) -> Term:
-    return TRUE if passes.all() else terms.read_tensor(HostTensor.of(passes), axes)
+    return TRUE if passes.all() else terms.read_tensor(Tensor.of(passes), axes)
 
 
 def spans_join(term: Term) -> bool:
@@ -272,7 +272,7 @@ def zero_filled(term: Term, masks: Sequence[Term]) -> Term:
     if term is TRUE:
         return all_of(masks)
     if isinstance(term, Read) and isinstance(term.step, Load):
-        already = [terms.read_tensor(mask, term.at) for mask in term.step.tensor.zero_outside]
+        already = [terms.read_tensor(mask, term.at) for mask in term.step.source.zero_outside]
         masks = [mask for mask in masks if mask not in already]
     return select(all_of(masks), term, FALSE)
 
@@ -283,7 +283,7 @@ def _float_range_risks(product: Product) -> list[Term]:
     unknown = []
     for factor in product.factors:
         if isinstance(factor, Read) and isinstance(factor.step, Load):
-            spare -= max(abs(math.log2(size)) for size in factor.step.tensor.magnitudes)
+            spare -= max(abs(math.log2(size)) for size in factor.step.source.magnitudes)
         else:
             unknown.append(factor)
     if spare <= 0:

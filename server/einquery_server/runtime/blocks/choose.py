@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from einquery_kernels.backend import OutOfMemory
 from einquery_kernels.layout import Strided
-from einquery_server.runtime.blocks.space import Sizes, Space
-from einquery_server.runtime.steps import Contract
+from einquery_server.runtime.cost import NOMINAL_CPU, nominal_rates
+from einquery_server.runtime.space import Sizes, Space
 
 SLICE_SECONDS = 0.5  # no block on a CPU is meant to take longer, so that a cancelled request stops soon
 USABLE_SHARE = 0.9  # of a budget; the rest is for offset tables and other requests
@@ -23,14 +23,14 @@ _TILE = 128
 PerMode = int | tuple[tuple[str, int], ...] | None
 
 
-class Wishes(NamedTuple):
+class BlockOptions(NamedTuple):
     """What a request asks for: a number for every mode, or for some modes by name."""
 
     size: PerMode = None
     devices: PerMode = None
 
     @classmethod
-    def of(cls, size: int | Mapping[str, int] | None, devices: int | Mapping[str, int] | None) -> Wishes:
+    def of(cls, size: int | Mapping[str, int] | None, devices: int | Mapping[str, int] | None) -> BlockOptions:
         return cls(*(tuple(each.items()) or None if isinstance(each, Mapping) else each for each in (size, devices)))
 
     @property
@@ -38,7 +38,7 @@ class Wishes(NamedTuple):
         return {name for each in self if isinstance(each, tuple) for name, _ in each}
 
 
-NO_WISHES = Wishes()
+NO_BLOCK_OPTIONS = BlockOptions()
 
 
 class Target(NamedTuple):
@@ -61,7 +61,7 @@ class Blocking:
 
 
 def choose(
-    space: Space, target: Target, wishes: Wishes, room: int, given: Mapping[int, tuple[int, int]], final: bool
+    space: Space, target: Target, options: BlockOptions, room: int, given: Mapping[int, tuple[int, int]], final: bool
 ) -> Blocking:
     """`given` is the size and the devices of each index that an operand is already cut along.
 
@@ -73,12 +73,12 @@ def choose(
     free = [number for number, index in enumerate(space.indices) if index.role != "whole"]
     for number in free:
         sizes[number], devices[number] = given.get(number, (sizes[number], 1))
-    asked = _by_number(wishes.size, space, free)
+    asked = _by_number(options.size, space, free)
     for number, size in asked.items():
         sizes[number] = min(size, space.extents[number])
     most = [_count(extent, sizes[n]) if n in asked else extent for n, extent in enumerate(space.extents)]
-    if wishes.devices is not None:
-        dealt = _by_number(wishes.devices, space, free)
+    if options.devices is not None:
+        dealt = _by_number(options.devices, space, free)
         devices = [min(dealt.get(number, 1), limit) for number, limit in enumerate(most)]
     elif asked or not _fits(space, space.extents, room) or _worth_spreading(space, target, final):
         for factor in _prime_factors(target.places // math.prod(devices)):
@@ -96,17 +96,17 @@ def choose(
             break
     if space.footprint(sizes) > room and streamed:
         raise OutOfMemory(f"the least block of a step needs {space.footprint(sizes):,} bytes, of {max(room, 0):,}")
-    while not target.on_gpu and space.seconds(sizes, False) > SLICE_SECONDS:
+    while not target.on_gpu and NOMINAL_CPU.seconds(space.work(sizes)) > SLICE_SECONDS:
         if not _halve(space, sizes, [number for number in free if number not in asked], for_time=True):
             break
     devices = [min(count, _count(*pair)) for count, *pair in zip(devices, space.extents, sizes, strict=True)]
     return Blocking(tuple(sizes), tuple(devices), streamed)
 
 
-def _by_number(wish: PerMode, space: Space, free: list[int]) -> dict[int, int]:
-    if wish is None or isinstance(wish, int):
-        return dict.fromkeys(free, wish) if wish else {}
-    named = dict(wish)
+def _by_number(option: PerMode, space: Space, free: list[int]) -> dict[int, int]:
+    if option is None or isinstance(option, int):
+        return dict.fromkeys(free, option) if option else {}
+    named = dict(option)
     return {number: named[name] for number in free if (name := space.indices[number].name) in named}
 
 
@@ -117,7 +117,7 @@ def _fits(space: Space, sizes: Sizes, room: int) -> bool:
 def _worth_spreading(space: Space, target: Target, final: bool) -> bool:
     """A final result has to be fetched anyway. Any other may have to be brought together for the next step."""
     gathering = 0 if final else space.result_bytes(space.extents) / target.bytes_per_second
-    return space.seconds(space.extents, target.on_gpu) > target.latency + gathering
+    return nominal_rates(target.on_gpu).seconds(space.work(space.extents)) > target.latency + gathering
 
 
 def _deal(space: Space, devices: list[int], factor: int, candidates: list[int]) -> None:
@@ -156,7 +156,7 @@ def _ease(space: Space, sizes: Sizes, number: int) -> float:
     if sizes[number] >= _NARROW:
         return ease
     step = space.step
-    reused = isinstance(step, Contract) and (number in space.moving[0]) != (number in space.moving[1])
+    reused = step.is_product and (number in space.moving[0]) != (number in space.moving[1])
     contiguous = any(
         isinstance(mode := operand.modes[own.index(number)], Strided) and abs(mode.stride[0]) == 1
         for own, moving, operand in zip(space.operands, space.moving, step.operands, strict=True)

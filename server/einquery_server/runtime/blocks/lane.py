@@ -14,9 +14,9 @@ import numpy as np
 
 from einquery_kernels.backend import Computed
 from einquery_kernels.layout import View, row_major
-from einquery_server.runtime.blocks.stage import RESULTS_IN_FLIGHT, Launch, Read, Stage, Task
-from einquery_server.runtime.devices import Device
-from einquery_server.runtime.launch import accumulate
+from einquery_server.runtime.blocks.stage import RESULTS_IN_FLIGHT, BlockCall, Read, Stage, Task
+from einquery_server.runtime.device import Device
+from einquery_server.runtime.steps.merge import accumulate
 
 _LAUNCHES_AHEAD = 64
 LOADERS = 2
@@ -46,7 +46,7 @@ class Lane:
         self._device, self._room, self._load, self._stop = device, stage.input_room, load, stop
         self._loaders = ThreadPoolExecutor(LOADERS, thread_name_prefix="einquery-block-in")
         self._writers = ThreadPoolExecutor(RESULTS_IN_FLIGHT - 1, thread_name_prefix="einquery-block-out")
-        self._ahead: deque[tuple[Task, Launch]] = deque()
+        self._ahead: deque[tuple[Task, BlockCall]] = deque()
         self._inputs: dict[Read, Future[View]] = {}
         self._readers: Counter[Read] = Counter()
         self._input_bytes = 0
@@ -75,11 +75,11 @@ class Lane:
             self._inputs.clear()  # at once: an exception keeps this lane alive for as long as it is handled
             self._total, self._running, self._done = None, None, []
 
-    def _has_room_for(self, launch: Launch) -> bool:
+    def _has_room_for(self, launch: BlockCall) -> bool:
         fresh = sum(read.nbytes for read in launch.reads if read not in self._inputs)
         return len(self._ahead) < _LAUNCHES_AHEAD and self._input_bytes + fresh <= self._room
 
-    def _expect(self, task: Task, launch: Launch) -> None:
+    def _expect(self, task: Task, launch: BlockCall) -> None:
         self._ahead.append((task, launch))
         for read in launch.reads:
             if read not in self._inputs:
@@ -113,7 +113,7 @@ class Lane:
         while len(self._writes) >= RESULTS_IN_FLIGHT:
             self._writes.popleft().result()
 
-    def _compute(self, launch: Launch) -> Computed:
+    def _compute(self, launch: BlockCall) -> Computed:
         views = [self._inputs[read].result() for read in launch.reads]
         if self._stop.is_set():
             raise Stopped

@@ -17,8 +17,8 @@ from einquery_server.runtime.blocks.lane import LOADERS, Held, Lane, Stopped, wr
 from einquery_server.runtime.blocks.layouts import Window
 from einquery_server.runtime.blocks.site import Done
 from einquery_server.runtime.blocks.stage import Read, Stage, Task
-from einquery_server.runtime.devices import Device
-from einquery_server.tensor.host import HostTensor
+from einquery_server.runtime.device import Device
+from einquery_server.tensor.handle import Tensor
 from einquery_server.tensor.pages import populate
 
 POLL_S = 0.02
@@ -39,7 +39,7 @@ class LocalSite:
         on_gpu = all(device.is_gpu for device in devices)
         self.target = Target(len(devices), budget, on_gpu, spreading_seconds(on_gpu), _HOST_BYTES_PER_SECOND)
         self.home = devices.index(home)
-        self.shipped: Counter[HostTensor] = Counter()
+        self.shipped: Counter[Tensor] = Counter()
         self._devices, self._in_place, self._check = devices, in_place, check
         self._counting = threading.Lock()
         self._whole = {device: threading.Lock() for device in devices}
@@ -48,7 +48,7 @@ class LocalSite:
         slot = place % len(self._devices)
         return {"device": self._devices[slot].name, **({"slot": slot} if len(self._devices) > 1 else {})}
 
-    def holds(self, tensor: HostTensor) -> bool:
+    def holds(self, tensor: Tensor) -> bool:
         return any(device.holds(tensor) for device in self._devices)
 
     def run(self, stage: Stage, tasks: Sequence[Task], result: np.ndarray | None) -> list[Done]:
@@ -104,17 +104,17 @@ class LocalSite:
         if isinstance(source, Held) and source.device is device:
             return View(source.view.buffer, *read.cells)
         window, cells = (None, read.cells) if self._in_place else read.packed
-        buffer = device.resident.get(source, window)
+        buffer = device.resident.get(_original(source), window)
         if buffer is None and streamed:  # a pool that is full to its budget takes more than that, for its gaps
             device.evict_down_to(int(device.budget * USABLE_SHARE) - (LOADERS - 1) * read.nbytes)
-            if isinstance(source, HostTensor) and source.name and hasattr(device.backend, "lock_pages"):
+            if isinstance(source, Tensor) and source.name and hasattr(device.backend, "lock_pages"):
                 device.backend.lock_pages(source.data)
         if buffer is None and window is None:
             with self._whole[device]:  # both of a lane's loaders may want the one tensor
-                buffer = device.resident.get(source) or self._bring(device, source, None)
+                buffer = device.resident.get(_original(source)) or self._bring(device, source, None)
         return View(buffer or self._bring(device, source, window), *cells)
 
-    def _bring(self, device: Device, source: HostTensor | Held, window: Window | None) -> Buffer:
+    def _bring(self, device: Device, source: Tensor | Held, window: Window | None) -> Buffer:
         """From the device that computed a block, or from one that has a copy of it, or else from the host."""
         if isinstance(source, Held):
             peer, buffer = source.device, source.view.buffer
@@ -123,13 +123,18 @@ class LocalSite:
                 buffer = peer.with_room(lambda: peer.backend.copy(part, part.dtype)).view.buffer
             return device.keep(source, window, lambda: _receive(device, peer, buffer))
         for other in self._devices if hasattr(device.backend, "receive") else ():
-            if other.is_gpu and (found := other.resident.get(source, window)) is not None:
-                return device.keep(source, window, functools.partial(_receive, device, other, found))
+            if other.is_gpu and (found := other.resident.get(source.storage, window)) is not None:
+                return device.keep(source.storage, window, functools.partial(_receive, device, other, found))
         cells = source.data if window is None else window.of(source.data)
-        buffer = device.keep(source, window, lambda: device.backend.upload(cells))
+        buffer = device.keep(source.storage, window, lambda: device.backend.upload(cells))
         with self._counting:
             self.shipped[source] += buffer.nbytes
         return buffer
+
+
+def _original(source: Tensor | Held) -> object:
+    """What a device finds its copies of a source by."""
+    return source.storage if isinstance(source, Tensor) else source
 
 
 def _receive(device: Device, peer: Device, buffer: Buffer) -> Buffer:

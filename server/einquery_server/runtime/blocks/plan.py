@@ -3,37 +3,41 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from einquery_kernels.layout import Strided, row_major
-from einquery_server.runtime.blocks.choose import USABLE_SHARE, Target, Wishes, choose
-from einquery_server.runtime.blocks.space import Space
+from einquery_server.runtime.blocks.choose import USABLE_SHARE, BlockOptions, Target, choose
 from einquery_server.runtime.blocks.stage import Stage
-from einquery_server.runtime.launch import Merge
-from einquery_server.runtime.steps import Either, Load, Operand, Reduce, Step
+from einquery_server.runtime.schedule import Schedule
+from einquery_server.runtime.space import Space
+from einquery_server.runtime.steps import Fallback, KernelStep, Operand, Step
+from einquery_server.runtime.steps.merge import Merge
 
 _KEPT_SHARE = 1 / 3  # of a device's budget, for the results that wait there for later steps
 
 
-def plan_blocks(
-    steps: Sequence[Step],
-    results: Sequence[Step],
-    descriptions: Mapping[Step, dict[str, Any]],
-    target: Target,
-    wishes: Wishes,
-) -> dict[Step, list[Stage]]:
+def plan_blocks(schedule: Schedule, target: Target, options: BlockOptions) -> dict[Step, list[Stage]]:
     """Raises OutOfMemory if some step cannot be cut small enough."""
-    uses = Counter(operand.step for step in steps for operand in step.operands)
+    with schedule.lock:
+        plan = schedule.block_plans.get((target, options))
+    if plan is None:
+        plan = _plan(schedule, target, options)
+        with schedule.lock:
+            schedule.block_plans[target, options] = plan
+    return plan
+
+
+def _plan(schedule: Schedule, target: Target, options: BlockOptions) -> dict[Step, list[Stage]]:
+    results, descriptions = schedule.results, schedule.descriptions
     held: dict[Step, Stage] = {}  # by the step whose result they keep
     plan: dict[Step, list[Stage]] = {}
 
-    def stage_of(step: Step, description: dict[str, Any], final: bool) -> Stage:
+    def stage_of(step: KernelStep, description: dict[str, Any], final: bool) -> Stage:
         space, waiting = Space(step), sum(map(_bytes_at_each, held.values()))
         read = {operand.step for operand in step.operands}
         room = int(target.budget * USABLE_SHARE) - sum(_bytes_at_each(held[each]) for each in held.keys() - read)
-        blocking = choose(space, target, wishes, room, _cuts_so_far(space, held), final)
+        blocking = choose(space, target, options, room, _cuts_so_far(space, held), final)
         stage = Stage(space, blocking, int(target.budget * USABLE_SHARE) - waiting, description)
         leaves = final and stage.partials == 1 and stage.is_cut
         stage.kept = not leaves and waiting + _bytes_at_each(stage) <= target.budget * _KEPT_SHARE
@@ -41,11 +45,11 @@ def plan_blocks(
             stage.room -= _bytes_at_each(stage)
         return stage
 
-    for step in steps:
-        if isinstance(step, Either):
+    for step in schedule.steps:
+        if isinstance(step, Fallback):
             if step.operands[0].step in held:
                 held[step] = held.pop(step.operands[0].step)
-        elif not isinstance(step, Load):
+        elif isinstance(step, KernelStep):
             stages = plan[step] = [stage_of(step, descriptions[step], step in results)]
             if (first := stages[0]).partials > 1:
                 held |= {first.result: first} if first.kept else {}
@@ -55,10 +59,8 @@ def plan_blocks(
                 held.pop(first.result, None)
             if stages[-1].kept:
                 held[step] = stages[-1]
-        for operand in step.operands:
-            uses[operand.step] -= 1
-            if not uses[operand.step] and operand.step not in results:
-                held.pop(operand.step, None)
+        for each in schedule.last_reads[step]:
+            held.pop(each, None)
     return plan
 
 
@@ -83,4 +85,4 @@ def _merge(stage: Stage) -> Merge:
     step, shape = stage.space.step, stage.shape[1:]
     names = tuple(stage.space.indices[number].name for number in stage.space.out)
     partials = (Operand(stage.result, row_major(shape), n * math.prod(shape), names) for n in range(stage.partials))
-    return Merge(shape, step.dtype, tuple(partials), step.reduction if isinstance(step, Reduce) else "sum")
+    return Merge(shape, step.dtype, tuple(partials), step.merged_by)

@@ -7,70 +7,68 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from einquery_kernels.backend import OutOfMemory
-from einquery_kernels.layout import Buffer, View
-from einquery_server.runtime.blocks.choose import Wishes
+from einquery_kernels.layout import Buffer, row_major
+from einquery_server.runtime.bindings import Bindings
+from einquery_server.runtime.blocks.choose import BlockOptions
 from einquery_server.runtime.blocks.layouts import Cells, locate
+from einquery_server.runtime.blocks.plan import plan_blocks
 from einquery_server.runtime.blocks.site import Done, Site
 from einquery_server.runtime.blocks.stage import Position, Read, Stage, Task
-from einquery_server.runtime.devices import Device
-from einquery_server.runtime.steps import Either, Load, Step
+from einquery_server.runtime.device import Device
+from einquery_server.runtime.schedule import Schedule
+from einquery_server.runtime.steps import Fallback, Slot, Step
 from einquery_server.stats import Stats, milliseconds_since
-from einquery_server.tensor.host import HostTensor
-
-if TYPE_CHECKING:
-    from einquery_server.runtime.run import Program
+from einquery_server.tensor.handle import Tensor
 
 
 @dataclass(eq=False)
 class _Value:
     """A step's result: in the blocks that its stage left on the site, or in one piece on the host."""
 
-    host: HostTensor | None = None
+    host: Tensor | None = None
     stage: Stage | None = None
     blocks: dict[Position, tuple[tuple[slice, ...], Any]] | None = None
     reserved: Buffer | None = None  # counts `host` against the host's budget
 
 
 class BlockedRun:
-    def __init__(self, site: Site, host: Device, wishes: Wishes, stats: Stats, check: Callable[[], None]) -> None:
-        self._site, self._host, self._wishes, self._stats, self._check = site, host, wishes, stats, check
-        self._loads: list[tuple[HostTensor, dict[str, Any]]] = []
+    def __init__(
+        self, bound: Bindings, site: Site, host: Device, options: BlockOptions, stats: Stats, check: Callable[[], None]
+    ) -> None:
+        self._bound, self._site, self._host, self._options = bound, site, host, options
+        self._stats, self._check = stats, check
+        self._loads: list[tuple[Tensor, dict[str, Any]]] = []
 
-    def results(self, program: Program) -> list[np.ndarray]:
-        values = self._compute(program)
-        started, arrays = time.perf_counter(), []
-        for step in program.results:
-            tensor = self._on_host(values[step])
-            if isinstance(step, Load):
-                arrays.append(self._host.backend.download(View(self._host.buffer(tensor), step.modes)))
-            else:
-                arrays.append(tensor.data.reshape(step.shape))
+    def results(self, schedule: Schedule) -> list[Tensor]:
+        values = self._compute(schedule)
+        started = time.perf_counter()
+        tensors = [self._on_host(values[step]).viewed(row_major(step.shape)) for step in schedule.results]
         for tensor, record in self._loads:
             shipped = self._site.shipped.pop(tensor, 0)
             record |= {"cached": not shipped, "bytes": shipped}
-        device, nbytes = self._site.where(self._site.home)["device"], sum(array.nbytes for array in arrays)
+        device, nbytes = self._site.where(self._site.home)["device"], sum(tensor.nbytes for tensor in tensors)
         self._stats.step("emit", device, bytes=nbytes, elapsed_ms=milliseconds_since(started))
-        return arrays
+        return tensors
 
-    def _compute(self, program: Program) -> dict[Step, _Value]:
-        plan, uses = program.in_blocks(self._site.target, self._wishes), program.uses.copy()
+    def _compute(self, schedule: Schedule) -> dict[Step, _Value]:
+        plan = plan_blocks(schedule, self._site.target, self._options)
         values: dict[Step, _Value] = {}
-        for step in program.steps:
+        for step in schedule.steps:
             self._check()
-            if isinstance(step, Load):
-                values[step] = _Value(step.tensor)
-                if step.tensor.name:
+            if isinstance(step, Slot):
+                values[step] = _Value(tensor := self._bound.tensor(step))
+                if description := schedule.descriptions.get(step):
                     device = self._site.where(self._site.home)["device"]
-                    self._loads.append((step.tensor, self._stats.step(device=device, **program.descriptions[step])))
-            elif isinstance(step, Either):
-                fast, unless = step.operands
-                if self._on_host(values[unless.step]).data[unless.offset] > 0:
-                    values[step] = self._compute(program.careful(step))[step.careful]
+                    self._loads.append((tensor, self._stats.step(device=device, **description)))
+            elif isinstance(step, Fallback):
+                fast, flag = step.operands
+                if self._on_host(values[flag.step]).data[flag.offset] > 0:
+                    values[step] = self._compute(schedule.of_fallback(step))[step.fallback]
                 else:
                     values[step] = values[fast.step]
             else:
@@ -78,10 +76,8 @@ class BlockedRun:
                 values[step] = self._run(first, values)
                 for stage in merge:
                     values[step] = self._run(stage, {first.result: values[step]})
-            for operand in step.operands:
-                uses[operand.step] -= 1
-                if not uses[operand.step]:
-                    del values[operand.step]
+            for each in schedule.last_reads[step]:
+                del values[each]
         return values
 
     def _run(self, stage: Stage, values: dict[Step, _Value]) -> _Value:
@@ -102,14 +98,14 @@ class BlockedRun:
             size = math.prod(len(range(extent)[part]) for extent, part in zip(stage.shape, slices, strict=True))
             return Read(block, size, stage.result.dtype, found[1])
         tensor = self._on_host(value)
-        return Read(tensor, tensor.data.size, tensor.data.dtype, cells)
+        return Read(tensor, tensor.size, tensor.dtype, cells)
 
-    def _on_host(self, value: _Value) -> HostTensor:
+    def _on_host(self, value: _Value) -> Tensor:
         if value.host is None:
             assert value.blocks
             if len(value.blocks) == 1:
                 ((_, block),) = value.blocks.values()
-                value.host = HostTensor(self._site.fetch(block, None), ())
+                value.host = Tensor(self._site.fetch(block, None), ())
             else:
                 array = self._allocate(value)
                 for slices, block in value.blocks.values():
@@ -125,8 +121,8 @@ class BlockedRun:
             array = np.empty(value.stage.shape, value.stage.result.dtype)
         except MemoryError as error:
             raise OutOfMemory(f"the host refused {value.stage.result.nbytes:,} bytes") from error
-        value.host = HostTensor(array.reshape(-1), ())
-        value.reserved = self._host.buffer(value.host)
+        value.host = Tensor(array.reshape(-1), ())
+        value.reserved = self._host.buffer(value.host.storage)
         return array
 
     def _report(self, stage: Stage, tasks: Sequence[Task], done: Sequence[Done], elapsed_ms: float) -> None:

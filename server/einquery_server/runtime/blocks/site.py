@@ -10,7 +10,7 @@ import numpy as np
 
 from einquery_server.runtime.blocks.choose import Target
 from einquery_server.runtime.blocks.stage import Stage, Task
-from einquery_server.tensor.host import HostTensor
+from einquery_server.tensor.handle import Tensor
 
 
 class Done(NamedTuple):
@@ -26,12 +26,12 @@ class Site(Protocol):
 
     target: Target
     home: int  # the place for steps that are not cut
-    shipped: Counter[HostTensor]  # the bytes of each input that were not resident
+    shipped: Counter[Tensor]  # the bytes of each input that were not resident
 
     def where(self, place: int) -> Mapping[str, Any]:
         """The place that a task is meant for, as stats name it."""
 
-    def holds(self, tensor: HostTensor) -> bool:
+    def holds(self, tensor: Tensor) -> bool:
         """Whether any block of the tensor is resident."""
 
     def run(self, stage: Stage, tasks: Sequence[Task], result: np.ndarray | None) -> list[Done]:

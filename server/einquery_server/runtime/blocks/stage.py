@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,8 +14,8 @@ import numpy as np
 from einquery_kernels.layout import Mode
 from einquery_server.runtime.blocks.choose import Blocking
 from einquery_server.runtime.blocks.layouts import Cells, Window, divide, pack
-from einquery_server.runtime.blocks.space import Space
-from einquery_server.runtime.steps import Attention, Contract, Step
+from einquery_server.runtime.space import Space
+from einquery_server.runtime.steps import KernelStep, Step
 
 Position = tuple[int, ...]
 _PANELS_SHARE = 0.62  # of the room, for the blocks of one operand that stay while those of the other pass
@@ -24,7 +24,7 @@ RESULTS_IN_FLIGHT = 4
 
 @dataclass(eq=False)
 class Read:
-    """A block of an operand. Its source is a host tensor, or a block that a site has kept from an earlier step."""
+    """A block of an operand. Its source is a tensor, or a block that a site has kept from an earlier step."""
 
     source: Any
     size: int  # of the source
@@ -41,8 +41,10 @@ class Read:
         return (self.size if window is None else window.size) * self.dtype.itemsize
 
 
-class Launch(NamedTuple):
-    step: Step  # of the block's shape, and with no operands
+class BlockCall(NamedTuple):
+    """One launch on one block."""
+
+    step: KernelStep  # of the block's shape, and with no operands
     reads: tuple[Read, ...]
     dtype: np.dtype | None  # of the finished block, on a task's last launch
 
@@ -53,7 +55,7 @@ class Task(NamedTuple):
     position: Position
     slices: tuple[slice, ...]
     place: int
-    launches: list[Launch]
+    launches: list[BlockCall]
 
 
 class Stage:
@@ -113,13 +115,14 @@ class Stage:
         tasks = []
         for position, place, blocks in self._dealt():
             slices = tuple(slice(at * size, (at + 1) * size) for at, size in zip(position, self.sizes, strict=True))
+            shape = tuple(len(range(extent)[part]) for extent, part in zip(self.shape[1:], slices[1:], strict=True))
             launches = []
             for block in blocks:
-                adds_c = not position[0] and block is blocks[0]  # `beta * c` is added once
-                count = len(space.operands) if adds_c or not isinstance(space.step, Contract) else 2
-                step = self._block_step(slices[1:], len(blocks) == 1, adds_c)
+                first = not position[0] and block is blocks[0]
+                count = space.step.operands_read(first)
+                step = space.step.block(shape, slices[1:], first, len(blocks) == self.partials == 1)
                 dtype = self.result.dtype if block is blocks[-1] else None
-                launches.append(Launch(step, tuple(operand(number, block) for number in range(count)), dtype))
+                launches.append(BlockCall(step, tuple(operand(number, block) for number in range(count)), dtype))
             tasks.append(Task(position, slices, place, launches))
         return tasks
 
@@ -131,17 +134,6 @@ class Stage:
             [divide(mode, sizes[index]) for mode, index in zip(operand.modes, own, strict=True)]
             for operand, own in zip(self.space.step.operands, self.space.operands, strict=True)
         ]
-
-    def _block_step(self, slices: Sequence[slice], alone: bool, adds_c: bool) -> Step:
-        step = self.space.step
-        shape = tuple(len(range(extent)[part]) for extent, part in zip(self.shape[1:], slices, strict=True))
-        changes: dict[str, Any] = {}
-        if isinstance(step, Contract):
-            dtype = self.result.dtype if alone else self.space.partial_dtype
-            changes = {"dtype": dtype, "beta": step.beta if adds_c else 0}
-        elif isinstance(step, Attention) and step.limits is not None:
-            changes = {"limits": step.limits[slices[1]]}
-        return replace(step, shape=shape, operands=(), **changes)
 
     def _dealt(self) -> Iterator[tuple[Position, int, list[Position]]]:
         """Each block of the result, with its place and the blocks of the index space that add up to it."""
@@ -161,7 +153,7 @@ class Stage:
         """The result's blocks. A streamed product keeps as many panels of A as fit, and sweeps B past them."""
         space, sizes, devices = self.space, self.blocking.sizes, self.blocking.devices
         positions = list(itertools.product(*(range(self.counts[number]) for number in space.out)))
-        if not (self.blocking.streamed and isinstance(space.step, Contract)):
+        if not (self.blocking.streamed and space.step.is_product):
             return positions
         rank, (a, b) = len(space.out), space.moving[:2]
         panel = [*sizes[:rank], *(-(-e // d) for e, d in zip(space.extents[rank:], devices[rank:], strict=True))]

@@ -8,7 +8,7 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from distributed import Future, SpecCluster
 
@@ -16,8 +16,8 @@ from einquery_server.errors import StartupError
 from einquery_server.runtime.cluster import worker
 from einquery_server.runtime.cluster.link import CONNECT_S, Link
 from einquery_server.runtime.cluster.local import local_cluster
-from einquery_server.runtime.cluster.site import ClusterSite
-from einquery_server.runtime.devices import Device
+from einquery_server.runtime.cluster.site import ClusterSite, Worker
+from einquery_server.runtime.device import Device
 from einquery_server.runtime.residency import Residency
 from einquery_server.settings import Settings
 
@@ -27,13 +27,6 @@ _START_S = 120
 _ANSWER_S = 20  # a scheduler that takes longer to answer counts as gone
 _WATCH_S = 0.5
 _CLOSE_S = 10
-
-
-class Worker(NamedTuple):
-    address: str
-    threads: int
-    memory: int  # its limit on the host
-    device: dict[str, Any]  # as it was when the worker joined
 
 
 class Cluster:

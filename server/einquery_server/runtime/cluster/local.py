@@ -9,7 +9,7 @@ import dask
 from distributed import Nanny, Scheduler, Security, SpecCluster
 
 from einquery_kernels.host import CORES, MEMORY
-from einquery_server.runtime.devices import Device
+from einquery_server.runtime.device import Device
 from einquery_server.settings import Settings
 
 _THREADS = 2  # one task's copies overlap another's kernels

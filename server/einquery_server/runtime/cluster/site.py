@@ -7,7 +7,7 @@ import concurrent.futures
 import uuid
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from distributed import Future, wait
@@ -19,20 +19,40 @@ from einquery_server.runtime.blocks.local import POLL_S
 from einquery_server.runtime.blocks.site import Done
 from einquery_server.runtime.blocks.stage import Read, Stage, Task
 from einquery_server.runtime.cluster import BYTES_PER_SECOND, LATENCY_S, BlocksLost, ClusterUnusable, worker
-from einquery_server.tensor.host import HostTensor
-
-if TYPE_CHECKING:
-    from einquery_server.runtime.cluster.connection import Cluster
+from einquery_server.runtime.cluster.link import Link
+from einquery_server.runtime.residency import Residency
+from einquery_server.tensor.handle import Tensor
 
 T = TypeVar("T")
 _BATCH_BYTES = 128 << 20  # of inputs shipped, or of results fetched, at a time
 _RESIDENT_SHARE = 0.25  # of the workers' memory, for input blocks. Dask's own copies of them come on top
 
 
+class Worker(NamedTuple):
+    address: str
+    threads: int
+    memory: int  # its limit on the host
+    device: dict[str, Any]  # as it was when the worker joined
+
+
+class Connection(Protocol):
+    """What a site needs of the server's connection to the scheduler."""
+
+    link: Link
+    blocks: Residency[Future]
+
+    @property
+    def workers(self) -> dict[str, Worker]: ...
+
+    def begin(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]: ...
+
+    async def refresh(self) -> None: ...
+
+
 class ClusterSite:
     """A task names the worker that its block is dealt to. Dask runs it elsewhere if that worker is gone."""
 
-    def __init__(self, cluster: Cluster, check: Callable[[], None]) -> None:
+    def __init__(self, cluster: Connection, check: Callable[[], None]) -> None:
         self._cluster, self._link, self._check = cluster, cluster.link, check
         self._client = self._link.client
         self._workers = workers = list(cluster.workers.values())
@@ -42,14 +62,14 @@ class ClusterSite:
         on_gpu = all(each.device["name"] != "cpu" for each in workers)
         self.target = Target(len(workers), budget, on_gpu, LATENCY_S, BYTES_PER_SECOND)
         self.home = 0
-        self.shipped: Counter[HostTensor] = Counter()
+        self.shipped: Counter[Tensor] = Counter()
 
     def where(self, place: int) -> Mapping[str, Any]:
         chosen = self._workers[place % len(self._workers)]
         return {"device": chosen.device["name"], "worker": chosen.address}
 
-    def holds(self, tensor: HostTensor) -> bool:
-        return self._cluster.blocks.holds_some(tensor)
+    def holds(self, tensor: Tensor) -> bool:
+        return self._cluster.blocks.holds_some(tensor.storage)
 
     def run(self, stage: Stage, tasks: Sequence[Task], result: np.ndarray | None) -> list[Done]:
         inputs: dict[Read, Future] = {}
@@ -71,22 +91,22 @@ class ClusterSite:
     def fetch(self, block: Future, into: np.ndarray | None) -> np.ndarray:
         (fetched,) = self._fetch([block])
         if into is not None:
-            into[...] = fetched.data.reshape(into.shape)
-        return fetched.data
+            into[...] = fetched.to_host().reshape(into.shape)
+        return fetched.to_host()
 
     def _collect(self, stage: Stage, tasks: Sequence[Task], blocks: list[Future], result: np.ndarray) -> Iterator[Done]:
         count = max(1, _BATCH_BYTES // max(1, stage.space.result_bytes(stage.blocking.sizes)))
         for first in range(0, len(tasks), count):
             some = slice(first, first + count)
             for task, future, block in zip(tasks[some], blocks[some], self._fetch(blocks[some]), strict=True):
-                result[task.slices] = block.data.reshape(result[task.slices].shape)
+                result[task.slices] = block.to_host().reshape(result[task.slices].shape)
                 future.release()
                 yield _done(block.made, None)
 
     def _ship(self, tasks: Sequence[Task], inputs: dict[Read, Future]) -> Iterator[list[Task]]:
         """Give the tasks in batches, each once its input blocks are on the cluster and in `inputs`."""
         batch: list[Task] = []
-        missing: dict[tuple[HostTensor, Window | None], tuple[str, list[Read]]] = {}
+        missing: dict[tuple[Tensor, Window | None], tuple[str, list[Read]]] = {}
         nbytes = 0
         for task in tasks:
             batch.append(task)
@@ -106,18 +126,18 @@ class ClusterSite:
                 batch, missing, nbytes = [], {}, 0
 
     def _resident(self, read: Read) -> Future | None:
-        found = self._cluster.blocks.get(read.source, read.packed[0])
+        found = self._cluster.blocks.get(read.source.storage, read.packed[0])
         return found if found is not None and found.client is self._client and found.status == "finished" else None
 
     def _scatter(
-        self, wanted: Mapping[tuple[HostTensor, Window | None], str]
-    ) -> list[tuple[tuple[HostTensor, Window | None], Future]]:
+        self, wanted: Mapping[tuple[Tensor, Window | None], str]
+    ) -> list[tuple[tuple[Tensor, Window | None], Future]]:
         keys, blocks = defaultdict(list), defaultdict(list)
         for (tensor, window), address in wanted.items():
             self._check()
             cells = tensor.data if window is None else np.ascontiguousarray(window.of(tensor.data)).reshape(-1)
             keys[address].append((tensor, window))
-            blocks[address].append(worker.Block(cells, ()))
+            blocks[address].append(worker.Block(cells))
 
         async def send() -> list[list[Future]]:
             sends = (self._client.scatter(own, workers=[at], direct=True, hash=False) for at, own in blocks.items())
@@ -126,8 +146,8 @@ class ClusterSite:
         shipped, resident = [], self._cluster.blocks
         for address, futures in zip(blocks, self._wait(send(), blocks.keys()) if blocks else (), strict=True):
             for key, block, future in zip(keys[address], blocks[address], futures, strict=True):
-                resident.put(*key, future, block.data.nbytes)
-                self.shipped[key[0]] += block.data.nbytes
+                resident.put(key[0].storage, key[1], future, block.to_host().nbytes)
+                self.shipped[key[0]] += block.to_host().nbytes
                 shipped.append((key, future))
         while resident.nbytes > _RESIDENT_SHARE * sum(each.memory for each in self._workers):
             resident.evict()
@@ -186,7 +206,7 @@ class ClusterSite:
             running.cancel()
 
 
-async def _reported(work: Coroutine[Any, Any, T], cluster: Cluster, expected: set[str]) -> T:
+async def _reported(work: Coroutine[Any, Any, T], cluster: Connection, expected: set[str]) -> T:
     """Turn the many ways in which Dask fails into the two that the caller acts on."""
     try:
         return await work

@@ -13,11 +13,12 @@ from distributed import get_worker
 from einquery_kernels.backend import DeviceFailed, OutOfMemory
 from einquery_kernels.layout import View
 from einquery_server.runtime.blocks.layouts import Cells
-from einquery_server.runtime.devices import Device, Devices
-from einquery_server.runtime.launch import accumulate
-from einquery_server.runtime.steps import Step
+from einquery_server.runtime.device import Device
+from einquery_server.runtime.devices import Devices
+from einquery_server.runtime.steps import KernelStep
+from einquery_server.runtime.steps.merge import accumulate
 from einquery_server.settings import Settings
-from einquery_server.tensor.host import HostTensor
+from einquery_server.tensor.handle import Storage
 
 # A worker may share the server's variables. These are checked against each other, and mean nothing here.
 _SERVER_ONLY: dict[str, Any] = {"host": "127.0.0.1"} | dict.fromkeys(
@@ -27,21 +28,22 @@ _opening = threading.Lock()
 _opened: list[Devices] = []
 
 
-@dataclass(eq=False)
-class Block(HostTensor):
+class Block(Storage):
     """Cells that Dask stores and moves. The worker's device keeps its copy for as long as Dask keeps this."""
 
-    made: tuple[str, str, str] = ("", "", "")  # by which worker, device and kernel
+    def __init__(self, data: np.ndarray, made: tuple[str, str, str] = ("", "", "")) -> None:
+        super().__init__(data)
+        self.made = made  # by which worker, device and kernel
 
     def __sizeof__(self) -> int:
-        return self.data.nbytes
+        return self.to_host().nbytes
 
 
 @dataclass(frozen=True)
 class Recipe:
     """A task's launches. Each operand is some cells of one of the task's blocks, which it gives the number of."""
 
-    launches: list[tuple[Step, list[tuple[int, Cells]], np.dtype | None]]
+    launches: list[tuple[KernelStep, list[tuple[int, Cells]], np.dtype | None]]
 
 
 def compute(recipe: Recipe, *blocks: Block) -> Block:
@@ -66,14 +68,16 @@ def describe() -> dict[str, Any]:
 
 
 def _compute_on(device: Device, recipe: Recipe, blocks: tuple[Block, ...]) -> Block:
-    def add(total: View | None, step: Step, reads: list[tuple[int, Cells]], dtype: np.dtype | None) -> tuple[View, str]:
+    def add(
+        total: View | None, step: KernelStep, reads: list[tuple[int, Cells]], dtype: np.dtype | None
+    ) -> tuple[View, str]:
         views = [View(device.buffer(blocks[number]), *cells) for number, cells in reads]
         return device.with_room(lambda: accumulate(step, views, total, dtype, device.backend))
 
     total, kernel = add(None, *recipe.launches[0])
     for launch in recipe.launches[1:]:
         total, kernel = add(total, *launch)
-    block = Block(device.backend.download(total).reshape(-1), (), made=(get_worker().address, device.name, kernel))
+    block = Block(device.backend.download(total).reshape(-1), made=(get_worker().address, device.name, kernel))
     if device.is_gpu:
         device.resident.put(block, None, total.buffer, total.buffer.nbytes)
     return block

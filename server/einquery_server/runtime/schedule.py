@@ -1,0 +1,104 @@
+"""The order in which a program's steps run, with what they need, what they cost and how stats describe them."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from typing import Any
+
+from cachetools import LRUCache
+
+from einquery_server.runtime.cost import NOMINAL_CPU, NOMINAL_GPU, Work
+from einquery_server.runtime.explain import layout_text
+from einquery_server.runtime.space import Space
+from einquery_server.runtime.steps import Argument, Fallback, KernelStep, Load, Slot, Step, in_order
+
+_BLOCK_PLANS_KEPT = 8
+
+
+class Schedule:
+    """Steps, each after its inputs. It holds no state of any run, so requests share it."""
+
+    def __init__(self, results: Sequence[Step]) -> None:
+        self.results = tuple(results)
+        self.steps = in_order(results, inputs=self.inputs)
+        self.loads = [step for step in self.steps if isinstance(step, Load)]
+        self.arguments = [step for step in self.steps if isinstance(step, Argument)]
+        self.block_plans: LRUCache[Hashable, Any] = LRUCache(_BLOCK_PLANS_KEPT)  # by target and block options
+        self.lock = threading.Lock()  # guards `block_plans`
+        self._fallbacks: dict[Fallback, Schedule] = {}
+
+    def inputs(self, step: Step) -> list[Step]:
+        return [operand.step for operand in step.operands]
+
+    def of_fallback(self, step: Fallback) -> Schedule:
+        """What runs if the step's flag turns out to be set."""
+        if step not in self._fallbacks:
+            self._fallbacks[step] = Schedule([step.fallback])
+        return self._fallbacks[step]
+
+    @cached_property
+    def last_reads(self) -> dict[Step, list[Step]]:
+        """For each step, those whose buffers nothing needs once it has been launched."""
+        last_reader = {each: step for step in self.steps for each in self.inputs(step)}
+        for kept in self.results:
+            last_reader.pop(kept, None)
+        freed: dict[Step, list[Step]] = {step: [] for step in self.steps}
+        for each, step in last_reader.items():
+            freed[step].append(each)
+        return freed
+
+    @cached_property
+    def peak_bytes(self) -> int:
+        """The device memory that it needs to run whole, less kernels' scratch."""
+        live = peak = 0
+        for step in self.steps:
+            live += step.buffer_bytes
+            peak = max(peak, live)
+            live -= sum(each.buffer_bytes for each in self.last_reads[step])
+        return peak
+
+    @cached_property
+    def works(self) -> dict[Step, Work]:
+        spaces = (Space(step) for step in self.steps if isinstance(step, KernelStep))
+        return {space.step: space.work(space.extents) for space in spaces}
+
+    @cached_property
+    def work(self) -> Work:
+        """Of a whole run, with the upload of its arguments and the download of its results."""
+        uploaded, downloaded = (sum(step.nbytes for step in steps) for steps in (self.arguments, self.results))
+        around = Work(steps=len(self.works), bytes_uploaded=uploaded, bytes_downloaded=downloaded)
+        return Work.total([around, *self.works.values()])
+
+    @cached_property
+    def longest_seconds(self) -> tuple[float, float]:
+        """The nominal time of its slowest step, on a CPU and on a GPU."""
+        on_cpu, on_gpu = (max(map(r.seconds, self.works.values()), default=0) for r in (NOMINAL_CPU, NOMINAL_GPU))
+        return on_cpu, on_gpu
+
+    @cached_property
+    def descriptions(self) -> dict[Step, dict[str, Any]]:
+        """What each step that stats show does, less where and how fast."""
+        names: dict[Step, str] = {}
+        described: dict[Step, dict[str, Any]] = {}
+        for step in self.steps:
+            if isinstance(step, Slot):
+                names[step] = step.name or ("labels" if isinstance(step, Load) else "argument")
+                if step.name:
+                    layouts = [layout_text(step.modes)]
+                    described[step] = {"op": "load", "tensor": step.name, "dtype": step.dtype.name, "layouts": layouts}
+            elif isinstance(step, KernelStep):
+                names[step] = f"t{len(names)}"
+                described[step] = {
+                    "op": step.op,
+                    "tensor": names[step],
+                    "inputs": [f"{names[operand.step]}[{', '.join(operand.names)}]" for operand in step.operands],
+                    "shape": list(step.shape),
+                    "dtype": step.dtype.name,
+                    "layouts": [layout_text(operand.modes) for operand in step.operands],
+                    **step.details(),
+                }
+            else:
+                names[step] = names[self.inputs(step)[0]]
+        return described

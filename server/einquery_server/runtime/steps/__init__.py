@@ -1,0 +1,34 @@
+"""The steps of a tensor program, one file for each kind. `base.py` says what a new kind must define."""
+
+from einquery_server.runtime.steps.attention import Attention
+from einquery_server.runtime.steps.base import BOOL, FLOAT32, FLOAT64, INT64, KernelStep, Operand, Step, in_order
+from einquery_server.runtime.steps.contract import Contract
+from einquery_server.runtime.steps.copy import Copy
+from einquery_server.runtime.steps.fallback import Fallback
+from einquery_server.runtime.steps.gather import Gather
+from einquery_server.runtime.steps.map import Map
+from einquery_server.runtime.steps.reduce import Reduce
+from einquery_server.runtime.steps.slots import Argument, Load, Slot
+from einquery_server.runtime.steps.top_k import TopK
+
+__all__ = [
+    "BOOL",
+    "FLOAT32",
+    "FLOAT64",
+    "INT64",
+    "Argument",
+    "Attention",
+    "Contract",
+    "Copy",
+    "Fallback",
+    "Gather",
+    "KernelStep",
+    "Load",
+    "Map",
+    "Operand",
+    "Reduce",
+    "Slot",
+    "Step",
+    "TopK",
+    "in_order",
+]

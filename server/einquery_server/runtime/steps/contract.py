@@ -1,0 +1,82 @@
+"""The step that sums a product of two tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from einquery_kernels.backend import Backend, Computed, Contraction, Precision
+from einquery_kernels.layout import View
+from einquery_server.runtime.cost import Work
+from einquery_server.runtime.steps.base import FLOAT32, INT64, Extents, Indexing, KernelStep
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Contract(KernelStep):
+    """`alpha * sum(a * b) + beta * c` over its two or three operands."""
+
+    op = "contract"
+    is_product = True
+
+    a_indices: tuple[int, ...]
+    b_indices: tuple[int, ...]
+    out_indices: tuple[int, ...]
+    precision: Precision = "full"
+    magnitudes: tuple[int, int] | None = None
+    alpha: float = 1
+    beta: float = 0
+
+    def indexing(self) -> Indexing:
+        return Indexing([self.a_indices, self.b_indices, self.out_indices][: len(self.operands)], self.out_indices)
+
+    def work(self, extents: Extents) -> Work:
+        a, b = extents.operands[:2]
+        count = math.prod(dict(zip((*self.a_indices, *self.b_indices), (*a, *b), strict=True)).values())
+        if self.dtype == INT64 and math.prod(self.magnitudes or (2**63, 2**63)) >= 2**45:
+            count *= 12  # too wide for float64 to multiply exactly
+        if self.dtype.itemsize == 8:
+            return Work(multiply_adds=count, bytes_moved=extents.nbytes)
+        if self.dtype == FLOAT32:
+            return Work(float32_multiply_adds=count, bytes_moved=extents.nbytes)
+        return Work(half_multiply_adds=count, bytes_moved=extents.nbytes)
+
+    def scratch_bytes(self, operand_bytes: Sequence[int]) -> int:
+        return self.repacking_bytes(self.precision, operand_bytes)
+
+    def details(self) -> dict[str, Any]:
+        a, b, out = set(self.a_indices), set(self.b_indices), set(self.out_indices)
+        axes = {
+            index: f"{name}={extent}"
+            for operand, indices in zip(self.operands, (self.a_indices, self.b_indices), strict=False)
+            for index, name, extent in zip(indices, operand.names, operand.shape, strict=False)
+        }
+        groups = {"M": a - b, "N": b - a, "K": (a & b) - out, "batch": a & b & out}
+        return {"fold": {name: ", ".join(axes[i] for i in sorted(own & axes.keys())) for name, own in groups.items()}}
+
+    def block(self, shape: tuple[int, ...], slices: Sequence[slice], first: bool, alone: bool) -> Self:
+        dtype = self.dtype if alone else self.partial_dtype
+        return replace(self, shape=shape, operands=(), dtype=dtype, beta=self.beta if first else 0)
+
+    def operands_read(self, first: bool) -> int:
+        return len(self.operands) if first else 2  # `beta * c` is added once
+
+    @property
+    def partial_dtype(self) -> np.dtype:
+        return FLOAT32 if self.dtype.itemsize == 2 else self.dtype
+
+    def launch(self, views: Sequence[View], backend: Backend) -> Computed:
+        return self._launch(views[0], views[1], self.beta, views[2] if len(views) > 2 else None, backend)
+
+    def launch_onto(self, total: View, views: Sequence[View], backend: Backend) -> Computed:
+        return self._launch(views[0], views[1], 1, total, backend)
+
+    def _launch(self, a: View, b: View, beta: float, c: View | None, backend: Backend) -> Computed:
+        contraction = Contraction(
+            *(a, self.a_indices, b, self.b_indices, self.out_indices, self.dtype),
+            *(self.precision, self.magnitudes, self.alpha, beta, c),
+        )
+        return backend.contract(contraction)

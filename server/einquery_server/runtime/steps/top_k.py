@@ -1,0 +1,31 @@
+"""The step that ranks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from einquery_kernels.backend import Backend, Computed
+from einquery_kernels.layout import View
+from einquery_server.runtime.cost import Work
+from einquery_server.runtime.steps.base import Extents, Indexing, KernelStep
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TopK(KernelStep):
+    """The positions of the best cells along its operand's last mode: as many as its own last extent."""
+
+    op = "top_k"
+
+    largest: bool
+
+    def indexing(self) -> Indexing:
+        *rows, ranked = modes = range(len(self.operands[0].modes))
+        return Indexing([modes], (*rows, "best"), (ranked, "best"))
+
+    def work(self, extents: Extents) -> Work:
+        return Work(operations=8 * math.prod(extents.operands[0]), bytes_moved=extents.nbytes)
+
+    def launch(self, views: Sequence[View], backend: Backend) -> Computed:
+        return backend.top_k(views[0], self.shape[-1], self.largest)

@@ -6,6 +6,7 @@ import base64
 import contextlib
 import json
 import os
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
 
@@ -57,6 +58,8 @@ class Client:
 
     def __init__(self, transport: Transport, progress: bool, streams: int) -> None:
         self._transport = transport
+        self._session_id: str | None = None
+        self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
         self._progress = progress
         self._streams = streams
 
@@ -70,7 +73,17 @@ class Client:
         return f"<einquery.Client to {self._transport.url}>"
 
     def close(self) -> None:
+        """Close the connection, and end its sessions."""
+        for session in list(self._sessions):
+            session.close()
         self._transport.close()
+
+    def session(self) -> Session:
+        """Open a session, whose temporary tables, variables and transactions last from one call to the next."""
+        with reported("open a session"):
+            session = Session(self, self._transport.action("einquery.open_session", {}, CONNECT_TIMEOUT_S)["id"])
+        self._sessions.add(session)
+        return session
 
     def sql(self, sql: str, params: Params = None, **options: Any) -> Result:
         """Run a statement or a script. The options are `route`, `precision`, `timeout_s` and `timezone`."""
@@ -112,15 +125,18 @@ class Client:
         mode: Mode = "create",
         *,
         keep_nan: bool = False,
+        temporary: bool = False,
     ) -> int:
         """Store `data` as a table, all of it or nothing, and return the number of rows.
 
         `dims` names an array's axes, or a table's key columns. An xarray Dataset whose variables differ in their
         dimensions becomes a schema, with a table for each tuple. Its NaNs become NULL, unless `keep_nan`.
+        A `temporary` table belongs to the session that uploads it.
         """
         with reported(f"upload {name}"):
             names = (dims,) if isinstance(dims, str) else dims
-            return self._upload(name, sources.tables(data, None if names is None else tuple(names), keep_nan), mode)
+            parts = sources.tables(data, None if names is None else tuple(names), keep_nan)
+            return self._upload(name, parts, mode, temporary)
 
     def tables(self) -> Listing:
         with reported("list the tables"):
@@ -140,7 +156,7 @@ class Client:
             return list(self._ask({"op": "devices"}))
 
     def _ask(self, command: dict[str, Any], segments: Sequence[np.ndarray] = ()) -> Any:
-        call = Call()
+        call = Call(self._session_id)
 
         def work() -> Any:
             with self._transport.exchange(call, command) as (writer, reader):
@@ -150,7 +166,7 @@ class Client:
         return self._transport.run(call, work)
 
     def _compute(self, command: dict[str, Any], segments: Sequence[np.ndarray]) -> Result:
-        call = Call()
+        call = Call(self._session_id)
 
         def work() -> Result:
             wishes = {"streams": self._streams, "progress": self._progress}
@@ -185,15 +201,15 @@ class Client:
                 return 100 * fraction, 100
         return 0, None
 
-    def _upload(self, name: str, parts: list[sources.Part], mode: str) -> int:
+    def _upload(self, name: str, parts: list[sources.Part], mode: str, temporary: bool = False) -> int:
         """The tables follow the request one after another, as bytes: the dense form, or an Arrow IPC stream."""
-        call = Call()
+        call = Call(self._session_id)
         packed = [wire.pack(part.data) if isinstance(part.data, Dense) else (None, []) for part in parts]
         tables = [{"member": p.member, "dims": p.dims, "dense": m} for p, (m, _) in zip(parts, packed, strict=True)]
         counts = [part.data.num_rows for part in parts]
 
         def work() -> int:
-            command = {"op": "upload", "name": name, "mode": mode, "tables": tables}
+            command = {"op": "upload", "name": name, "mode": mode, "temporary": temporary, "tables": tables}
             with self._transport.exchange(call, command) as (writer, reader):
                 writer.begin(wire.SCHEMA)
                 for part, (_, segments) in zip(parts, packed, strict=True):
@@ -207,6 +223,28 @@ class Client:
         total = None if None in counts else sum(filter(None, counts))
         bar = Bar(name, " rows", lambda: (call.rows_sent, total)) if self._progress else None
         return self._transport.run(call, work, bar)
+
+
+class Session(Client):
+    """Made by `Client.session`, and has every call of the client. It serves one call at a time."""
+
+    def __init__(self, client: Client, session_id: str) -> None:
+        super().__init__(client._transport, client._progress, client._streams)
+        self._session_id, self._sessions = session_id, client._sessions
+        self._end = weakref.finalize(self, _end_session, client._transport, session_id, os.getpid())
+
+    def __repr__(self) -> str:
+        return f"<einquery.Session on {self._transport.url}>"
+
+    def close(self) -> None:
+        """End the session: roll back its open transaction, and drop its temporary tables."""
+        self._end()
+
+
+def _end_session(transport: Transport, session_id: str, owner_pid: int) -> None:
+    if os.getpid() == owner_pid:  # a forked child that exits must leave its parent's session alone
+        with contextlib.suppress(Error):  # it has ended already, or will once it has been idle for long enough
+            transport.action("einquery.end_session", {"id": session_id}, CONNECT_TIMEOUT_S)
 
 
 def _query(sql: str, params: Params, options: dict[str, Any]) -> dict[str, Any]:

@@ -34,7 +34,8 @@ TICK_S = 0.2
 class Call:
     """One request, which may use several streams. `cancel` ends them all, from any thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, session: str | None) -> None:
+        self.session = session
         self.id = secrets.token_hex(8)
         self.rows_sent = 0.0
         self._cancelled = False
@@ -63,10 +64,9 @@ class Transport:
         self._roots = None if tls_ca is None else Path(tls_ca).read_bytes()
         self.url = _flight_url(url, tls_ca)
         self._headers = [] if token is None else [(b"authorization", f"Bearer {token}".encode())]
-        aligned = pa.ipc.IpcReadOptions(ensure_alignment=pa.ipc.Alignment.DataTypeSpecific)  # gRPC's buffers are not
-        self._options = flight.FlightCallOptions(headers=self._headers, read_options=aligned)
+        self._options = self._call_options(None)
         self._clients: dict[int, flight.FlightClient] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a session that is collected as garbage ends itself, on any thread
         self._closed = False
         self._pool = futures.ThreadPoolExecutor(64, "einquery-client")
 
@@ -104,7 +104,8 @@ class Transport:
         self, call: Call, command: dict[str, Any]
     ) -> Iterator[tuple[flight.FlightStreamWriter, flight.FlightStreamReader]]:
         body = json.dumps({"einquery": wire.VERSION, "id": call.id, **command}).encode()
-        writer, reader = self._client().do_exchange(flight.FlightDescriptor.for_command(body), self._options)
+        options = self._options if call.session is None else self._call_options(call.session)
+        writer, reader = self._client().do_exchange(flight.FlightDescriptor.for_command(body), options)
         call.track(reader)
         try:
             yield writer, reader
@@ -143,6 +144,11 @@ class Transport:
             other.result()
         if missing:
             raise wire.WireError("the streams ended before all the bytes of the dense form had arrived")
+
+    def _call_options(self, session: str | None) -> flight.FlightCallOptions:
+        headers = self._headers if session is None else [*self._headers, (b"einquery-session", session.encode())]
+        aligned = pa.ipc.IpcReadOptions(ensure_alignment=pa.ipc.Alignment.DataTypeSpecific)  # gRPC's buffers are not
+        return flight.FlightCallOptions(headers=headers, read_options=aligned)
 
     def _client(self, index: int = 0) -> flight.FlightClient:
         with self._lock:

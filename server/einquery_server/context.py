@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import duckdb
 
@@ -17,9 +17,19 @@ _POLL_S = 0.02
 class Context:
     """Made for each request by its protocol. Any thread may cancel it or ask for its progress."""
 
-    def __init__(self, timeout_s: float | None = None, read_only: bool = False, track_progress: bool = False) -> None:
+    def __init__(
+        self,
+        timeout_s: float | None = None,
+        read_only: bool = False,
+        track_progress: bool = False,
+        session: str | None = None,
+    ) -> None:
         self.read_only = read_only
         self.track_progress = track_progress
+        self.session = session  # the id of the session that the request runs in
+        self.footnote: Callable[[], str] = str  # gives what to add to the message of any error that ends the request
+        self.grace_s = 0.0  # how long a stopped request has to notice by itself, before DuckDB is interrupted
+        self._stopped_at: float | None = None
         self._started = time.monotonic()
         self._timeout_s = timeout_s
         self._cancelled = False
@@ -81,7 +91,8 @@ class Context:
 
     def _interrupt(self) -> None:
         with self._lock:
-            if self._cursor is not None:
+            self._stopped_at = self._stopped_at or time.monotonic()
+            if self._cursor is not None and time.monotonic() - self._stopped_at >= self.grace_s:
                 self._cursor.interrupt()
 
 

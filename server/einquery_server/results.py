@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import pyarrow as pa
 
@@ -12,6 +12,7 @@ from einquery_server.context import Context
 from einquery_server.runtime.arrivals import NONE_LAG, Arrivals
 from einquery_server.stats import Stats
 
+Rows = TypeVar("Rows", bound=Iterable[pa.RecordBatch])
 Rerun = Callable[[Stats, Context], "Result | None"]
 """Runs a request again by a short cut. None if it must take the usual path this time."""
 
@@ -26,9 +27,6 @@ class Answer(NamedTuple):
         self.arrivals.wait()
         return self.early
 
-    def batches(self) -> Iterator[pa.RecordBatch]:
-        yield from self.whole().batches()
-
 
 class Result:
     """Rows that can be read once. It holds its snapshot until they have all been read, or it is closed."""
@@ -39,7 +37,7 @@ class Result:
         batches: Iterable[pa.RecordBatch],
         stats: Stats,
         *,
-        answer: Answer | None = None,
+        answer: Dense | None = None,
         types: list[str] | None = None,
     ) -> None:
         self.schema = schema
@@ -47,6 +45,7 @@ class Result:
         self.answer = answer  # set when kernels made all of it
         self.types = types  # DuckDB's name for each column's type, when DuckDB made the rows
         self.sources: list[dict[str, Any]] = []  # the dims and attrs of the uploaded tables that the query names
+        self.rows_changed = 0  # by all the request's statements
         self.rerun: Rerun | None = None  # holds for as long as the state of the database does
         self._batches = batches
         self._release: Callable[[], None] | None = None
@@ -57,7 +56,11 @@ class Result:
 
     @classmethod
     def of_answer(cls, answer: Answer, stats: Stats, rerun: Rerun | None = None) -> Self:
-        result = cls(answer.early.schema, answer.batches(), stats, answer=answer)
+        return cls.of_dense(answer.whole(), stats, rerun)
+
+    @classmethod
+    def of_dense(cls, dense: Dense, stats: Stats, rerun: Rerun | None = None) -> Self:
+        result = cls(dense.schema, dense.batches(), stats, answer=dense)
         result.rerun = rerun
         return result
 
@@ -71,6 +74,11 @@ class Result:
 
     def on_close(self, release: Callable[[], None]) -> None:
         self._release = release
+
+    def read_through(self, wrap: Callable[[Iterable[pa.RecordBatch]], Rows]) -> Rows:
+        """From now on, take the rows from a wrapper around them, which is returned."""
+        self._batches = wrapper = wrap(self._batches)
+        return wrapper
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         """May raise RequestError part of the way through."""

@@ -50,7 +50,7 @@ class Server:
             stack.callback(self._close_engine)
             self.service = Service(settings, self.engine)
             stack.callback(self.service.gate.close)
-            self._start_flight(certificates)
+            self._start_flight(certificates, listener.getsockname()[1])
             stack.callback(self._stop_flight)
             if is_loopback(settings.host):
                 stop_pacing({listener.getsockname()[1], self._flight.port})
@@ -69,11 +69,11 @@ class Server:
         self._drained = self.service.gate.drain(self.settings.drain_s, hurry or threading.Event())
         self._running.close()
 
-    def _start_flight(self, certificates: list[tuple[bytes, bytes]]) -> None:
+    def _start_flight(self, certificates: list[tuple[bytes, bytes]], http_port: int) -> None:
         scheme, host = "grpc+tls" if certificates else "grpc", self.settings.host
         try:
             location = _url(scheme, host, self.settings.flight_port)
-            self._flight = FlightServer(self.service, location, certificates)
+            self._flight = FlightServer(self.service, location, certificates, http_port)
         except pa.ArrowException as error:
             raise StartupError(f"cannot start the Flight server on {location}: {error}") from None
         self.flight_url = _url(scheme, _reachable(host), self._flight.port)

@@ -72,6 +72,10 @@ class Settings(BaseSettings):
     idle_timeout_s: Seconds = Field(60, description="How long a stalled upload or download keeps its worker")
     drain_s: float = Field(20, ge=0, description="How long running requests get to finish at shutdown")
 
+    max_sessions: Count = Field(256, description="Sessions that may be open at once")
+    session_timeout_s: Seconds = Field(3600, description="How long a session may be idle before it is ended")
+    lock_timeout_s: Seconds = Field(10, description="How long a session's transaction may keep a writer waiting")
+
     max_sql_bytes: Size = Field(16 * MiB, description="The longest SQL text")
     max_sql_depth: Count = Field(1000, description="The deepest nesting of SQL")
     max_einsum_operands: Count = Field(256, description="The most operands of one einsum")

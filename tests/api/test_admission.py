@@ -231,7 +231,7 @@ def test_a_named_host_is_allowed(http):
 def test_a_drain_lets_work_finish_refuses_new_work_and_cancels_at_its_deadline():
     server, hurry, release = start(drain_s=60, timeout_s=50), threading.Event(), threading.Event()
     listing = server.engine.tables
-    server.engine.tables = lambda: release.wait(10) and listing()
+    server.engine.tables = lambda context: release.wait(10) and listing(context)
     with ThreadPoolExecutor() as pool, http_client(server) as http, einquery.connect(server.flight_url) as db:
         short, endless = pool.submit(http.get, "/v1/tables"), pool.submit(db.sql, ENDLESS)
         eventually(lambda: server.service.gate.running == 2)

@@ -257,7 +257,7 @@ def test_a_timeout_holds_while_a_dense_result_is_encoded(http):
 
 
 def test_a_fault_in_the_server_shows_only_in_its_log(http, server, monkeypatch, caplog):
-    monkeypatch.setattr(server.engine, "tables", lambda: {}["a secret path"])
+    monkeypatch.setattr(server.engine, "tables", lambda context: {}["a secret path"])
     response = http.get("/v1/tables")
     assert response.headers["x-request-id"] in refusal(response, 500)
     assert "secret" not in response.text

@@ -1,4 +1,4 @@
-"""Many clients mix queries, einsum, uploads and writes. `make soak` runs it at full length.
+"""Many clients mix queries, einsum, uploads, writes and sessions. `make soak` runs it at full length.
 
 Every matrix is a fixed pattern of small integers plus one number, its generation, so each answer is exact and tells
 which writes it saw. It must be of generations that were current at some moment while the request ran.
@@ -25,6 +25,7 @@ from support.uploads import npy
 
 CLIENTS = 32
 MATRICES = 8
+SESSIONS = ["--session-timeout-s", "8", "--lock-timeout-s", "4"]
 PRODUCT = "SELECT a.i, b.j, SUM(a.v * b.v) AS v FROM m{} a JOIN m{} b ON a.j = b.i GROUP BY ALL"
 BALANCE = "SELECT (SELECT min(v) FROM p) AS moved, SUM(p.v * q.v) AS total FROM p JOIN q USING (i)"
 
@@ -63,6 +64,7 @@ class User:
     def run(self, deadline, failed):
         reads = [self.sql_product, self.http_product, self.einsum_product, self.einsum_inline, self.balance]
         writes = [self.upload, self.upload_rows, self.put, self.update, self.transfer, self.append, self.own_table]
+        writes += [self.session_table, self.session_transfer, self.abandoned_transaction]
         done = Counter()
         try:
             for action in itertools.cycle(self.random.sample(3 * reads + writes, 3 * len(reads) + len(writes))):
@@ -155,6 +157,39 @@ class User:
         self.check_product(lambda x, y: self.stored(name, PRODUCT.format(x, y)))
         self.db.drop(name)
 
+    def session_table(self):
+        with self.db.session() as session:
+            x = np.arange(float(self.random.randint(1, 60)))
+            session.upload("w", x, temporary=True)  # every session's has this name
+
+            def product(x, y):
+                session.sql(f"CREATE OR REPLACE TEMP TABLE r AS {PRODUCT.format(x, y)}", route="always")
+                return session.sql("FROM r").to_numpy()
+
+            self.check_product(product)
+            assert session.einsum("i,i", "w", "w").to_numpy() == x @ x
+
+    def session_transfer(self):
+        """A transaction that others have waited too long for is refused whole, and can be run again."""
+        with self.db.session() as session:
+            while True:
+                try:
+                    for sql in ("BEGIN", "UPDATE p SET v = v + 1", "UPDATE q SET v = v - 1", "COMMIT"):
+                        session.sql(sql)
+                    return
+                except einquery.Error as error:
+                    if error.code not in ("busy", "transaction_aborted"):
+                        raise
+                with contextlib.suppress(einquery.Error):  # a COMMIT that fails has ended the transaction
+                    session.sql("ROLLBACK")
+
+    def abandoned_transaction(self):
+        """The session is never ended, and its rows must never be seen."""
+        headers = {"Einquery-Session": self.http.post("/v1/sessions").json()["id"]}
+        sql = f"CREATE TEMP TABLE big AS FROM range(50000); BEGIN; INSERT INTO lost{self.number} FROM big"
+        response = self.http.post("/v1/query", json={"sql": sql}, headers=headers)
+        assert response.status_code == 200, response.text
+
     def stored(self, name, select):
         self.db.sql(f"CREATE TABLE {name} AS {select}", route="always")
         return self.db.sql(f"FROM {name}").to_numpy()
@@ -170,12 +205,15 @@ def test_every_answer_matches_a_committed_state(device, request, tmp_path):
     budget = ["--device-memory", "16MiB"] if on_gpu else []
     matrices = [Matrix(number, size) for number in range(MATRICES)]
     with contextlib.ExitStack() as stack:
-        server = stack.enter_context(local_server("--device", device, *budget, database=str(tmp_path / "soak.duckdb")))
+        server = stack.enter_context(
+            local_server("--device", device, *budget, *SESSIONS, database=str(tmp_path / "soak.duckdb"))
+        )
         connect = lambda: stack.enter_context(einquery.connect(server.flight_url, progress=False))  # noqa: E731
         users = [User(n, matrices, connect(), stack.enter_context(http_client(server))) for n in range(CLIENTS)]
         db = users[0].db
         db.sql("CREATE TABLE p AS SELECT range AS i, i::DOUBLE AS v FROM range(100); CREATE TABLE q AS FROM p")
         db.sql("CREATE TABLE log (who BIGINT)")
+        db.sql(";".join(f"CREATE TABLE lost{n} (n BIGINT)" for n in range(CLIENTS)))
         for matrix in matrices:
             with matrix.writing() as generation:
                 db.upload(matrix.name, matrix.pattern + generation)
@@ -187,7 +225,8 @@ def test_every_answer_matches_a_committed_state(device, request, tmp_path):
             while time.monotonic() < deadline and not failed.wait(seconds / 200):
                 megabytes.append(process.memory_info().rss / 1e6)
             done = sum((each.result() for each in running), Counter())
-        assert db.sql("SELECT min(v) FROM p").to_numpy() == done["transfer"]
+        assert db.sql("SELECT min(v) FROM p").to_numpy() == done["transfer"] + done["session_transfer"]
+        assert not any(db.sql(f"FROM lost{n}").num_rows for n in range(CLIENTS))
         assert db.sql("SELECT count(*) FROM log").to_numpy() == 10 * done["append"]
         assert users[0].http.get("/readyz").json()["ready"]
         (described,) = [each for each in db.devices() if each["name"] == device]

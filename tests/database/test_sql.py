@@ -240,9 +240,9 @@ def test_explain_and_prepare_run_nothing(db):
     assert explained["columns"] == [{"name": "i", "type": "INTEGER"}, {"name": "e", "type": "VARCHAR"}]
     for sql in ("DELETE FROM t", "CREATE OR REPLACE TABLE t AS SELECT 1"):
         assert db.engine.explain(QueryRequest(sql=sql), Context())["columns"] == [{"name": "Count", "type": "BIGINT"}]
-        assert db.engine.prepare(sql, Context()) == (None, 0)
-    assert db.engine.prepare("SELECT i, v AS i FROM t", Context()) == (db.table("SELECT i, v AS i FROM t").schema, 0)
-    assert db.engine.prepare("SELECT $2, $1, $2", Context()) == (None, 2)
+        assert db.engine.prepare(sql, Context()) == (False, None, pa.schema([]))
+    assert db.engine.prepare("SELECT i, v AS i FROM t", Context()).schema == db.table("SELECT i, v AS i FROM t").schema
+    assert len(db.engine.prepare("SELECT $2, $1, $2", Context()).parameters) == 2
     assert db.rows("SELECT count(*) FROM t") == [(4,)]
 
 

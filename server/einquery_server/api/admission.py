@@ -17,11 +17,6 @@ logger = logging.getLogger(__name__)
 
 WATCH_INTERVAL_S = 0.05
 
-# A small request is mostly Python, and threads that compete for the interpreter lock get less done together than one
-# does alone. So only a few new requests run at once. One that lasts is in DuckDB or a kernel, and stops counting.
-NEW_AT_ONCE = 2
-NEW_FOR_S = 0.01
-
 
 class Closeable(Protocol):
     def close(self) -> None: ...
@@ -36,8 +31,7 @@ class Job:
     def __init__(self, gate: Gate, request_id: str, context: Context, has_left: Callable[[], bool] | None) -> None:
         self.id = request_id
         self.context = context
-        self.brief = False  # it is known to end soon
-        self.by_kernels = False  # they made all of its answer
+        self.urgent = False
         self._gate = gate
         self._has_left = has_left
         self._lock = threading.Lock()
@@ -135,14 +129,10 @@ class Gate:
         self._lock = threading.Lock()
         self._jobs: set[Job] = set()
         self._running: set[Job] = set()
-        self._new: dict[Job, float] = {}  # when each stops being new
         self._queue: dict[Job, Callable[[], object]] = {}
-        self._alone: Job | None = None
-        self._held_back = threading.Event()
         self._stopped = threading.Event()
         self.draining = False
         threading.Thread(target=self._watch, name="einquery-watch", daemon=True).start()
-        threading.Thread(target=self._pace, name="einquery-pace", daemon=True).start()
 
     @property
     def running(self) -> int:
@@ -154,14 +144,9 @@ class Gate:
             return len(self._jobs) - len(self._running)
 
     def admit(
-        self,
-        request_id: str,
-        read_only: bool,
-        timeout_s: float | None = None,
-        has_left: Callable[[], bool] | None = None,
-        track_progress: bool = False,
+        self, request_id: str, context: Context, has_left: Callable[[], bool] | None = None, urgent: bool = False
     ) -> Job:
-        """Take a place, without blocking. `timeout_s` counts the wait for a worker too."""
+        """Take a place, without blocking. An `urgent` job does not wait for a worker."""
         settings = self._settings
         with self._lock:
             if self.draining:
@@ -169,27 +154,23 @@ class Gate:
             if len(self._jobs) >= settings.workers + settings.max_queue:
                 message = f"the server is busy: {settings.workers} requests run and {settings.max_queue} wait"
                 raise RequestError("busy", f"{message} (--workers, --max-queue); try again", 429)
-            job = Job(self, request_id, Context(timeout_s, read_only, track_progress), has_left)
+            job = Job(self, request_id, context, has_left)
+            job.urgent = urgent
             self._jobs.add(job)
         return job
 
     def enqueue(self, job: Job, begin: Callable[[], object]) -> None:
         with self._lock:
-            self._queue[job] = begin
-        if job in self._jobs:
+            admitted = job in self._jobs
+            waits = admitted and not job.urgent and bool(self._queue or len(self._running) >= self._settings.workers)
+            if waits:
+                self._queue[job] = begin
+            elif admitted:
+                self._running.add(job)
+        if waits:
             self._dispatch()
         else:
-            self.dequeue(job)
-
-    def start_alone(self, job: Job) -> bool:
-        """Start a brief job at once, and no other until it ends. False if it might have to wait for a long one."""
-        with self._lock:
-            others = (*self._running, *self._queue)
-            if len(self._running) >= self._settings.workers or not all(other.brief for other in others):
-                return False
-            self._running.add(job)
-            self._alone = job
-        return True
+            begin()
 
     def dequeue(self, job: Job) -> None:
         """End a failed job's wait, with no worker."""
@@ -202,8 +183,6 @@ class Gate:
         with self._lock:
             self._jobs.discard(job)
             self._running.discard(job)
-            self._new.pop(job, None)
-            self._alone = None if self._alone is job else self._alone
             waiting = bool(self._queue)
         if waiting:
             self.dequeue(job)
@@ -212,17 +191,10 @@ class Gate:
     def _dispatch(self) -> None:
         starting = []
         with self._lock:
-            while self._queue and len(self._running) < self._settings.workers and self._alone is None:
-                now = time.monotonic()
-                self._new = {job: until for job, until in self._new.items() if until > now}
-                if len(self._new) >= NEW_AT_ONCE:
-                    if not self._held_back.is_set():
-                        self._held_back.set()
-                    break
+            while self._queue and len(self._running) < self._settings.workers:
                 job = next(iter(self._queue))
                 starting.append(self._queue.pop(job))
                 self._running.add(job)
-                self._new[job] = now + NEW_FOR_S
         for begin in starting:
             begin()
 
@@ -239,9 +211,7 @@ class Gate:
         return not self._jobs
 
     def close(self) -> None:
-        with self._lock:
-            self._stopped.set()
-            self._held_back.set()
+        self._stopped.set()
 
     def _wait_idle(self, seconds: float, hurry: threading.Event) -> None:
         deadline = time.monotonic() + seconds
@@ -251,13 +221,6 @@ class Gate:
     def _snapshot(self) -> list[Job]:
         with self._lock:
             return list(self._jobs)
-
-    def _pace(self) -> None:
-        while self._held_back.wait() and not self._stopped.wait(NEW_FOR_S / 2):
-            with self._lock:
-                if not self._stopped.is_set():
-                    self._held_back.clear()
-            self._dispatch()
 
     def _watch(self) -> None:
         while not self._stopped.wait(WATCH_INTERVAL_S):

@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from einquery_server.api.access import Access
 from einquery_server.api.admission import Gate, Job
 from einquery_server.api.metrics import Metrics
+from einquery_server.context import Context
 from einquery_server.engine import Engine
 from einquery_server.errors import RequestError
 from einquery_server.requests import EinsumRequest, Options, QueryRequest
@@ -43,6 +44,10 @@ class Service:
             return job.hold(self.engine.query(request, job.context))
         return job.hold(self.engine.einsum(request, job.context))
 
+    def end_session(self, session: str | None, read_only: bool) -> None:
+        """It takes no worker, since the session's own request may hold the last one."""
+        self.engine.end_session(Context(self.settings.idle_timeout_s, read_only, session=session))
+
     def readiness(self) -> dict[str, Any]:
         if self.gate.draining:
             return {"ready": False, "reason": "the server is shutting down"}
@@ -58,6 +63,7 @@ class Visit:
         self.operation = operation
         self.id = offered_id if offered_id and _REQUEST_ID.fullmatch(offered_id) else f"{_ids.getrandbits(64):016x}"
         self.read_only = True
+        self.session: str | None = None
         self.job: Job | None = None
         self.error: RequestError | None = None
         self._started = time.perf_counter()
@@ -67,8 +73,11 @@ class Visit:
     ) -> Job:
         """A place at the gate. A request with `options` is a query, which the server's own time limit binds too."""
         limits = [] if options is None else [options.timeout_s, self.service.settings.timeout_s]
-        timeout_s = min(filter(None, limits), default=None)
-        self.job = self.service.gate.admit(self.id, self.read_only, timeout_s, has_left, track_progress)
+        context = Context(min(filter(None, limits), default=None), self.read_only, track_progress, self.session)
+        # Every worker may be waiting for the tables of an open transaction, which needs one more to finish.
+        session = None if self.session is None else self.service.engine.peek_session(context)
+        urgent = session is not None and session.spans_requests and session.in_transaction
+        self.job = self.service.gate.admit(self.id, context, has_left, urgent)
         return self.job
 
     def fail(self, error: BaseException) -> RequestError:
@@ -81,8 +90,10 @@ class Visit:
             logger.error("internal error", exc_info=error, extra={"fields": {"request_id": self.id}})
             error = RequestError("internal", f"the server failed; its log has the cause, under request {self.id}", 500)
         told = error if self.job is None else self.job.explain(error)
+        footnote = "" if self.job is None else self.job.context.footnote()
+        message = f"{told.message}\n\n{footnote}" if footnote else told.message
         # A copy has no traceback, which would keep the request's arrays alive until the next collection.
-        self.error = RequestError(told.code, told.message.encode(errors="replace").decode(), told.status)
+        self.error = RequestError(told.code, message.encode(errors="replace").decode(), told.status)
         return self.error
 
     def finish(self, status: int = 200) -> None:

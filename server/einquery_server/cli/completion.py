@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import duckdb
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
@@ -15,8 +16,8 @@ import einquery
 
 
 class SqlCompleter(Completer):
-    def __init__(self, db: einquery.Client, commands: list[str]) -> None:
-        self._db = db
+    def __init__(self, list_tables: Callable[[], Sequence[Mapping[str, Any]]], commands: list[str]) -> None:
+        self._list_tables = list_tables
         self._commands = commands
         self._names: dict[str, str] | None = None
 
@@ -40,7 +41,7 @@ class SqlCompleter(Completer):
     def _server_names(self) -> dict[str, str]:
         if self._names is None:
             with contextlib.suppress(einquery.Error):
-                tables = self._db.tables()
+                tables = self._list_tables()
                 self._names = {column["name"]: "column" for table in tables for column in table["columns"]}
                 for table in tables:
                     self._names[table["schema"]] = "schema"

@@ -39,12 +39,13 @@ HELP = {
 
 
 class Shell:
-    def __init__(self, db: einquery.Client, output: Output, options: dict[str, Any]) -> None:
-        self._db = db
+    def __init__(self, client: einquery.Client, output: Output, options: dict[str, Any]) -> None:
+        self._client = client
+        self._db = client.session()  # closing the client ends it
         self._output = output
         self._options = options
         self._last: einquery.Result | None = None
-        self._completer = SqlCompleter(db, list(HELP))
+        self._completer = SqlCompleter(lambda: self._db.tables(), list(HELP))
 
     def run(self) -> None:
         session: PromptSession[str] = PromptSession(
@@ -65,6 +66,15 @@ class Shell:
                 print("Cancelled.", file=sys.stderr)
             except (einquery.Error, CommandError) as error:
                 print(error, file=sys.stderr)
+                if isinstance(error, einquery.Error) and error.code == "unknown_session":
+                    self._start_again()
+
+    def _start_again(self) -> None:
+        try:
+            self._db = self._client.session()
+            print("That did not run. A new session has begun.", file=sys.stderr)
+        except einquery.Error as error:
+            print(error, file=sys.stderr)
 
     def _handle(self, entry: str) -> None:
         if not entry.startswith("."):

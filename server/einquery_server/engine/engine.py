@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO, TypeVar
@@ -19,14 +20,19 @@ from einquery_server.database.failures import DUCKDB_ERRORS, read_only, request_
 from einquery_server.database.sql import policy
 from einquery_server.database.sql.names import fold
 from einquery_server.database.sql.parameters import Params
-from einquery_server.database.sql.writes import with_triggered
+from einquery_server.database.sql.signature import Signature, signature
+from einquery_server.database.sql.statements import Statement
+from einquery_server.database.sql.writes import is_private, with_triggered
 from einquery_server.database.storage.backup import write_backup
 from einquery_server.database.storage.ingest import store
 from einquery_server.engine import tables
-from einquery_server.engine.explain import column_types, explain_sql, result_schema
+from einquery_server.engine.explain import column_types, explain_sql
 from einquery_server.engine.repeats import Repeats, key_of
 from einquery_server.engine.route import Router
-from einquery_server.engine.script import Script
+from einquery_server.engine.script import Script, parse
+from einquery_server.engine.sessions import Sessions
+from einquery_server.engine.streams import SessionStream
+from einquery_server.errors import RequestError
 from einquery_server.requests import EinsumRequest, Mode, Options, QueryRequest, TableOperand
 from einquery_server.results import Result
 from einquery_server.settings import Settings
@@ -35,11 +41,15 @@ from einquery_server.stats import Stats
 log = logging.getLogger(__name__)
 R = TypeVar("R", QueryRequest, EinsumRequest)
 
+# Interrupting DuckDB ends the transaction, which a client that only stops reading a result does not mean to do.
+_GRACE_S = 1.0
+
 
 class Engine:
     def __init__(self, settings: Settings) -> None:
         self._database = Database(settings)
         self._repeats = Repeats(self._database.versions.state)
+        self._sessions = Sessions(settings, self._connect)
         self._counts: tables.Counts = {}
         try:
             self._router = Router(settings)
@@ -68,18 +78,33 @@ class Engine:
                 columns = column_types(session, self._contract(session, request, stats, explain=True).schema)
         return {**stats.to_json(), "columns": columns}
 
-    def prepare(self, sql: str, context: Context) -> tuple[pa.Schema | None, int]:
-        """The result's schema, if it can be known before the parameters are, and the number of parameters."""
+    def parse(self, sql: str, context: Context) -> tuple[Statement, ...]:
         with self._session(context) as session:
-            return result_schema(session, self._router, sql)
+            return parse(session, sql)
+
+    def prepare(self, sql: str, context: Context) -> Signature:
+        with self._session(context) as session:
+            return signature(session, parse(session, sql))
 
     def upload(
-        self, name: Name, data: Dense | pa.RecordBatchReader, mode: Mode, dims: list[str] | None, context: Context
+        self,
+        name: Name,
+        data: Dense | pa.RecordBatchReader,
+        mode: Mode,
+        dims: list[str] | None,
+        context: Context,
+        temporary: bool = False,
     ) -> int:
+        """Without `temporary`, only an append can reach a temporary table, as only INSERT can in SQL."""
+        if temporary and context.session is None:
+            raise RequestError("invalid_request", "a temporary table needs a session, or it would end with its upload")
         with self._session(context) as session:
-            session.begin(writable=True, claims=with_triggered(session, lookup.claims(name)))
-            count = store(session, lookup.target(session, name), data, mode, dims)
-            session.commit()
+            private = temporary and (mode != "append" or "triggers" not in session.temporaries.parts)
+            claims = frozenset() if private else with_triggered(session, lookup.claims(name))
+            session.begin(writable=not (temporary and context.read_only), claims=claims)
+            table = tables.upload_target(session, name, temporary, appends=mode == "append")
+            count = store(session, table, data, mode, dims)
+            session.autocommit()
             return count
 
     def upload_all(
@@ -98,32 +123,44 @@ class Engine:
                 store(session, lookup.target(session, (schema, member)), data, mode, dims)
                 for member, (data, dims) in zip(members, uploads, strict=True)
             )
-            session.commit()
+            session.autocommit()
             return count
 
-    def tables(self) -> list[dict[str, Any]]:
-        with self._session(Context()) as session:
+    def tables(self, context: Context | None = None) -> list[dict[str, Any]]:
+        with self._session(context or Context(), only_looks=True) as session:
             session.begin()
             return tables.listing(session, self._router, self._counts)
 
     def describe(self, name: Name, context: Context) -> dict[str, Any]:
-        with self._session(context) as session:
+        with self._session(context, only_looks=True) as session:
             session.begin()
             return tables.describe(session, self._router, name)
 
     def drop(self, name: Name, context: Context) -> None:
         with self._session(context) as session:
-            session.begin()
-            sql = tables.drop_statement(session, name)
-            session.rollback()
+            with session.snapshot():
+                sql = tables.drop_statement(session, name)
             Script(session, self._router, Options(timeout_s=None), Stats()).run(sql, None)
 
     def backup(self, context: Context) -> BinaryIO:
         """A DuckDB file that holds one snapshot of the whole database. It is deleted when it is closed."""
         if context.read_only:
             raise read_only()
+        context.session = None  # it copies what is committed, whatever a session holds
         with self._session(context) as session:
             return write_backup(session)
+
+    def open_session(self, context: Context) -> str:
+        """Returns the id that later requests give as `Context.session`."""
+        with self._failures(context):
+            return self._sessions.open(context)
+
+    def end_session(self, context: Context) -> None:
+        self._sessions.end(context)
+
+    def peek_session(self, context: Context) -> Session | None:
+        """The request's session, whose state may be read. Another request may be using it."""
+        return self._sessions.peek(context)
 
     def devices(self) -> list[dict[str, Any]]:
         return self._router.devices()
@@ -134,20 +171,19 @@ class Engine:
             return {**readiness, "ready": False, "reason": self._database.failure}
         return readiness
 
-    def stamp(self) -> object:
-        """While this stays equal, a request costs about what it did before: nothing is written, loaded or evicted."""
-        return self._database.versions.state, self._router.stamp()
-
     def counters(self) -> dict[str, float]:
-        return self._router.counters()
+        return {**self._router.counters(), "sessions": len(self._sessions)}
 
     def close(self) -> None:
         try:
+            self._sessions.close()
             self._router.close()
         finally:
             self._database.close()
 
     def _repeated(self, request: R, context: Context, run: Callable[[R, Context, Stats], Result]) -> Result:
+        if context.session is not None:  # its names may mean other tables, and its snapshot may be older
+            return run(request, context, Stats())
         stats, key, repeats, versions = Stats(), key_of(request), self._repeats, self._database.versions
         context.limit(request.options.timeout_s)
         if repeats.state is not (state := versions.state):
@@ -165,12 +201,18 @@ class Engine:
             with self._failures(context, session):
                 result = Script(session, self._router, request.options, stats).run(request.sql, request.params)
         except BaseException:
-            session.close()
+            self._release(session, failed=True)
             raise
-        if session.streaming:
-            result.on_close(session.close)
+        release = functools.partial(self._release, session)
+        if session.stream is None:
+            release()
+        elif context.session is None:
+            result.on_close(release)
         else:
-            session.close()
+            context.grace_s = _GRACE_S if session.spans_requests else 0
+            stream = result.read_through(lambda batches: SessionStream(batches, release))
+            result.on_close(stream.close)
+            self._sessions.streaming(session, stream)
         return result
 
     def _einsum(self, request: EinsumRequest, context: Context, stats: Stats) -> Result:
@@ -178,11 +220,13 @@ class Engine:
             if request.into is None:
                 session.begin()
                 return self._contract(session, request, stats)
-            session.begin(writable=True, claims=lookup.claims(request.into))
+            private = is_private(session, (request.into,))
+            claims = frozenset() if private else lookup.claims(request.into)
+            session.begin(writable=not (private and context.read_only), claims=claims)
             table, answer = lookup.target(session, request.into), self._contract(session, request, stats).answer
             assert answer is not None
-            count = store(session, table, answer.whole(), "replace", None)
-            session.commit()
+            count = store(session, table, answer, "replace", None)
+            session.autocommit()
             return Result.of_count(count, stats)
 
     def _contract(self, session: Session, request: EinsumRequest, stats: Stats, explain: bool = False) -> Result:
@@ -192,16 +236,36 @@ class Engine:
                 policy.check_table(session, lookup.find(session, name).name)
         return self._router.einsum(session, request, stats, explain=explain)
 
+    def _connect(self, context: Context, timezone: str = "UTC") -> Session:
+        return Session(self._database, context, timezone, self._committed)
+
     def _open(self, context: Context, options: Options | None) -> Session:
+        """The request's session, or one of its own. Pass it to `_release`."""
+        timezone = "UTC" if options is None else options.timezone
         if options is not None:
             context.limit(options.timeout_s)
         with self._failures(context):
-            return Session(self._database, context, "UTC" if options is None else options.timezone, self._committed)
+            if context.session is None:
+                return self._connect(context, timezone)
+            self._database.check()
+            return self._sessions.lend(context, timezone)
+
+    def _release(self, session: Session, failed: bool = False) -> None:
+        if session.context.session is None:
+            session.close()
+        else:
+            self._sessions.give_back(session, failed)
 
     @contextlib.contextmanager
-    def _session(self, context: Context, options: Options | None = None) -> Iterator[Session]:
-        with self._open(context, options) as session, self._failures(context, session):
-            yield session
+    def _session(self, context: Context, options: Options | None = None, only_looks: bool = False) -> Iterator[Session]:
+        """A failure ends the user's transaction, as in DuckDB, unless the request `only_looks` at the tables."""
+        session, failed = self._open(context, options), not only_looks
+        try:
+            with self._failures(context, session):
+                yield session
+            failed = False
+        finally:
+            self._release(session, failed)
 
     @contextlib.contextmanager
     def _failures(self, context: Context, session: Session | None = None) -> Iterator[None]:

@@ -10,7 +10,7 @@ from einquery_server.database.sql import policy, writes
 from einquery_server.database.sql.parameters import Params, deal, split
 from einquery_server.database.sql.statements import Statement
 from einquery_server.engine.route import Routed, Router
-from einquery_server.engine.script import only_statement, parse
+from einquery_server.engine.script import only_statement
 from einquery_server.requests import QueryRequest
 from einquery_server.stats import Stats
 
@@ -38,21 +38,6 @@ def explain_sql(session: Session, router: Router, request: QueryRequest, stats: 
     stats.step("sql", "duckdb")
     counted = statement.embedded is not None or (statement.mentions.targets and statement.definition is None)
     return _COUNT if counted and not statement.wrapper and "returning" not in statement.mentions.names else []
-
-
-def result_schema(session: Session, router: Router, sql: str) -> tuple[pa.Schema | None, int]:
-    statements = parse(session, sql)
-    anonymous = sum(len(statement.parameters) for statement in statements if statement.anonymous_parameters)
-    count = anonymous or len(frozenset().union(*(statement.parameters for statement in statements)))
-    if count or len(statements) != 1 or not statements[0].is_select:
-        return None, count
-    (statement,) = statements
-    session.begin()
-    if writes.advances_sequence(policy.check(session, statement, None)) or "einsum" in statement.mentions.calls:
-        return None, 0
-    relation = session.cursor.sql(statement.text)
-    schema = relation.limit(0).to_arrow_table().schema
-    return pa.schema([field.with_name(name) for field, name in zip(schema, relation.columns, strict=True)]), 0
 
 
 def column_types(session: Session, schema: pa.Schema) -> Columns:

@@ -14,11 +14,14 @@ import pyarrow as pa
 
 from einquery_server.context import Context
 from einquery_server.database import Session
+from einquery_server.database.catalog.meta import NO_META
 from einquery_server.database.failures import DUCKDB_ERRORS, read_only, request_error
 from einquery_server.database.reading import BATCH_ROWS, Rows, start_reading
 from einquery_server.database.sql import policy, writes
 from einquery_server.database.sql.parameters import Params, deal, split
 from einquery_server.database.sql.statements import Statement
+from einquery_server.database.sql.writes import BEGIN_VERBS, COMMIT_VERBS, ROLLBACK_VERBS, TRANSACTION_VERBS
+from einquery_server.engine.commit_log import CommitLog
 from einquery_server.engine.route import Routed, Router
 from einquery_server.errors import RequestError
 from einquery_server.requests import Options
@@ -26,7 +29,6 @@ from einquery_server.results import Result
 from einquery_server.stats import Stats, milliseconds_since
 
 _CONFLICT_RETRIES = 8
-_BEGIN, _COMMIT, _ROLLBACK = ("begin", "start"), ("commit", "end"), ("rollback", "abort")
 _AGGREGATES = frozenset({"sum", "avg", "mean", "count", "min", "max"})
 
 Ended = Callable[[int, float], None] | None
@@ -36,6 +38,7 @@ Ended = Callable[[int, float], None] | None
 class Script:
     def __init__(self, session: Session, router: Router, options: Options, stats: Stats) -> None:
         self._session, self._router, self._options, self._stats = session, router, options, stats
+        self._rows_changed = 0
 
     def run(self, sql: str, params: Params) -> Result:
         """Outside BEGIN and COMMIT each statement commits by itself.
@@ -44,94 +47,107 @@ class Script:
         """
         session = self._session
         statements = parse(session, sql, runs_now=True)
+        dealt = deal(statements, params)
         last_query = max((index for index, each in enumerate(statements) if each.is_select), default=-1)
-        result, rows = Result.empty(self._stats), None
-        for index, (statement, values) in enumerate(zip(statements, deal(statements, params), strict=True)):
-            if index and self._returns_rows(statements[index - 1]):
+        result, rows, log = Result.empty(self._stats), None, CommitLog(len(statements))
+        if len(statements) > 1:
+            session.context.footnote = log.describe
+        for index, (statement, values) in enumerate(zip(statements, dealt, strict=True)):
+            if index and writes.returns_rows(session, statements[index - 1]):
                 rows = self._set_aside(result) if index > last_query else None
-            if session.streaming:
+            if session.stream is not None:
                 self._drain(result)
-            if session.in_transaction and not session.in_user_transaction:
-                session.commit()
-            if statement.verb in (*_BEGIN, *_COMMIT, *_ROLLBACK):
-                result = self._control(statement, itertools.islice(statements, index + 1, None))
+            if session.in_transaction:
+                session.autocommit()
+            log.start(wrote=writes.may_write(session, statement) and statement.wrapper in ("", "analyze"))
+            if statement.verb in TRANSACTION_VERBS:
+                result = self._control(statement, statements[index + 1 :])
             elif session.in_user_transaction:
-                result = self._execute(statement, values, policy.check(session, statement, values))
+                result = self._in_transaction(statement, values)
             else:
                 result = self._autocommit(statement, values)
-        if session.in_user_transaction:
+            if not session.in_user_transaction:
+                log.settle(committed=statement.verb not in ROLLBACK_VERBS)
+        if session.in_user_transaction and not session.spans_requests:
             raise RequestError(
                 "open_transaction",
                 "the request ended inside a transaction, so the transaction was rolled back; "
-                "send BEGIN and COMMIT in the same request",
+                "send BEGIN and COMMIT in the same request, or use a session",
             )
+        if rows is not None and not writes.returns_rows(session, statements[-1]):
+            result = rows
         if len(statements) > 1:
-            for each in filter(None, (result, rows)):
-                each.rerun = None
-        return result if rows is None or self._returns_rows(statements[-1]) else rows
+            result.rerun = None
+        result.rows_changed = self._rows_changed
+        return result
 
     def run_many(self, sql: str, rows: Iterable[Params]) -> int:
         session = self._session
         statement = only_statement(session, sql, "a batch of parameters")
-        if statement.verb in (*_BEGIN, *_COMMIT, *_ROLLBACK):
-            raise RequestError("transaction_error", "a batch of parameters runs in a transaction of its own")
+        if statement.verb in TRANSACTION_VERBS:
+            raise RequestError("transaction_error", f"{statement.verb.upper()} takes no batch of parameters")
         self._begin([statement], writable=True)
         session.in_user_transaction = True
-        total = 0
         for row in rows:
             session.context.check()
             (values,) = deal([statement], row)
-            result = self._execute(statement, values, policy.check(session, statement, values))
-            if result.schema.names == ["Count"] and statement.mentions.targets:
-                total += sum(result.to_table()[0].to_pylist())
-            else:
-                total += self._drain(result)
-        session.commit()
-        return total
-
-    def _returns_rows(self, statement: Statement) -> bool:
-        if statement.wrapper or statement.verb != "execute":
-            return statement.wrapper != "prepare" and statement.returns_rows
-        return writes.executed(self._session, statement).returns_rows
+            self._drain(self._execute(statement, values, policy.check(session, statement, values)))
+        if not session.spans_requests:
+            session.commit()
+        return self._rows_changed
 
     def _set_aside(self, result: Result) -> Result:
         """The same rows, free of the cursor, which the statements after them need."""
-        if not self._session.streaming:
+        if self._session.stream is None:
             return result
         spool = tempfile.TemporaryFile()  # noqa: SIM115, the result closes it
         with pa.ipc.new_stream(spool, result.schema) as writer:
             for batch in result.batches():
                 writer.write_batch(batch)
-        self._session.streaming = False
+        self._session.end_stream()
         spool.seek(0)
         kept = Result(result.schema, pa.ipc.open_stream(spool), self._stats, types=result.types)
         kept.sources = result.sources
         kept.on_close(spool.close)
         return kept
 
-    def _drain(self, result: Result) -> int:
+    def _drain(self, result: Result) -> None:
         """A query's errors count even when its rows are not wanted."""
-        rows = sum(batch.num_rows for batch in result.batches())
-        self._session.streaming = False
-        return rows
+        for _ in result.batches():
+            pass
+        self._session.end_stream()
 
-    def _control(self, statement: Statement, later: Iterable[Statement]) -> Result:
+    def _control(self, statement: Statement, later: Sequence[Statement]) -> Result:
         session = self._session
         if statement.wrapper:
             raise RequestError("not_supported", f"{statement.verb.upper()} cannot be explained or prepared")
-        if statement.verb in _BEGIN:
+        if statement.verb in BEGIN_VERBS:
+            session.check_not_aborted()
             if session.in_user_transaction:
                 raise RequestError("transaction_error", "cannot start a transaction within a transaction")
-            inside = list(itertools.takewhile(lambda each: each.verb not in (*_COMMIT, *_ROLLBACK), later))
-            self._begin(inside, writable="only" not in statement.words)
-            session.in_user_transaction = True
+            inside = list(itertools.takewhile(lambda each: each.verb not in COMMIT_VERBS + ROLLBACK_VERBS, later))
+            writable = "only" not in statement.words
+            if len(inside) == len(later) and session.context.session is not None:
+                session.begin_spanning(writable)
+            else:
+                self._begin(inside, writable)
+                session.in_user_transaction = True
         elif not session.in_user_transaction:
             raise RequestError("transaction_error", f"cannot {statement.verb}: no transaction is active")
-        elif statement.verb in _COMMIT:
+        elif statement.verb in COMMIT_VERBS:
             session.commit()
         else:
             session.rollback()
         return Result.empty(self._stats)
+
+    def _in_transaction(self, statement: Statement, params: Params) -> Result:
+        session = self._session
+        if session.spans_requests:
+            self._begin([statement], writes.may_write(session, statement))
+        reach = policy.check(session, statement, params)
+        if session.spans_requests and writes.advances_sequence(reach):
+            self._begin([statement], writable=True)
+        return self._execute(statement, params, reach)
 
     def _begin(self, statements: Sequence[Statement], writable: bool) -> None:
         """A read-only token may still make temporary tables. DuckDB refuses it every other write."""
@@ -249,21 +265,26 @@ class Script:
         """Read as far as the second batch, so that early errors come before any rows do."""
         types, reader = rows
         head = list(itertools.islice(reader, 2 if stream else None))
-        self._session.streaming = stream and len(head) == 2
-        batches = _rest(head, reader, self._session.context, ended) if self._session.streaming else head
-        return Result(reader.schema, batches, self._stats, types=types)
+        if not stream or len(head) < 2:
+            return Result(reader.schema, head, self._stats, types=types)
+        self._session.stream = reader
+        return Result(reader.schema, _rest(head, reader, self._session.context, ended), self._stats, types=types)
 
     def _run(self, sql: duckdb.Statement | str, params: Params, statement: Statement, stream: bool = False) -> Result:
         started, step = time.perf_counter(), self._stats.step("sql", "duckdb")
         cursor = self._session.cursor.execute(sql, params)
         columns = cursor.description or []
-        if [column[0] for column in columns] in (["Count"], ["Success"]) and not self._returns_rows(statement):
+        names = [column[0] for column in columns]
+        if names in (["Count"], ["Success"]) and not writes.returns_rows(self._session, statement):
             rows = cursor.fetchall()
+            self._rows_changed += rows[0][0] if rows else 0
             result = Result.of_count(rows[0][0], self._stats) if rows else Result.empty(self._stats)
         else:
-            result = self._read(
-                Rows([str(column[1]) for column in columns], cursor.to_arrow_reader(BATCH_ROWS)), stream
-            )
+            types, reader = [str(column[1]) for column in columns], cursor.to_arrow_reader(BATCH_ROWS)
+            result = self._read(Rows(types, reader), stream)
+            if not (stream or statement.wrapper) and writes.executed(self._session, statement).mentions.targets:
+                result = Result.of_table(table := result.to_table(), self._stats, types)
+                self._rows_changed += table.num_rows  # those of RETURNING
         step["elapsed_ms"] = milliseconds_since(started)
         return result
 
@@ -308,9 +329,10 @@ def _sources(session: Session, reach: policy.Reach) -> list[dict[str, Any]]:
     stored = session.part("meta")
     schemas = sorted(reach.names & session.part("schemas").keys() - {"main"}) if stored else []
     sources = []
-    for name in sorted(reach.names) if stored else ():
+    for name in sorted(reach.names) if stored or session.temporaries.parts else ():
         for key in [(schema, name) for schema in schemas if (schema, name) in stored] or [("main", name)]:
-            if (meta := stored.get(key)) is not None:
+            own = session.resolve((name,)) if key[0] == "main" and session.temporaries.parts else None
+            if (meta := stored.get(key, NO_META) if own is None else session.stored_meta(own)) != NO_META:
                 table = name if key[0] == "main" else ".".join(key)
                 sources.append(
                     {"table": table, "dims": None if meta.dims is None else list(meta.dims), "attrs": meta.attrs}

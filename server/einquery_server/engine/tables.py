@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
-from einquery_server.database import Session, TableName, literal
+from einquery_server.database import Session, TableName, literal, registered
 from einquery_server.database.catalog.entries import Entry
-from einquery_server.database.catalog.lookup import Name, find
+from einquery_server.database.catalog.lookup import Name, find, target
 from einquery_server.database.failures import read_only
 from einquery_server.database.sql import policy
-from einquery_server.database.sql.names import fold
 from einquery_server.engine.route import Router
+from einquery_server.errors import RequestError
 
 Counts = dict[tuple[TableName, int | None], int]  # the rows of each table and version, at the last listing
 
@@ -21,7 +21,8 @@ def listing(session: Session, router: Router, counts: Counts) -> list[dict[str, 
     entries = [
         entry for found in (*session.part("tables").values(), *session.part("views").values()) for entry in found
     ]
-    entries = sorted((entry for entry in entries if not entry.nested), key=lambda entry: str(entry.name))
+    entries = [entry for entry in entries if not (entry.nested or entry.name.name.startswith(registered.PREFIX))]
+    entries.sort(key=lambda entry: str(entry.name))
     columns = _all_columns(session)
     keys = {entry: (entry.name, session.version(entry.name)) for entry in entries if not entry.is_view}
     rows = {entry: _count(session, entry.name) if (n := counts.get(key)) is None else n for entry, key in keys.items()}
@@ -29,8 +30,8 @@ def listing(session: Session, router: Router, counts: Counts) -> list[dict[str, 
     counts.update((key, rows[entry]) for entry, key in keys.items() if key[1] is not None)
     return [
         {
-            **_summary(session, entry, columns[entry.name.key], rows.get(entry)),
-            **({} if entry.is_view else router.resident(entry.name)),
+            **_summary(session, entry, columns[entry.name], rows.get(entry)),
+            **({} if entry.is_view or entry.name.temporary else router.resident(entry.name)),
         }
         for entry in entries
     ]
@@ -53,10 +54,20 @@ def describe(session: Session, router: Router, name: Name) -> dict[str, Any]:
     }
 
 
+def upload_target(session: Session, name: Name, temporary: bool, appends: bool) -> TableName:
+    table = target(session, name)
+    if temporary and table.schema != "main":
+        raise RequestError("invalid_name", f"a temporary table cannot be in the schema {table.schema!r}")
+    if table.temporary == temporary or (appends and not temporary):
+        return table
+    parts = "temp" if temporary else session.database.catalog, "main", name if isinstance(name, str) else name[-1]
+    return session.resolve(parts) or TableName(*parts)
+
+
 def drop_statement(session: Session, name: Name) -> str:
-    if session.context.read_only:
-        raise read_only()
     entry = find(session, name)
+    if session.context.read_only and not entry.name.temporary:
+        raise read_only()
     return f"DROP {'VIEW' if entry.is_view else 'TABLE'} IF EXISTS {entry.name.sql}"
 
 
@@ -66,6 +77,7 @@ def _summary(session: Session, entry: Entry, columns: list[dict[str, str]], rows
         "name": str(entry.name),
         "schema": entry.name.schema,
         "kind": "view" if entry.is_view else "table",
+        "temporary": entry.name.temporary,
         "columns": columns,
         "rows": rows,
         "dims": None if dims is None else list(dims),
@@ -76,10 +88,10 @@ def _count(session: Session, table: TableName) -> int:
     return int(session.cursor.execute(f"SELECT system.main.count_star() FROM {table.sql}").fetchall()[0][0])
 
 
-def _all_columns(session: Session) -> dict[tuple[str, str], list[dict[str, str]]]:
+def _all_columns(session: Session) -> dict[TableName, list[dict[str, str]]]:
     columns = defaultdict(list)
-    query = f"""SELECT schema_name, table_name, column_name, data_type FROM system.main.duckdb_columns()
-        WHERE database_name = {literal(session.database.catalog)} AND NOT internal ORDER BY column_index"""
-    for schema, table, name, kind in session.cursor.execute(query).fetchall():
-        columns[fold(schema), fold(table)].append({"name": name, "type": kind})
+    query = f"""SELECT database_name, schema_name, table_name, column_name, data_type FROM system.main.duckdb_columns()
+        WHERE database_name IN ({literal(session.database.catalog)}, 'temp') AND NOT internal ORDER BY column_index"""
+    for *table, name, kind in session.cursor.execute(query).fetchall():
+        columns[TableName(*table)].append({"name": name, "type": kind})
     return columns

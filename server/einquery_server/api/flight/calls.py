@@ -39,6 +39,7 @@ class Call(flight.ServerMiddleware):
         self._headers = {name: values[0] for name, values in headers.items() if isinstance(values[0], str)}
         self.service = service
         self.visit = Visit(service, "flight", operation, self._headers.get("x-request-id"))
+        self.visit.session = self._headers.get("einquery-session")
         self.context: Any = None
 
     def authenticate(self) -> None:

@@ -100,7 +100,7 @@ def listing(service: Service, job: Job, name: str, command: Any) -> pa.Table:
 def _table_schema(service: Service, job: Job, parts: list[str]) -> bytes:
     schema = None
     with contextlib.suppress(RequestError):  # a view over a table that is gone must not spoil the listing
-        schema, _ = service.engine.prepare(f"FROM {'.'.join(map(quote, parts))}", job.context)
+        schema = service.engine.prepare(f"FROM {'.'.join(map(quote, parts))}", job.context).schema
     job.check()
     return bytes((schema or pa.schema([])).serialize())
 

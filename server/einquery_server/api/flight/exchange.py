@@ -51,6 +51,7 @@ class Command(BaseModel):
     progress: bool = False
     name: str = ""
     mode: Mode = "create"
+    temporary: bool = False
     tables: list[Table] = []
 
 
@@ -98,9 +99,9 @@ class Exchanges:
             return engine.explain(request, job.context)
         context = call.start().context
         if command.op == "drop":
-            require_write(call.visit.read_only)
+            require_write(call.visit.read_only and context.session is None)
             return engine.drop(command.name, context)
-        return engine.tables() if command.op == "tables" else engine.describe(command.name, context)
+        return engine.tables(context) if command.op == "tables" else engine.describe(command.name, context)
 
     def _receive(self, call: Call, command: Command, reader: Any) -> tuple[Job, QueryRequest | EinsumRequest]:
         if command.op.endswith("query"):
@@ -176,10 +177,13 @@ class Exchanges:
                 self._shares.pop(ticket.encode(), None)
 
     def _upload(self, call: Call, command: Command, reader: Any) -> int:
-        require_write(call.visit.read_only)
+        require_write(call.visit.read_only and not command.temporary)
         members = [table.member for table in command.tables if table.member is not None]
         if len(command.tables) != max(1, len(members)):
             raise RequestError("invalid_request", "an upload is one table, or several that are each a named member")
+        if members and command.temporary:
+            message = "variables with different dimensions need a schema, which cannot be temporary; upload each alone"
+            raise RequestError("invalid_request", message)
         engine, settings = self._service.engine, self._service.settings
         meter = uploads.Meter(settings)
         parcels = [None if t.dense is None else uploads.open_parcel(t.dense, settings) for t in command.tables]
@@ -193,7 +197,7 @@ class Exchanges:
             if members:
                 return engine.upload_all(command.name, members, tables, command.mode, job.context)
             data, dims = next(tables)
-            return engine.upload(command.name, data, command.mode, dims, job.context)
+            return engine.upload(command.name, data, command.mode, dims, job.context, command.temporary)
 
 
 def _shares(segments: list[np.ndarray], count: int, arrivals: Arrivals) -> list[Iterator[Numbered]]:

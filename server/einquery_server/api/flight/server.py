@@ -23,15 +23,20 @@ from einquery_server.errors import RequestError
 from einquery_server.requests import QueryRequest
 
 ACTIONS = {
-    "einquery.hello": "The server's version",
+    "einquery.hello": "The server's version and HTTP port",
+    "einquery.open_session": "Open a session, which a call names in the header einquery-session",
+    "einquery.end_session": "End a session",
     "einquery.progress": "How much of a running query is done, from 0 to 1",
     **sql.ACTIONS,
 }
 
 
 class FlightServer(flight.FlightServerBase):
-    def __init__(self, service: Service, location: str, certificates: list[tuple[bytes, bytes]]) -> None:
+    def __init__(
+        self, service: Service, location: str, certificates: list[tuple[bytes, bytes]], http_port: int
+    ) -> None:
         self._service = service
+        self._http_port = http_port
         self._exchanges = Exchanges(service)
         super().__init__(location, tls_certificates=certificates or None, middleware={"call": Calls(service)})
 
@@ -75,12 +80,12 @@ class FlightServer(flight.FlightServerBase):
     def list_flights(self, context: Any, criteria: bytes) -> list[flight.FlightInfo]:
         with _serving(context) as call:
             job, found = call.start(), []
-            for table in self._service.engine.tables():
+            for table in self._service.engine.tables(job.context):
                 schema_name = table["schema"]
                 bare = table["name"].removeprefix("" if schema_name == "main" else f"{schema_name}.")
                 statement = f"FROM {quote(schema_name)}.{quote(bare)}"
                 with contextlib.suppress(RequestError):  # a view over a table that is gone
-                    schema, _ = self._service.engine.prepare(statement, job.context)
+                    schema = self._service.engine.prepare(statement, job.context).schema
                     path, endpoint = (
                         flight.FlightDescriptor.for_path(table["name"]),
                         flight.FlightEndpoint(statement, []),
@@ -100,13 +105,23 @@ class FlightServer(flight.FlightServerBase):
             if action.type not in ACTIONS:
                 raise RequestError("unsupported", f"there is no action {action.type[:100]!r}")
             call.visit.operation = action.type.removeprefix("einquery.")
-            if action.type == "einquery.hello":
-                return iter([dumps({"version": version()})])
-            try:
-                job = self._service.gate.find(json.loads(body)["id"])
-            except (ValueError, TypeError, KeyError, RecursionError):
-                raise RequestError("invalid_request", 'the body must be {"id": ...}') from None
-            return iter([dumps(job and job.context.progress())])
+            return iter([dumps(self._act(call, call.visit.operation, body))])
+
+    def _act(self, call: Call, action: str, body: bytes) -> Any:
+        service = self._service
+        if action == "hello":
+            return {"version": version(), "http_port": self._http_port}
+        if action == "open_session":
+            return {"id": service.engine.open_session(call.visit.admit().context)}
+        try:
+            given = str(json.loads(body)["id"])
+        except (ValueError, TypeError, KeyError, RecursionError):
+            raise RequestError("invalid_request", 'the body must be {"id": ...}') from None
+        if action == "end_session":
+            service.end_session(given, call.visit.read_only)
+            return {"id": given}
+        job = service.gate.find(given)
+        return job and job.context.progress()
 
     def _prepare(self, call: Call, descriptor: flight.FlightDescriptor) -> tuple[str, pa.Schema]:
         """The SQL that a plain descriptor stands for (a path is a table, a command is SQL), and its schema."""
@@ -115,7 +130,7 @@ class FlightServer(flight.FlightServerBase):
             statement = _text(descriptor.command, "the command")
         else:
             statement = f"FROM {engine.describe(_table_name(descriptor), job.context)['sql']}"
-        return statement, engine.prepare(statement, job.context)[0] or pa.schema([])
+        return statement, engine.prepare(statement, job.context).schema or pa.schema([])
 
 
 @contextlib.contextmanager

@@ -42,7 +42,7 @@ def schema(call: Call, data: bytes) -> pa.Schema:
     if name in catalogue.SCHEMAS:
         return catalogue.schema_of(name, command)
     sql, _ = _statement(name, command)
-    return call.service.engine.prepare(sql, call.start(call.options()).context)[0] or pa.schema([])
+    return call.service.engine.prepare(sql, call.start(call.options()).context).schema or pa.schema([])
 
 
 def get(call: Call, ticket: bytes) -> flight.FlightDataStream:
@@ -89,9 +89,7 @@ def action(call: Call, kind: str, body: bytes) -> list[bytes]:
     if kind == "ClosePreparedStatement":
         return []
     sql, _ = _statement(*messages.unpack(body))
-    result, count = call.service.engine.prepare(sql, call.start(call.options()).context)
-    # DuckDB types a parameter by the value bound to it. The null type is how Flight SQL says "any".
-    parameters = pa.schema([(f"${at + 1}", pa.null()) for at in range(count)])
+    _, result, parameters = call.service.engine.prepare(sql, call.start(call.options()).context)
     reply = messages.pack(
         "ActionCreatePreparedStatementResult",
         prepared_statement_handle=_handle(sql, pa.table({})),
@@ -145,13 +143,11 @@ def _bind(call: Call, sql: str, reader: Any) -> bytes:
 
 
 def _update(call: Call, job: Job, sql: str) -> int:
-    """The number of rows changed, or -1 if the statement does not say."""
+    """The number of rows changed. JDBC would take -1, for "unknown", as a query's answer, and run the SQL again."""
     result = call.service.compute(QueryRequest(sql=sql, options=call.options()), job)
-    count = -1
-    for batch in result.batches():
-        if result.schema.names == ["Count"] and pa.types.is_integer(result.schema.types[0]) and batch.num_rows:
-            count = batch.column(0)[0].as_py() or 0
-    return count
+    for _ in result.batches():
+        pass
+    return result.rows_changed
 
 
 def _update_each(call: Call, sql: str, reader: Any) -> int:

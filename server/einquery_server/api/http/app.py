@@ -4,15 +4,14 @@ import asyncio
 import functools
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any
 
 import pydantic_core
 from fastapi import FastAPI, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import Field
 from starlette.exceptions import HTTPException
-from starlette.responses import FileResponse
 from starlette.types import ASGIApp
 
 from einquery_server.api import encodings
@@ -20,7 +19,7 @@ from einquery_server.api.access import require_write
 from einquery_server.api.admission import Job
 from einquery_server.api.encodings import Body
 from einquery_server.api.http import files, openapi
-from einquery_server.api.http.brief import LONGEST_REQUEST, Briefs
+from einquery_server.api.http.console import add_console
 from einquery_server.api.http.guard import RETRY_AFTER_S, Endpoint, Guard, error_response
 from einquery_server.api.http.work import FLUSH_BYTES, Work, Workers, body_chunks
 from einquery_server.api.json_rows import dumps
@@ -28,20 +27,18 @@ from einquery_server.api.service import Service, invalid, version
 from einquery_server.errors import RequestError
 from einquery_server.requests import EinsumRequest, QueryRequest
 
-CONSOLE = Path(__file__).parents[2] / "console"
-CONSOLE_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
-CONSOLE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'",
-    "Cache-Control": "no-cache",
-}
+
+class UploadParameters(files.Parameters):
+    temporary: bool = Field(False, description="Make a temporary table of the request's session")
 
 
 def create_app(service: Service, pool: Workers, flight_port: int) -> ASGIApp:
     app = FastAPI(title="einquery", version=version(), redoc_url=None, responses=openapi.FAILURES)
     direct = _add_queries(app, service, pool)
     _add_tables(app, service, pool)
+    _add_sessions(app, service, pool)
     _add_probes(app, service, flight_port)
-    _add_console(app)
+    add_console(app, service, pool)
     app.add_exception_handler(HTTPException, _routing_error)
     app.add_exception_handler(Exception, _any_error)
     app.add_exception_handler(RequestValidationError, _parameter_error)
@@ -52,31 +49,19 @@ def create_app(service: Service, pool: Workers, flight_port: int) -> ASGIApp:
 def _add_queries(app: FastAPI, service: Service, pool: Workers) -> dict[str, Endpoint]:
     """Returns the busiest routes. They use nothing of FastAPI's, and are quicker when called directly."""
 
-    briefs = Briefs(service)
-
     async def read_body(request: Request) -> bytes:
         chunks = body_chunks(request, service.settings, "the request", "max_request_bytes")
         return b"".join([chunk async for chunk in chunks])
 
     async def compute(request: Request, kind: type[QueryRequest | EinsumRequest]) -> Response:
-        text = await read_body(request)
-        asked = kind.model_validate(_parsed(text))
+        asked = kind.model_validate(_parsed(await read_body(request)))
         media_type = encodings.negotiate(request.headers.get("accept", ""))
         spreadsheet_safe = media_type == encodings.CSV and _flag(request, "spreadsheet_safe")
 
         def body(job: Job) -> Body:
-            result = service.compute(asked, job)
-            job.by_kernels = result.answer is not None
-            return encodings.encode(result, media_type, job, service.settings, spreadsheet_safe)
+            return encodings.encode(service.compute(asked, job), media_type, job, service.settings, spreadsheet_safe)
 
-        if len(text) > LONGEST_REQUEST:
-            return Work(pool, body, media_type, asked.options)
-        key, visit = (text, media_type), request.scope["visit"]
-        if briefs.knows(key) and (whole := await briefs.run(key, visit, asked.options, body)) is not None:
-            return Response(whole, media_type=media_type)
-        job = visit.admit(asked.options)
-        job.brief = briefs.knows(key)
-        return Work(pool, body, media_type, timed=functools.partial(briefs.note, key, briefs.stamp(), job))
+        return Work(pool, body, media_type, asked.options)
 
     @app.post("/v1/query", responses=openapi.RESULT, openapi_extra=openapi.json_body(QueryRequest) | openapi.CSV_FLAG)
     async def query(request: Request) -> Response:
@@ -107,7 +92,7 @@ def _add_tables(app: FastAPI, service: Service, pool: Workers) -> None:
     @app.get("/v1/tables")
     async def tables() -> Response:
         """Every table and view."""
-        return answer(lambda job: {"tables": engine.tables()})
+        return answer(lambda job: {"tables": engine.tables(job.context)})
 
     @app.get("/v1/tables/{name:path}")
     async def describe(name: str) -> Response:
@@ -115,10 +100,10 @@ def _add_tables(app: FastAPI, service: Service, pool: Workers) -> None:
         return answer(lambda job: engine.describe(name, job.context))
 
     @app.put("/v1/tables/{name:path}", openapi_extra=openapi.FILE_BODY)
-    async def upload(request: Request, name: str, parameters: Annotated[files.Parameters, Query()]) -> Response:
+    async def upload(request: Request, name: str, parameters: Annotated[UploadParameters, Query()]) -> Response:
         """Store a file as a table: all of it, or nothing."""
         visit = request.scope["visit"]
-        require_write(visit.read_only)
+        require_write(visit.read_only and not parameters.temporary)
         upload = files.Upload(request, parameters)
         job = visit.admit()
         try:
@@ -129,7 +114,7 @@ def _add_tables(app: FastAPI, service: Service, pool: Workers) -> None:
 
         def store(job: Job) -> dict[str, Any]:
             data = files.read(spooled, upload, job, settings)
-            rows = engine.upload(name, data, upload.mode, upload.dims, job.context)
+            rows = engine.upload(name, data, upload.mode, upload.dims, job.context, parameters.temporary)
             return {"name": name, "rows": rows, "notes": upload.notes}
 
         return answer(store)
@@ -137,7 +122,8 @@ def _add_tables(app: FastAPI, service: Service, pool: Workers) -> None:
     @app.delete("/v1/tables/{name:path}")
     async def drop(request: Request, name: str) -> Response:
         """Drop a table, and free its tensors."""
-        require_write(request.scope["visit"].read_only)
+        visit = request.scope["visit"]
+        require_write(visit.read_only and visit.session is None)
 
         def work(job: Job) -> dict[str, Any]:
             engine.drop(name, job.context)
@@ -156,6 +142,19 @@ def _add_tables(app: FastAPI, service: Service, pool: Workers) -> None:
 
         headers = {"content-disposition": 'attachment; filename="einquery-backup.duckdb"'}
         return Work(pool, body, "application/octet-stream", headers=headers)
+
+
+def _add_sessions(app: FastAPI, service: Service, pool: Workers) -> None:
+    @app.post("/v1/sessions")
+    async def open_session() -> Response:
+        """Open a session. A request runs in it if its header `Einquery-Session` holds the id."""
+        return Work(pool, lambda job: Body([dumps({"id": service.engine.open_session(job.context)})]))
+
+    @app.delete("/v1/sessions/{id}")
+    async def end_session(request: Request, id: str) -> Response:
+        """End a session: roll its transaction back, and drop its temporary tables."""
+        await asyncio.to_thread(service.end_session, id, request.scope["visit"].read_only)
+        return _json({"id": id})
 
 
 def _add_probes(app: FastAPI, service: Service, flight_port: int) -> None:
@@ -181,20 +180,6 @@ def _add_probes(app: FastAPI, service: Service, flight_port: int) -> None:
     async def metrics() -> Response:
         """Prometheus text."""
         return Response(await asyncio.to_thread(service.metrics.text), media_type=CONTENT_TYPE_LATEST)
-
-
-def _add_console(app: FastAPI) -> None:
-    assets = {path.name: path for path in CONSOLE.iterdir() if path.suffix in CONSOLE_TYPES}
-
-    @app.get("/console/{name}", include_in_schema=False)
-    async def console(name: str) -> Response:
-        if name not in assets:
-            raise HTTPException(404)
-        return FileResponse(assets[name], headers=CONSOLE_HEADERS, media_type=CONSOLE_TYPES[assets[name].suffix])
-
-    @app.get("/", include_in_schema=False, name="console")
-    async def index() -> Response:
-        return await console("index.html")
 
 
 def _parsed(text: bytes) -> Any:

@@ -44,6 +44,7 @@ class Guard:
             if scope["path"] not in OPEN_PATHS and not scope["path"].startswith(OPEN_PREFIX):
                 self._service.access.check_site(headers)
                 visit.read_only = self._service.access.is_read_only(headers.get("authorization"))
+                visit.session = headers.get("einquery-session")
             if scope["method"] == "POST" and (endpoint := self._direct.get(scope["path"])):
                 visit.operation = endpoint.__name__
                 await (await endpoint(Request(scope, receive)))(scope, receive, send_tagged)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import threading
-import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from concurrent import futures
@@ -83,10 +82,7 @@ class Work(Response):
         media_type: str = "application/json",
         options: Options | None = None,
         headers: dict[str, str] | None = None,
-        timed: Callable[[float], None] | None = None,
     ) -> None:
-        """`timed` is told, on the loop, the seconds that the worker took, if the body was sent whole."""
-        self._timed, self._seconds = timed, 0.0
         self.background = None
         self._pool, self._body, self._options = pool, body, options
         content_type = f"{media_type}; charset=utf-8" if media_type.startswith("text/") else media_type
@@ -121,14 +117,12 @@ class Work(Response):
                 watcher.cancel()
         if not self._begun:
             self._length = len(rest)
-            if self._timed is not None:
-                self._timed(self._seconds)
         await self._send(send, [rest], more=False)
 
     def _produce(self, job: Job, loop: asyncio.AbstractEventLoop, scope: Scope, send: Send) -> bytes:
         """Send all of the body but its end, and return that. The worker is free before the client has the answer."""
         sending: deque[futures.Future[Any]] = deque()
-        started, loan = time.perf_counter(), None
+        loan = None
         try:
             job.check()
             pieces, self._length = self._body(job)
@@ -158,7 +152,6 @@ class Work(Response):
             if loan is not None:
                 loan.close()
             job.close()
-            self._seconds = time.perf_counter() - started
 
     async def _borrow(self, scope: Scope, send: Send) -> Loan | None:
         await self._send(send, [])

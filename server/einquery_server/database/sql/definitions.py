@@ -39,7 +39,7 @@ def defining_table(
         return
     keyed = old is not None and old.name in session.part("keys")
     triggered = bool(session.part("triggers"))
-    comparable = old is not None and definition.replace and not old.is_view and not old.name.temporary
+    comparable = old is not None and definition.replace and not old.is_view
     if old is not None and comparable and not old.memo:
         old.memo["plan"] = _plan(session, old.name)
     yield
@@ -55,11 +55,9 @@ def defining_table(
     session.changed_parts([*stale, "triggers"] if triggered else stale, table.temporary)
     if not table.temporary:
         session.changes.rebinds |= not same or bool(stale)
-        session.changes.wrote(table)
-        if new is None:
-            session.changes.dropped.add(table.key)
-        if not keep_meta:
-            session.set_meta(table, NO_META)
+    session.wrote(table, dropped=new is None)
+    if not keep_meta:
+        session.set_meta(table, NO_META)
 
 
 def _created_name(session: Session, definition: Definition) -> TableName | None:
@@ -112,10 +110,11 @@ def _redefining(session: Session, verb: str, definition: Definition, old: Entry 
     yield
     temporary = definition.temporary or "temp" in definition.name[:-1] or (old is not None and old.name.temporary)
     session.changed_parts(("tables", "keys", "views", "triggers"), temporary)
-    if temporary:
-        return
-    session.changes.rebinds = True
+    session.changes.rebinds |= not temporary
     if old is None or verb != "alter":
+        session.temporaries.wrote(None)
+        if temporary:
+            return
         names = {*definition.name[-1:], fold(definition.new_name or "")}
         if not definition.name:
             session.changes.everything = True
@@ -126,10 +125,9 @@ def _redefining(session: Session, verb: str, definition: Definition, old: Entry 
                 session.set_meta(table, session.stored_meta(table).after_write())
         return
     new = TableName(old.name.catalog, old.name.schema, definition.new_name or old.name.name)
-    session.changes.wrote(old.name)
-    session.changes.wrote(new)
+    session.wrote(old.name, dropped=new.key != old.name.key)
+    session.wrote(new)
     if new.key != old.name.key:
-        session.changes.dropped.add(old.name.key)
         session.set_meta(old.name, NO_META)
     if meta != NO_META:
         meta = meta.with_columns(session.cursor.sql(f"FROM {new.sql}").columns, definition.renamed_column)
@@ -147,12 +145,11 @@ def defining_other(session: Session, definition: Definition) -> Iterator[None]:
     elif parts:
         session.changes.rebinds = True
         session.changed_parts(parts)
-    if definition.kind == "trigger" and session.has_temporary_objects:  # it is as temporary as its table
+    if definition.kind == "trigger" and session.temporaries.parts:  # it is as temporary as its table
         session.changed_parts(parts, temporary=True)
     for entry in before - _all_tables(session) if sweeping else ():
-        if not entry.name.temporary:
-            session.changes.wrote(entry.name)
-            session.set_meta(entry.name, NO_META)
+        session.wrote(entry.name)
+        session.set_meta(entry.name, NO_META)
 
 
 def _all_tables(session: Session) -> set[Entry]:

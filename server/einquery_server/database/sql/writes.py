@@ -16,6 +16,9 @@ from einquery_server.database.sql.statements import Statement
 
 Keep = Callable[[TableMeta], TableMeta]  # what of a table's metadata outlives a write
 
+BEGIN_VERBS, COMMIT_VERBS, ROLLBACK_VERBS = ("begin", "start"), ("commit", "end"), ("rollback", "abort")
+TRANSACTION_VERBS = BEGIN_VERBS + COMMIT_VERBS + ROLLBACK_VERBS
+
 _SEQUENCE_WRITERS = frozenset({"nextval", "setval"})
 _DML = frozenset({"insert", "update", "delete", "merge", "truncate", "copy"})
 _CHECKPOINTS = frozenset({"checkpoint", "force_checkpoint"})
@@ -33,6 +36,12 @@ def executed(session: Session, statement: Statement) -> Statement:
     return session.prepared.get(statement.prepared_name, statement) if statement.verb == "execute" else statement
 
 
+def returns_rows(session: Session, statement: Statement) -> bool:
+    if statement.wrapper or statement.verb != "execute":
+        return statement.wrapper != "prepare" and statement.returns_rows
+    return executed(session, statement).returns_rows
+
+
 def advances_sequence(reach: Reach) -> bool:
     return bool(reach.calls & _SEQUENCE_WRITERS)
 
@@ -45,24 +54,35 @@ def claimed_names(session: Session, statements: Iterable[Statement]) -> frozense
     """The names that these statements may write, themselves or through triggers; None if that could be any."""
     names: set[str] = set()
     for statement in (executed(session, each) for each in statements):
-        names.update(target[-1] for target in statement.mentions.targets)
+        names.update(target[-1] for target in statement.mentions.targets if not is_private(session, target))
         if (definition := statement.definition) is not None and not definition.temporary:
             if definition.cascade:
                 return None
+            if statement.verb != "create" and definition.kind == "table" and is_private(session, definition.name):
+                continue
             names.update(definition.name[-1:], [fold(definition.new_name)] if definition.new_name else [])
             if definition.kind in ("index", "trigger", "column"):  # its table is named further on
                 names.update(statement.mentions.names)
     return with_triggered(session, names)
 
 
+def is_private(session: Session, name: tuple[str, ...]) -> bool:
+    """Whether a write to this name stays inside the session: it is a temporary table, with no trigger."""
+    if not name or "tables" not in session.temporaries.parts:
+        return False
+    with session.snapshot():
+        table = session.resolve(name)
+        return table is not None and table.temporary and table.key[1] not in session.part("triggers")
+
+
 def with_triggered(session: Session, written: Iterable[str]) -> frozenset[str]:
-    """These names, and those that their triggers write. Call it before the transaction begins."""
+    """These names, and those that their triggers write."""
     names = set(written)
     part = session.database.versions.state.parts.get("triggers")
-    if part is None or (bodies := part.loaded) is None:
-        session.begin()
-        bodies = session.part("triggers")
-        session.rollback()
+    own_view = session.in_transaction or "triggers" in session.temporaries.parts
+    if own_view or part is None or (bodies := part.loaded) is None:
+        with session.snapshot():
+            bodies = session.part("triggers")
     pending = list(names & bodies.keys())
     while pending:
         fired = {target[-1] for sql in bodies.get(pending.pop(), ()) for target in body_mentions(sql).targets}
@@ -89,7 +109,8 @@ def recording(session: Session, statement: Statement, reach: Reach) -> Iterator[
             yield
     else:
         yield
-    session.has_variables |= statement.verb in ("set", "reset")
+    if statement.verb in ("set", "reset"):
+        session.temporaries.rebind()
     if definition is None or definition.kind == "table":
         _note_rows(session, statement, reach)
 
@@ -112,8 +133,8 @@ def wrote_rows(session: Session, target: tuple[str, ...], keep: Keep = TableMeta
     entry = session.entry(target)
     if entry is None or session.part("triggers"):  # a trigger's names are looked up from its own schema
         _wrote_namesakes(session, {target[-1]})
-    elif not entry.name.temporary:
-        session.changes.wrote(entry.name)
+    else:
+        session.wrote(entry.name)
         session.set_meta(entry.name, keep(session.stored_meta(entry.name)))
     return target[-1] in session.part("tables")
 
@@ -121,6 +142,5 @@ def wrote_rows(session: Session, target: tuple[str, ...], keep: Keep = TableMeta
 def _wrote_namesakes(session: Session, names: set[str]) -> None:
     for name in names:
         for entry in session.part("tables").get(name, ()):
-            if not entry.name.temporary:
-                session.changes.wrote(entry.name)
-                session.set_meta(entry.name, session.stored_meta(entry.name).after_write())
+            session.wrote(entry.name)
+            session.set_meta(entry.name, session.stored_meta(entry.name).after_write())

@@ -1,0 +1,62 @@
+"""What the server knows of one session's temporary objects, beyond what DuckDB's catalogue says."""
+
+from __future__ import annotations
+
+import itertools
+
+from einquery_server.database.catalog.entries import PartName
+from einquery_server.database.catalog.meta import NO_META, TableMeta
+from einquery_server.database.sql.names import TableName, fold
+
+_stamps = itertools.count(1)  # shared by every session, so that no two ever hold the same one
+
+
+class Temporaries:
+    def __init__(self) -> None:
+        self.parts: set[PartName] = set()  # the parts of the catalogue in which the session has made objects
+        self.binding = 0  # changes when a name may bind differently; 0 until the session has names of its own
+        self._meta: dict[str, TableMeta] = {}
+        self._versions: dict[str, int] = {}
+        self._committed: tuple[int, dict[str, TableMeta]] | None = None  # saved by a transaction's first change
+
+    @property
+    def uncommitted(self) -> bool:
+        return self._committed is not None
+
+    def version(self, table: TableName) -> int:
+        return self._versions.setdefault(fold(table.name), next(_stamps))
+
+    def meta(self, table: TableName) -> TableMeta:
+        return self._meta.get(fold(table.name), NO_META)
+
+    def set_meta(self, table: TableName, meta: TableMeta) -> None:
+        self._save()
+        self._meta.pop(fold(table.name), None)
+        if meta != NO_META:
+            self._meta[fold(table.name)] = meta
+
+    def wrote(self, table: TableName | None) -> None:
+        """The rows of this table have changed. None stands for any of the tables."""
+        self._save()
+        if table is None:
+            self._versions.clear()
+        else:
+            self._versions.pop(fold(table.name), None)
+
+    def rebind(self) -> None:
+        self._save()
+        self.binding = next(_stamps)
+
+    def commit(self) -> None:
+        self._committed = None
+
+    def rollback(self) -> None:
+        if self._committed is not None:
+            (binding, self._meta), self._committed = self._committed, None
+            self._versions.clear()
+            if binding != self.binding:  # not back to the old one: a rollback leaves variables as they are
+                self.binding = next(_stamps)
+
+    def _save(self) -> None:
+        if self._committed is None:
+            self._committed = self.binding, dict(self._meta)

@@ -8,7 +8,6 @@ import socket
 import pyarrow as pa
 
 from benchmarks.harness import median_ms
-from einquery_server.api.loopback import stop_pacing
 from einquery_server.cli.launch import HOST
 
 PIECE_BYTES = 1 << 20
@@ -17,7 +16,6 @@ PIECE_BYTES = 1 << 20
 def bare_socket_ms(size: int) -> float:
     """From another process, which sends one cached piece again and again, into one new buffer."""
     with socket.create_server((HOST, 0)) as listener:
-        stop_pacing({listener.getsockname()[1]})
         ours = socket.create_connection(listener.getsockname())
         with listener.accept()[0] as theirs:
             sender = multiprocessing.get_context("spawn").Process(target=_send, args=(theirs, size), daemon=True)

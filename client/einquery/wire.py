@@ -228,10 +228,12 @@ class _Sink:
         return taken
 
 
-def ipc_stream(schema: pa.Schema, rows: Iterable[pa.RecordBatch]) -> Iterator[tuple[list[Any], int]]:
+def ipc_stream(
+    schema: pa.Schema, rows: Iterable[pa.RecordBatch], compression: str | None = None
+) -> Iterator[tuple[list[Any], int]]:
     """An Arrow IPC stream: the buffers of each batch, with its row count. If `rows` raises, it has no end marker."""
     sink = _Sink()
-    writer = pa.ipc.new_stream(sink, schema)
+    writer = pa.ipc.new_stream(sink, schema, options=pa.ipc.IpcWriteOptions(compression=compression))
     for batch in rows:
         writer.write_batch(batch)
         yield sink.take(), batch.num_rows

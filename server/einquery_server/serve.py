@@ -20,8 +20,7 @@ import uvicorn
 from einquery_kernels.backend import DeviceUnavailable
 from einquery_server import logs
 from einquery_server.api.flight import FlightServer
-from einquery_server.api.http import Connection, Workers, create_app
-from einquery_server.api.loopback import stop_pacing
+from einquery_server.api.http import Workers, create_app
 from einquery_server.api.service import Service
 from einquery_server.engine import Engine
 from einquery_server.errors import StartupError
@@ -29,7 +28,6 @@ from einquery_server.settings import Settings, is_loopback
 
 logger = logging.getLogger(__name__)
 
-StartError = StartupError
 GRACE_S = 1  # for connections to close, once no request is running
 
 
@@ -52,8 +50,6 @@ class Server:
             stack.callback(self.service.gate.close)
             self._start_flight(certificates, listener.getsockname()[1])
             stack.callback(self._stop_flight)
-            if is_loopback(settings.host):
-                stop_pacing({listener.getsockname()[1], self._flight.port})
             self._start_http(listener)
             stack.callback(self._stop_http)
             self._running = stack.pop_all()
@@ -83,7 +79,6 @@ class Server:
         self._pool = Workers(settings.workers + settings.max_queue)
         config = uvicorn.Config(
             create_app(self.service, self._pool, self._flight.port),
-            http=Connection,
             log_config=None,
             access_log=False,
             lifespan="off",

@@ -1,47 +1,34 @@
-"""The declared length of a dense result is that of its bytes, whatever its types, masks and last batch."""
+"""With `codecs=lz4`, Arrow's own reader finds DuckDB's rows in fewer bytes."""
 
-import numpy as np
+import duckdb
 import pyarrow as pa
 import pytest
 
-from einquery.dense import BATCH_CELLS, Cells, Dense, Labels
-from einquery_server.api.encodings import ARROW, encode
-from einquery_server.results import Answer, Result
-from einquery_server.stats import Stats
-
-KEY_TYPES = [pa.int8(), pa.int64(), pa.date32(), pa.timestamp("us"), pa.bool_(), pa.float32()]
-VALUE_TYPES = [pa.bool_(), pa.int8(), pa.int16(), pa.float32(), pa.float64()]
+from support.servers import ARROW, query
 
 
-def random_dense(random):
-    near_a_batch = int(random.integers(1, 4)) * BATCH_CELLS + int(random.integers(-70, 70))
-    shapes = [(near_a_batch,), (int(random.integers(66, 400)), int(random.integers(1000, 1100))), (140_001, 3)]
-    shape = shapes[random.integers(3)]
-    size = int(np.prod(shape))
-
-    def mask(share):
-        cells, one = np.ones(size, bool), random.integers(size)
-        cells[[random.random(size) < 0.5, one, slice(BATCH_CELLS), slice(one, None), []][random.integers(5)]] = False
-        return cells.reshape(shape) if random.random() < share else None
-
-    def labels(extent, kind):
-        """Cut from a slightly longer array, as a range of a resident axis is."""
-        numbers = pa.array(np.arange(extent + random.integers(8)) % 100, pa.int32() if kind.bit_width == 32 else None)
-        return numbers.cast(kind)[:extent]
-
-    keys = [Labels(axis, labels(extent, KEY_TYPES[random.integers(6)])) for axis, extent in enumerate(shape)]
-    values = [Cells(random.integers(2, size=shape), mask(0.7)) for _ in range(2)]
-    types = [key.values.type for key in keys] + [VALUE_TYPES[random.integers(5)] for _ in values]
-    return Dense(pa.schema([(f"c{n}", kind) for n, kind in enumerate(types)]), shape, (*keys, *values), mask(0.2))
-
-
-@pytest.mark.parametrize("seed", range(60))
-def test_the_declared_length_is_true_and_the_cells_arrive(seed):
-    dense = random_dense(np.random.default_rng(seed))
-    body = encode(Result.of_answer(Answer(dense), Stats()), ARROW, None, None, False)
-    sent = b"".join(body.pieces)
-    assert body.length == len(sent)
-    cells, rows = dense.columns[-1], ... if dense.present is None else dense.present
-    nulls = None if cells.valid is None else ~cells.valid[rows].ravel()
-    got = pa.ipc.open_stream(sent).read_all().columns[-1].cast(pa.int64())
-    assert got.equals(pa.chunked_array([pa.array(cells.values[rows].ravel(), mask=nulls)]))
+@pytest.mark.parametrize(
+    ("key", "value", "where", "route"),
+    [
+        ("n", "n + k / 2", "true", "always"),
+        ("n", "n + k / 2", "true", "never"),
+        ("'row ' || (n + 1000)", "nullif(n + k, 300)::DOUBLE", "true", "always"),
+        ("TIMESTAMPTZ '2020-01-01 00:00Z' + INTERVAL (n) HOUR", "(n + k)::INTEGER", "n + k <> 300", "always"),
+    ],
+)
+def test_a_client_that_asks_for_lz4_gets_the_same_rows(http, key, value, where, route):
+    cells = f"SELECT {key} AS i, k, {value} AS v FROM range(1100) a(n), range(257) b(k) WHERE {where} ORDER BY n, k"
+    sql = "SELECT i, k, v * 2 AS v FROM cells ORDER BY i, k"
+    oracle = duckdb.connect()
+    oracle.execute("SET TimeZone = 'UTC'")
+    for run in (oracle.execute, lambda text: query(http, text)):
+        run(f"CREATE OR REPLACE TABLE cells AS {cells}")
+    expected, sizes = oracle.sql(sql).to_arrow_table(), []
+    for codecs in ("", "; codecs=zstd", "; codecs=lz4"):
+        body = {"sql": sql, "options": {"route": route}}
+        reply = http.post("/v1/query", json=body, headers={"Accept": ARROW + codecs})
+        got = pa.ipc.open_stream(reply.content).read_all()
+        assert got.equals(expected) and b"einquery:stats" in got.schema.metadata
+        sizes.append(len(reply.content) / expected.nbytes)
+    assert min(sizes[:2]) > 0.9
+    assert sizes[2] < 0.6

@@ -11,7 +11,6 @@ import duckdb
 import pyarrow as pa
 import pytest
 
-from einquery_server.api.http import sending, work
 from support.servers import ARROW, eventually, http_client, is_idle, query, rows, start
 
 CELLS = "CREATE TABLE x AS SELECT i, j, (i * 1000 + j)::DOUBLE AS v FROM range(1100) a(i), range(900) b(j) ORDER BY ALL"
@@ -55,42 +54,24 @@ def ask(connection, route):
     return connection.getresponse()
 
 
-@pytest.fixture
-def loans(monkeypatch):
-    """The sockets that workers have borrowed."""
-    sockets = []
-
-    def recorded(scope):
-        if (loan := sending.borrow(scope)) is not None:
-            sockets.append(loan._socket)
-        return loan
-
-    monkeypatch.setattr(work, "borrow", recorded)
-    return sockets
-
-
-@pytest.mark.parametrize("pieces", [3, sending.PIECES])
-def test_a_halting_reader_gets_every_row_with_a_length_and_in_chunks(served, expected, monkeypatch, loans, pieces):
-    monkeypatch.setattr(sending, "PIECES", pieces)
+def test_a_halting_reader_gets_every_row(served, expected):
     connection = narrow_connection(served)
-    for route, has_length in (("always", True), ("never", False)):
+    for route in ("always", "never"):
         reply, body = ask(connection, route), bytearray()
-        assert (reply.length is not None) == has_length
         while piece := reply.read(1_500_001):
             body += piece
             time.sleep(0.005)
         assert pa.ipc.open_stream(body).read_all().equals(expected)
     connection.close()
-    assert [end.fileno() for end in loans] == ([] if served.settings.tls_cert else [-1, -1])
 
 
 @pytest.mark.parametrize("route", ["always", "never"])
-def test_a_reader_that_leaves_frees_its_worker_and_its_socket(served, loans, route):
+def test_a_reader_that_leaves_frees_its_worker(served, route):
     connection = narrow_connection(served)
     with ask(connection, route) as reply:
         assert len(reply.read(1 << 20)) == 1 << 20
     connection.close()
-    eventually(lambda: is_idle(served) and all(end.fileno() < 0 for end in loans))
+    eventually(lambda: is_idle(served))
     with http_client(served) as http:
         assert rows(http, "SELECT 1") == [[1]]
 
@@ -105,17 +86,6 @@ def test_downloads_at_once_all_arrive_whole(served, expected):
     routes = ["always", "never"] * 4
     with ThreadPoolExecutor(len(routes)) as clients:
         assert all(clients.map(download, routes))
-
-
-def test_the_loop_sends_the_body_when_no_descriptor_is_spare(served, expected, monkeypatch):
-    def refuse(cycle):
-        raise OSError("Too many open files")
-
-    monkeypatch.setattr(sending, "Loan", refuse)
-    connection = narrow_connection(served)
-    for route in ("always", "never"):
-        assert pa.ipc.open_stream(ask(connection, route).read()).read_all().equals(expected)
-    connection.close()
 
 
 def test_pipelined_requests_are_answered_in_turn(served, expected):
@@ -151,24 +121,12 @@ def test_pipelined_requests_are_answered_in_turn(served, expected):
 
 
 @pytest.mark.parametrize("route", ["always", "never"])
-def test_a_reader_that_stalls_is_cut_off_and_can_tell(loans, route):
+def test_a_reader_that_stalls_is_cut_off_and_can_tell(route):
     with start(idle_timeout_s=0.3) as server, http_client(server) as http:
         assert query(http, CELLS).status_code == 200
         connection = narrow_connection(server)
         reply = ask(connection, route)
-        eventually(lambda: is_idle(server) and [end.fileno() for end in loans] == [-1])
+        eventually(lambda: is_idle(server))
         with pytest.raises(IncompleteRead):
             reply.read()
         connection.close()
-
-
-@pytest.mark.parametrize(
-    ("allowed", "grown", "asked"),
-    [(212_992, 4 << 20, 0), (4 << 20, 4 << 20, 4 << 20), (1 << 30, 4 << 20, 4 << 20), (1 << 30, 16 << 20, 0)],
-)
-def test_a_buffer_is_asked_for_only_if_it_beats_the_one_that_linux_grows(tmp_path, allowed, grown, asked):
-    for name, text in {"core/wmem_max": f"{allowed}\n", "ipv4/tcp_wmem": f"4096\t16384\t{grown}\n"}.items():
-        (tmp_path / name).parent.mkdir()
-        (tmp_path / name).write_text(text)
-    assert sending._buffer_to_ask(tmp_path) == asked
-    assert sending._buffer_to_ask(tmp_path / "absent") == 0

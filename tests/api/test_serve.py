@@ -13,7 +13,7 @@ import pytest
 from pyarrow import flight
 
 import einquery
-from einquery_server.serve import StartError
+from einquery_server.errors import StartupError
 from einquery_server.settings import Settings
 from support.servers import ENDLESS, http_client, query, rows, start
 
@@ -37,7 +37,7 @@ def test_duckdb_keeps_within_its_memory_and_threads():
 
 
 def test_too_little_memory_for_duckdb_is_an_error_at_start():
-    with pytest.raises(StartError, match="Out of Memory"):
+    with pytest.raises(StartupError, match="Out of Memory"):
         start(duckdb_memory=1000)
 
 
@@ -45,14 +45,14 @@ def test_too_little_memory_for_duckdb_is_an_error_at_start():
 def test_a_port_in_use_is_named(setting):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        with pytest.raises(StartError, match=f"port {port} .*--{setting.replace('_', '-')}.*in use"):
+        with pytest.raises(StartupError, match=f"port {port} .*--{setting.replace('_', '-')}.*in use"):
             start(**{setting: port})
 
 
 def test_a_device_or_certificate_that_cannot_be_used_is_an_error(tmp_path):
-    with pytest.raises(StartError, match="cuda:99"):
+    with pytest.raises(StartupError, match="cuda:99"):
         start(device="cuda:99")
-    with pytest.raises(StartError, match=r"missing\.pem"):
+    with pytest.raises(StartupError, match=r"missing\.pem"):
         start(tls_cert=tmp_path / "missing.pem", tls_key=tmp_path / "missing.pem")
 
 

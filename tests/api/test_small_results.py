@@ -1,4 +1,4 @@
-"""A small result is framed without Arrow's writer, and reads back as the table that DuckDB gives."""
+"""A small result is sent in one piece, and reads back as the table that DuckDB gives."""
 
 import duckdb
 import pyarrow as pa

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -11,10 +10,10 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from einquery import text, wire
-from einquery_server.api import packed_keys, small_results, tiled_keys
 from einquery_server.api.admission import Job
 from einquery_server.api.json_rows import dumps, row_chunks, small_grid
 from einquery_server.api.service import too_large
+from einquery_server.api.small_results import peek
 from einquery_server.errors import RequestError
 from einquery_server.results import Result
 from einquery_server.settings import Settings
@@ -23,7 +22,6 @@ JSON = "application/json"
 ARROW = "application/vnd.apache.arrow.stream"
 ARROW_LZ4 = f"{ARROW}; codecs=lz4"
 CSV = "text/csv"
-MEASURED_CELLS = range(1 << 16, 1 << 25)
 
 _OFFERS = {JSON: JSON, ARROW: ARROW, CSV: CSV, "text/*": CSV, "application/*": JSON, "*/*": JSON}
 _ITEM = re.compile(r'(?:"[^"]*"|[^,])+')  # a quoted parameter may hold commas
@@ -52,7 +50,7 @@ def schema_with_stats(result: Result) -> pa.Schema:
 
 
 class Body(NamedTuple):
-    """Bytes-like pieces. With a length there is no chunk framing, which costs each side a copy."""
+    """Bytes-like pieces, and their total length if it is known beforehand."""
 
     pieces: Iterable[Any]
     length: int | None = None
@@ -64,35 +62,12 @@ def encode(result: Result, media_type: str, job: Job, settings: Settings, spread
     if media_type == JSON:
         pieces = _json(result, job, settings)
         return Body(pieces, sum(map(len, pieces)))
-    schema = schema_with_stats(result)
-    if result.answer is None:
-        return Body(_rows(schema, result))
-    answer, dense = result.answer, result.answer.early
-    measured = math.prod(dense.shape) in MEASURED_CELLS  # making the rows twice costs less than chunks would
-    if media_type == ARROW_LZ4 and packed_keys.suits(dense):
-        with result:
-            answer.whole()
-        length = sum(map(len, packed_keys.stream(schema, dense))) if measured else None
-        return Body(packed_keys.stream(schema, dense), length)
-    if tiled_keys.suits(dense):
-        return Body(_closing(result, tiled_keys.stream(schema, answer)), tiled_keys.length(schema, dense))
-    if measured:
-        return Body(_stream(schema, result.batches()), sum(map(len, _stream(schema, answer.batches()))))
-    return Body(_rows(schema, result))
+    compression = "lz4" if media_type == ARROW_LZ4 else None
+    return Body(arrow_stream(schema_with_stats(result), peek(result), compression))
 
 
-def _rows(schema: pa.Schema, result: Result) -> Iterable[Any]:
-    batches = small_results.peek(result)
-    return small_results.as_stream(schema, batches) if isinstance(batches, list) else _stream(schema, batches)
-
-
-def _stream(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:
-    return (buffer for buffers, _ in wire.ipc_stream(schema, batches) for buffer in buffers)
-
-
-def _closing(result: Result, pieces: Iterator[Any]) -> Iterator[Any]:
-    with result:
-        yield from pieces
+def arrow_stream(schema: pa.Schema, batches: Iterable[pa.RecordBatch], compression: str | None = None) -> Iterator[Any]:
+    return (buffer for buffers, _ in wire.ipc_stream(schema, batches, compression) for buffer in buffers)
 
 
 def _json(result: Result, job: Job, settings: Settings) -> list[bytes]:
@@ -101,7 +76,7 @@ def _json(result: Result, job: Job, settings: Settings) -> list[bytes]:
     columns = [{"name": name, "type": kind} for name, kind in zip(result.schema.names, types, strict=True)]
     pieces = [b'{"columns":' + dumps(columns) + b',"rows":[']
     size = 0
-    whole = None if result.answer is None else small_grid(result.answer.whole(), types)
+    whole = None if result.answer is None else small_grid(result.answer, types)
     for piece in row_chunks(result.batches(), types) if whole is None else [whole]:
         if size:  # not at the first piece, which may be the count of a write that has committed
             job.check()

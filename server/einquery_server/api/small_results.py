@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import pyarrow as pa
 
-from einquery import wire
-from einquery_server.api import ipc_frames
 from einquery_server.results import Result
 
 WHOLE_BYTES = 256 << 10
@@ -29,14 +26,3 @@ def peek(result: Result) -> list[pa.RecordBatch] | Iterator[pa.RecordBatch]:
         if len(head) == 1:
             return head
     return itertools.chain(head, rest)
-
-
-def as_stream(schema: pa.Schema, batches: list[pa.RecordBatch]) -> list[Any]:
-    """Bytes-like pieces. Arrow's writer takes longer to set up than to run, and only dictionaries need it."""
-    if any(map(_may_hold_a_dictionary, schema.types)):
-        return [buffer for buffers, _ in wire.ipc_stream(schema, batches) for buffer in buffers]
-    return [schema.serialize(), *(batch.serialize() for batch in batches), ipc_frames.END]
-
-
-def _may_hold_a_dictionary(kind: pa.DataType) -> bool:
-    return kind.num_fields > 0 or isinstance(kind, pa.DictionaryType | pa.BaseExtensionType)

@@ -12,6 +12,7 @@ from pydantic.fields import FieldInfo
 
 from einquery_server.cli import CommandError
 from einquery_server.cli.arenas import limit_arenas
+from einquery_server.errors import StartupError
 from einquery_server.settings import Settings
 
 
@@ -36,13 +37,13 @@ def run(args: argparse.Namespace) -> int:
         start_early({int(name.partition(":")[2] or 0) for name in settings.device.split(",")})
 
     gc.disable()  # imports make no garbage worth looking for
-    from einquery_server.serve import StartError, serve
+    from einquery_server.serve import serve
 
     gc.freeze()
     gc.enable()
     try:
         serve(settings)
-    except StartError as error:
+    except StartupError as error:
         raise CommandError(str(error)) from None
     return 0
 

@@ -20,14 +20,14 @@ from einquery.transport import read_batches
 from einquery_server.api import uploads
 from einquery_server.api.access import require_write
 from einquery_server.api.admission import Job
+from einquery_server.api.encodings import arrow_stream
 from einquery_server.api.flight.calls import Call, Incoming
 from einquery_server.api.json_rows import dumps
 from einquery_server.api.service import Service, Visit, too_large
-from einquery_server.api.small_results import WHOLE_BYTES, as_stream, peek
+from einquery_server.api.small_results import WHOLE_BYTES, peek
 from einquery_server.errors import RequestError
 from einquery_server.requests import ArrayOperand, EinsumRequest, Mode, QueryRequest
 from einquery_server.results import Result
-from einquery_server.runtime.arrivals import Arrivals
 
 MAX_STREAMS = 16
 
@@ -146,20 +146,18 @@ class Exchanges:
         if result.answer is None:
             rows = peek(result)
             if isinstance(rows, list):
-                return send_whole(reply(), as_stream(result.schema, rows))
+                return send_whole(reply(), arrow_stream(result.schema, rows))
             begin(reply(tickets=[]), result.schema)
             for piece in (piece for batch in rows for piece in wire.slices(batch)):
                 with job.waiting():
                     writer.write_batch(piece)
             return job.close()
-        dense, arrivals = result.answer
-        manifest, segments = wire.pack(dense)
+        manifest, segments = wire.pack(result.answer)
         size = sum(segment.size for segment in segments)
         if size <= WHOLE_BYTES:
-            arrivals.wait()
             return send_whole(reply(dense=manifest), (segment.data for segment in segments))
         shares = max(1, min(streams, MAX_STREAMS, size // wire.STREAM_BYTES))
-        own, *others = _shares(segments, shares, arrivals)
+        own, *others = _shares(segments, shares)
         parked = {secrets.token_hex(16): batches for batches in others}
         self._shares.update({ticket.encode(): batches for ticket, batches in parked.items()})
         try:
@@ -200,13 +198,12 @@ class Exchanges:
             return engine.upload(command.name, data, command.mode, dims, job.context, command.temporary)
 
 
-def _shares(segments: list[np.ndarray], count: int, arrivals: Arrivals) -> list[Iterator[Numbered]]:
-    """Streams that take turns at the pieces of a result, which its device may still be copying out."""
+def _shares(segments: list[np.ndarray], count: int) -> list[Iterator[Numbered]]:
+    """Streams that take turns at the pieces of a result."""
     unsent = enumerate(wire.pieces(segments, wire.STREAM_BYTES))
 
     def share() -> Iterator[Numbered]:
         for number, piece in unsent:
-            arrivals.wait_for(piece)
             yield wire.batch_of(piece), b"%d" % number
 
     return [share() for _ in range(count)]

@@ -15,7 +15,6 @@ from starlette.types import Receive, Scope, Send
 
 from einquery_server.api.admission import Job, stalled
 from einquery_server.api.encodings import Body
-from einquery_server.api.http.sending import Loan, borrow
 from einquery_server.api.service import too_large
 from einquery_server.api.uploads import cut_off
 from einquery_server.requests import Options
@@ -101,7 +100,7 @@ class Work(Response):
 
         def work() -> None:
             try:
-                loop.call_soon_threadsafe(_settle, ended, ended.set_result, self._produce(job, loop, scope, send))
+                loop.call_soon_threadsafe(_settle, ended, ended.set_result, self._produce(job, loop, send))
             except Exception as error:
                 loop.call_soon_threadsafe(_settle, ended, ended.set_exception, error)
 
@@ -119,10 +118,9 @@ class Work(Response):
             self._length = len(rest)
         await self._send(send, [rest], more=False)
 
-    def _produce(self, job: Job, loop: asyncio.AbstractEventLoop, scope: Scope, send: Send) -> bytes:
+    def _produce(self, job: Job, loop: asyncio.AbstractEventLoop, send: Send) -> bytes:
         """Send all of the body but its end, and return that. The worker is free before the client has the answer."""
         sending: deque[futures.Future[Any]] = deque()
-        loan = None
         try:
             job.check()
             pieces, self._length = self._body(job)
@@ -133,29 +131,15 @@ class Work(Response):
                 size += len(piece)
                 if size < FLUSH_BYTES:
                     continue
-                if not self._begun:
-                    borrowing = asyncio.run_coroutine_threadsafe(self._borrow(scope, send), loop)
-                    sending.append(borrowing)
-                    _await(job, sending, 0)
-                    loan = borrowing.result()
-                if loan is not None:
-                    _write(job, loan, pending)
-                else:
-                    _await(job, sending, FLUSHES_AHEAD - 1)
-                    sending.append(asyncio.run_coroutine_threadsafe(self._send(send, _merged(pending)), loop))
+                _await(job, sending, FLUSHES_AHEAD - 1)
+                sending.append(asyncio.run_coroutine_threadsafe(self._send(send, _merged(pending)), loop))
                 pending, size = [], 0
             _await(job, sending, 0)
             return b"".join(pending)
         finally:
             for flush in reversed(sending):  # no flush may follow one that was cut short
                 flush.cancel()
-            if loan is not None:
-                loan.close()
             job.close()
-
-    async def _borrow(self, scope: Scope, send: Send) -> Loan | None:
-        await self._send(send, [])
-        return borrow(scope)
 
     async def _send(self, send: Send, pieces: list[Any], more: bool = True) -> None:
         async with self._turn:
@@ -175,14 +159,6 @@ def _await(job: Job, sending: deque[futures.Future[Any]], left: int) -> None:
             while not futures.wait([sending[0]], 0.1).done:
                 job.check()
         sending.popleft().result()
-
-
-def _write(job: Job, loan: Loan, pieces: list[Any]) -> None:
-    with job.waiting():
-        try:
-            loan.write(pieces, job.check)
-        except OSError:
-            job.cancel()  # and so the end of the wait raises
 
 
 def _settle(future: asyncio.Future[bytes], setter: Callable[[Any], None], outcome: Any) -> None:

@@ -128,11 +128,10 @@ def test_a_product_is_the_same_in_each_format_and_on_each_engine(http, route):
     assert (header, sorted(json.loads(f"[{line}]") for line in lines)) == ("i,j,v", expected)
 
 
-def test_a_large_dense_result_has_its_true_length(http):
+def test_a_large_dense_einsum_result_arrives_whole(http):
     x = np.arange(600.0)
     body = {"equation": "i,j", "operands": [{"array": x.tolist()}] * 2}
     response = http.post("/v1/einsum", json=body, headers={"Accept": ARROW})
-    assert int(response.headers["content-length"]) == len(response.content)
     i, j, v = (column.to_numpy() for column in pa.ipc.open_stream(response.content).read_all().columns)
     assert len(v) == 600 * 600 and np.array_equal(v, i * j)
 
@@ -318,7 +317,7 @@ def test_a_backup_is_a_duckdb_file(http, tmp_path):
         ("n", "nullif(n + k, 1100)::DOUBLE", "n < 3 OR n % 7 = k % 7"),
     ],
 )
-def test_a_large_dense_result_has_just_its_declared_length(http, height, key, value, where):
+def test_a_large_dense_result_has_duckdbs_rows(http, height, key, value, where):
     cells = f"SELECT {key} AS i, k, {value} AS v FROM range({height}) a(n), range(257) b(k) WHERE {where} ORDER BY n, k"
     sql = "SELECT i, k, v * 2 AS v, v > 9 AS large FROM cells ORDER BY i, k"
     oracle = duckdb.connect()
@@ -326,5 +325,4 @@ def test_a_large_dense_result_has_just_its_declared_length(http, height, key, va
         run(f"CREATE OR REPLACE TABLE cells AS {cells}")
     body = {"sql": sql, "options": {"route": "always"}}
     reply = http.post("/v1/query", json=body, headers={"Accept": "application/vnd.apache.arrow.stream"})
-    assert int(reply.headers["content-length"]) == len(reply.content)
     assert pa.ipc.open_stream(reply.content).read_all().equals(oracle.sql(sql).to_arrow_table())

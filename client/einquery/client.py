@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import flight
 
-from einquery import heap, sources, wire
+from einquery import sources, wire
 from einquery.dense import Dense
 from einquery.display import Description, Listing, Plan
 from einquery.errors import Error, reported
@@ -189,7 +189,6 @@ class Client:
         parcel = wire.Parcel(reply["dense"])
         segments = parcel.allocate()
         if "tickets" in reply:
-            heap.keep_large_blocks()
             self._transport.gather(call, reader, reply["tickets"], wire.pieces(segments, reply["piece_bytes"]))
         else:
             wire.fill_from(segments, rest)

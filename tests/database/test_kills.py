@@ -120,6 +120,7 @@ def test_kills_lose_nothing_acknowledged_and_leave_nothing_partial(request, tmp_
                     found = writer.find(db)
                     assert found - acknowledged[writer] in (0, 1), writer  # the write in flight may have landed
                     acknowledged[writer] = found
+            assert not list(tmp_path.glob("*.damaged-*"))  # a kill is no cause for alarm
             if life == kills:
                 break
             running, killed = threading.Event(), threading.Event()

@@ -15,10 +15,11 @@ import duckdb
 from einquery_server.database.catalog.entries import Builtins, read_builtins
 from einquery_server.database.catalog.meta import prepare_database
 from einquery_server.database.catalog.versions import Versions
-from einquery_server.database.sql.names import literal
+from einquery_server.database.sql.names import literal, quote
 from einquery_server.database.sql.statements import Parser
 from einquery_server.database.storage.checkpoints import Checkpointer
 from einquery_server.database.storage.locks import WriteLocks
+from einquery_server.database.storage.recovery import open_and_recover
 from einquery_server.errors import RequestError, StartupError
 from einquery_server.settings import Settings
 
@@ -26,14 +27,16 @@ from einquery_server.settings import Settings
 warnings.filterwarnings("ignore", message="Arrow output on a DB-API result makes an extra copy")
 
 BACKUP_PREFIX = "backup-"
+_EMPTY_CATALOG = "_einquery_empty"
 
-_CONFIG: dict[str, str | bool | int | float | list[str]] = {
+CONFIG: dict[str, str | bool | int | float | list[str]] = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
     "allow_community_extensions": False,
     "allow_persistent_secrets": False,
     "python_enable_replacements": False,
     "disable_database_invalidation": True,  # see Database.note_error
+    "debug_abort_on_wal_failure": True,  # or a damaged log would lose commits in silence; see open_and_recover
     "allocator_background_threads": True,  # or an idle server keeps much of what its last large query freed
 }
 _LEAST_EXPRESSION_DEPTH = 1000  # DuckDB's default, which the server's own queries may need
@@ -63,8 +66,11 @@ class Database:
             shutil.rmtree(unfinished, ignore_errors=True)
         try:
             self.catalog: str = self._root.execute("SELECT current_database()").fetchall()[0][0]
+            # A stored macro may hide any built-in function, so these queries are run from an empty catalogue.
+            self._root.execute(f"ATTACH ':memory:' AS {_EMPTY_CATALOG}; USE {_EMPTY_CATALOG}")
             prepare_database(self._root, self.catalog, path)
             self.builtins: Builtins = read_builtins(self._root)
+            self._root.execute(f"USE {quote(self.catalog)}.main; DETACH {_EMPTY_CATALOG}")
             self._lock_down(settings.max_sql_depth)
         except BaseException as error:
             self.close()
@@ -117,15 +123,15 @@ class Database:
     def _connect(self, settings: Settings) -> duckdb.DuckDBPyConnection:
         if self.file is not None and self.file.is_file() and not _is_duckdb_file(self.file):
             raise StartupError(f"{self.file} is not a DuckDB database; `einquery load` reads data files")
-        config = dict(_CONFIG)
+        config = dict(CONFIG)
         if settings.duckdb_memory:
             config["memory_limit"] = f"{settings.duckdb_memory}B"
         if settings.duckdb_threads:
             config["threads"] = settings.duckdb_threads
         try:
-            return duckdb.connect(str(self.file or ":memory:"), config=config)
+            return duckdb.connect(config=config) if self.file is None else open_and_recover(self.file, config)
         except duckdb.Error as error:
-            if "lock" in str(error).lower() or "same database file" in str(error):
+            if is_in_use(error):
                 raise StartupError(f"the database {self.file} is in use by another program: {error}") from None
             raise StartupError(f"cannot open the database {self.file}: {error}") from None
 
@@ -141,6 +147,11 @@ class Database:
             SET enable_external_access = false;
             SET lock_configuration = true"""
         )
+
+
+def is_in_use(error: duckdb.Error) -> bool:
+    """Whether a database failed to open because another program, or another connection, has it open."""
+    return any(words in str(error) for words in ("set lock", "same database file", "already attached"))
 
 
 def _is_duckdb_file(path: Path) -> bool:

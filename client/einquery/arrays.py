@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from einquery.dense import Cells, Dense, Labels
 from einquery.errors import Error
+from einquery.names import folded
 
 VALUE = "v"
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -41,25 +42,29 @@ def check_real(dtype: np.dtype) -> None:
         )
 
 
+def check_number(dtype: np.dtype) -> None:
+    check_real(dtype)
+    if not is_number(dtype):
+        raise Error(f"an array must hold booleans, integers or floats, not {dtype}", "unsupported_type")
+
+
 def axis_names(dims: Sequence[str] | None, rank: int, values: Sequence[str] = (VALUE,)) -> tuple[str, ...]:
     """The key columns of an array's table: `dims` once checked, or by default i, j, k and so on."""
     if dims is None:
         return tuple(_LETTERS[:rank]) if rank <= len(_LETTERS) else tuple(f"d{axis}" for axis in range(rank))
     if len(dims) != rank:
         raise Error(f"dims names {len(dims)} axes ({', '.join(dims)}), but the array has {rank}")
-    seen = {value.lower() for value in values}
+    seen = set(map(folded, values))
     for name in dims:
-        if not name or name.lower() in seen:
+        if not name or folded(name) in seen:
             raise Error(f"dims cannot use the name {name!r}: it is empty, repeated, or that of the value column")
-        seen.add(name.lower())
+        seen.add(folded(name))
     return tuple(dims)
 
 
 def dense_from_array(array: np.ndarray, dims: Sequence[str] | None = None) -> Dense:
     """The table of an array of numbers: a key column for each axis, 0 to n-1, then `v`. Masked cells are NULL."""
-    check_real(array.dtype)
-    if not is_number(array.dtype):
-        raise Error(f"an array must hold booleans, integers or floats, not {array.dtype}", "unsupported_type")
+    check_number(array.dtype)
     names = axis_names(dims, array.ndim)
     valid = np.asarray(~np.ma.getmaskarray(array)) if np.ma.is_masked(array) else None
     keys = [Labels(axis, pa.array(np.arange(extent)), positional=True) for axis, extent in enumerate(array.shape)]

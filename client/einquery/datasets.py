@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xarray
 
-from einquery import arrays, calendars, heap, wire
+from einquery import arrays, calendars, wire
 from einquery.dense import Cells, Dense, Labels
 from einquery.errors import Error
 from einquery.origins import pack_attrs, pack_labels
@@ -114,9 +114,8 @@ class _Table:
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
         """Block by block, so that each chunk of a lazy variable is read once."""
-        with heap.returning_large_blocks():
-            for block in itertools.product(*self._spans()):
-                yield from self._block_batches(block)
+        for block in itertools.product(*self._spans()):
+            yield from self._block_batches(block)
 
     def _block_batches(self, block: tuple[slice, ...]) -> Iterator[pa.RecordBatch]:
         """Each batch is a copy. A view, held by whoever sends it, would keep this block while the next one is read."""

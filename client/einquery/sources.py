@@ -203,6 +203,11 @@ def _tabular(data: Any, dims: tuple[str, ...] | None) -> Part:
             "unsupported_type",
         )
     count = data.num_rows if isinstance(data, pa.Table) else None
+    if count == 0:  # an empty batch still carries its categories
+        empty = pa.record_batch(
+            [c.chunk(0) if c.num_chunks else pa.nulls(0, c.type) for c in data.columns], data.schema
+        )
+        data = pa.RecordBatchReader.from_batches(data.schema, [empty])
     reader = data if isinstance(data, pa.RecordBatchReader) else pa.RecordBatchReader.from_stream(data)
     if any(isinstance(kind, pa.FixedShapeTensorType) for kind in reader.schema.types):
         return _tensor_table(reader, dims)

@@ -10,6 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from einquery.plain import plain
+
 if TYPE_CHECKING:
     import duckdb
 
@@ -45,12 +47,17 @@ def as_text(column: pa.Array) -> pa.Array:
 
 
 def _cast_in_duckdb(column: pa.Array) -> pa.Array:
+    readable = plain(column) if pa.types.is_nested(column.type) and _holds_dictionary(column.type) else column
     with _scratch().cursor() as cursor:
         zone = getattr(column.type, "tz", None)
         if zone or pa.types.is_nested(column.type):
             cursor.execute("SET TimeZone = '{}'".format((zone or "UTC").replace("'", "''")))
-        texts = cursor.from_arrow(pa.table({"c": column})).project("CAST(c AS VARCHAR)").to_arrow_table()
+        texts = cursor.from_arrow(pa.table({"c": readable})).project("CAST(c AS VARCHAR)").to_arrow_table()
     return texts.column(0).cast(_TEXT).combine_chunks()
+
+
+def _holds_dictionary(kind: pa.DataType) -> bool:
+    return pa.types.is_dictionary(kind) or any(_holds_dictionary(kind.field(at).type) for at in range(kind.num_fields))
 
 
 def sql_type(kind: pa.DataType) -> str:

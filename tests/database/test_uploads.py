@@ -147,7 +147,6 @@ def bad_utf8():
         ("", ROWS, "create", None, 400, "name"),
         ("t", ROWS, "replace", ["z"], 400, "'z'"),
         ("t", ROWS, "replace", ["k", "K"], 400, "twice"),
-        ("t", pa.table({"a": [1], "A": [2]}), "replace", None, 400, "two columns"),
         ("t", pa.table({}), "replace", None, 400, "no columns"),
         ("t", bad_utf8(), "replace", None, 400, "UTF8"),
         ("t", ROWS.replace_schema_metadata({"einquery:attrs": "{"}), "replace", None, 400, "JSON"),

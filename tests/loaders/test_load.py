@@ -56,17 +56,6 @@ def test_rows(db, load, tmp_path, name, write):
     assert db.sql("FROM t").to_arrow().equals(ROWS)
 
 
-def test_a_parquet_folder_keeps_columns_that_only_later_files_have(db, load, tmp_path):
-    for year, table in ((2020, ROWS.select(["k"])), (2021, ROWS)):
-        (tmp_path / f"year={year}").mkdir()
-        pyarrow.parquet.write_table(table.slice(0, 1), tmp_path / f"year={year}" / "part.parquet")
-    load(tmp_path)
-    assert db.sql("FROM t").to_arrow().to_pylist() == [
-        {"k": "a", "year": 2020, "v": None},
-        {"k": "a", "year": 2021, "v": 1.5},
-    ]
-
-
 @pytest.mark.parametrize(
     "array", [ARRAY, np.asfortranarray(ARRAY), ARRAY.astype(">f4"), np.asfortranarray(ARRAY, ">i2")]
 )

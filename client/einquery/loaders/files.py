@@ -9,12 +9,12 @@ import lzma
 import os
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from einquery import sources
+from einquery import names, sources
 from einquery.errors import Error, reported
 from einquery.loaders import arrow, csv, netcdf, npy, npz, parquet, safetensors, zarr
 from einquery.loaders.csv import CsvOptions
@@ -37,6 +37,7 @@ FORMATS = tuple(_SUFFIXES)
 _MAGIC = {
     b"\x93NUMPY": "npy",
     b"PAR1": "parquet",
+    b"PARE": "parquet",
     b"ARROW1": "arrow",
     b"\xff\xff\xff\xff": "arrow",
     b"CDF\x01": "netcdf",
@@ -85,17 +86,18 @@ def load(
         if kind in ("csv", "tsv"):
             file: IO[bytes] = opened.enter_context(_COMPRESSED.get(path.suffix.lower(), open)(path, "rb"))
             data: Any = csv.read(file, csv_options, tabs=kind == "tsv", note=note)
-        elif kind == "parquet":
-            data = parquet.read_folder(path) if path.is_dir() else parquet.read(opened.enter_context(path.open("rb")))
-        elif kind == "arrow":
-            data = arrow.read(opened.enter_context(path.open("rb")))
+        elif kind == "parquet" and path.is_dir():
+            data = parquet.read_folder(path, note)
+        elif kind in ("parquet", "arrow"):
+            data = (parquet if kind == "parquet" else arrow).read(opened.enter_context(path.open("rb")))
+            names.columns(data.schema.names, note)  # as the server will name them
         elif kind == "npy":
             data = npy.read_mapped(path)
         elif kind in ("npz", "safetensors"):
             data = (npz if kind == "npz" else safetensors).read(path, select)
         else:
             data = (netcdf if kind == "netcdf" else zarr).read(path, select, group, raw_times, opened)
-        parts = _parts(data, keys, keep_nan)
+        parts = _parts(data, keys, keep_nan, note)
         name = _default_name(path) if table is None else table
         rows = db._upload(name, parts, mode)
     return Loaded(tuple(name if part.member is None else f"{name}.{part.member}" for part in parts), rows)
@@ -104,11 +106,7 @@ def load(
 def _recognise(path: Path) -> str:
     """By its first bytes where the format has a signature, else by its name."""
     if path.is_dir():
-        if any((path / name).exists() for name in ("zarr.json", ".zgroup", ".zarray")):
-            return "zarr"
-        if any(path.rglob("*.parquet")):
-            return "parquet"
-        raise Error(f"{path} is a folder, but neither a Zarr store nor a Parquet data set")
+        return "zarr" if any((path / name).exists() for name in ("zarr.json", ".zgroup", ".zarray")) else "parquet"
     if not path.is_file():
         raise Error(f"{path} is a pipe or a device; save the data to a file first")
     with path.open("rb") as file:
@@ -139,19 +137,16 @@ def _check_options(kind: str, select: Sequence[str], group: str | None, raw_time
             raise Error(f"{name} only to {', '.join(kinds)}, and this is {kind}")
 
 
-def _parts(data: Any, dims: tuple[str, ...] | None, keep_nan: bool) -> list[sources.Part]:
+def _parts(data: Any, dims: tuple[str, ...] | None, keep_nan: bool, note: names.Note) -> list[sources.Part]:
     if not isinstance(data, dict):
         return sources.tables(data, dims, keep_nan)
-    named: Mapping[str, Any] = data
-    if len({name.lower() for name in named}) < len(named):
-        raise Error("two arrays have names that differ only in case; load each by itself, with --select and --table")
     parts = []
-    for name, array in named.items():
+    for (name, array), member in zip(data.items(), names.distinct(list(data), note, "tables"), strict=True):
         try:
             (part,) = sources.tables(array, dims, keep_nan)
         except Error as error:
             raise Error(f"the array {name!r}: {error}; --select picks the arrays to load", error.code) from None
-        parts.append(replace(part, member=name if len(named) > 1 else None))
+        parts.append(replace(part, member=member if len(data) > 1 else None))
     return parts
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 import tokenize
 from pathlib import Path
@@ -11,12 +12,15 @@ import numpy as np
 
 from einquery.errors import Error
 
+_MAX_HEADER_BYTES = 1 << 16
+
 
 def check(file: IO[bytes], size: int | None = None) -> tuple[tuple[int, ...], np.dtype]:
     """The shape and type, once the header is known to fit the file: NumPy would allocate whatever it claims."""
     try:
         old = np.lib.format.read_magic(file) == (1, 0)
-        shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
+        head = io.BytesIO(file.read(_MAX_HEADER_BYTES))  # NumPy would read as long a header as the file claims
+        shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(head)
     except (ValueError, SyntaxError, TypeError, tokenize.TokenError) as error:
         raise Error(f"it is not a .npy file, or its header is damaged: {error}", "invalid_upload") from None
     if dtype.hasobject:
@@ -25,7 +29,7 @@ def check(file: IO[bytes], size: int | None = None) -> tuple[tuple[int, ...], np
         raise Error("the .npy format did not record the array's type; save bfloat16 as safetensors", "invalid_upload")
     if min(shape, default=0) < 0:
         raise Error(f"the array's shape is {shape}", "invalid_upload")
-    wanted, start = math.prod(shape) * dtype.itemsize, file.tell()
+    wanted, start = math.prod(shape) * dtype.itemsize, np.lib.format.MAGIC_LEN + head.tell()
     held = (file.seek(0, 2) if size is None else size) - start
     if held < wanted:
         raise Error(f"the .npy file is cut off: it has {held:,} of its {wanted:,} bytes", "incomplete_upload")

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 import einquery
-from einquery import arrays, wire
+from einquery import arrays, sizes, wire
 from einquery.dense import Cells, Dense, Labels
+from einquery.ipc_sizes import CheckedStream
 from einquery.loaders.csv import for_http
 from einquery_server.api.service import too_large
 from einquery_server.errors import RequestError
@@ -35,7 +36,7 @@ def parsing(what: str) -> Iterator[None]:
 
 
 class Meter:
-    """Counts an upload's bytes, once decompressed, against the limit."""
+    """Holds an upload to its limits: on all of its bytes once decoded, and on those that are in memory at once."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -46,17 +47,46 @@ class Meter:
         if self._size > self.settings.max_upload_bytes:
             raise too_large("the upload", self.settings, "max_upload_bytes")
 
+    def hold(self, size: int, what: str) -> None:
+        """Every part of an upload that cannot be read in smaller pieces is declared here, before it is decoded."""
+        if size > self.settings.max_dense_bytes:
+            raise too_large(what, self.settings, "max_dense_bytes")
+
+    def foresee(self, total: int, held: int) -> None:
+        """For a file's metadata: it will decode to at least `total` bytes, with `held` of them in memory at once."""
+        self.hold(held, "one batch of the upload, once decompressed,")
+        Meter(self.settings).add(total)
+
     def rows(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch], what: str) -> pa.RecordBatchReader:
+        """For batches that the client made."""
+
+        def held() -> Iterator[pa.RecordBatch]:
+            for batch in batches:
+                self.hold(batch.get_total_buffer_size(), "one batch of the upload, once decompressed,")
+                yield batch
+
+        return self.decoded_rows(schema, held(), what)
+
+    def decoded_rows(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch], what: str) -> pa.RecordBatchReader:
+        """For batches whose own size is already bounded. A dictionary or a run counts for all that it stands for."""
+
         def counted() -> Iterator[pa.RecordBatch]:
             with parsing(what):
                 for batch in batches:
                     batch.validate(full=True)
-                    self.add(max(batch.nbytes, batch.num_rows * batch.num_columns))  # NULLs and runs take no bytes
+                    self.add(size := sizes.decoded_bytes(batch))
+                    if size > self.settings.max_dense_bytes:
+                        self.hold(int(sum(map(sizes.longest, batch.columns))), "one row of the upload, once decoded,")
                     yield batch
 
         with parsing(what):
             _check_names(schema)
         return pa.RecordBatchReader.from_batches(schema, counted())
+
+    def stream(self, read: Callable[[int], bytes]) -> pa.RecordBatchReader:
+        """The batches of an IPC stream that is still arriving. None is decompressed until its size is admitted."""
+        with parsing("the rows"):
+            return pa.ipc.open_stream(pa.PythonFile(CheckedStream(read, self.foresee), "r"))
 
 
 def _check_names(schema: pa.Schema) -> None:
@@ -71,46 +101,6 @@ def _check_names(schema: pa.Schema) -> None:
         except UnicodeDecodeError as error:
             raise ValueError(f"the name {error.object[:50]!r} is not UTF-8") from None
         fields += map(kind.field, range(kind.num_fields))
-
-
-def check_ipc(stream: pa.Buffer, settings: Settings) -> None:
-    """Refuse an IPC stream that has no end marker, or that would decompress to too much, before any of it is read."""
-    source, meter = pa.BufferReader(stream), Meter(settings)
-    messages = pa.ipc.MessageReader.open_stream(source)
-    end = 0
-    for message in messages:
-        end = source.tell()
-        size = _decompressed_size(message)
-        if size > settings.max_dense_bytes:
-            raise too_large("one batch, once decompressed,", settings, "max_dense_bytes")
-        meter.add(size)
-    if source.tell() == end:  # a stream that is cut between two batches parses cleanly
-        raise cut_off("the Arrow stream has no end marker")
-
-
-def _decompressed_size(message: pa.ipc.Message) -> int:
-    """Each buffer of a compressed batch starts with its true length. pyarrow does not expose where the buffers are."""
-    if message.type not in ("record batch", "dictionary"):
-        return 0
-    # Not a memoryview: some Pythons crash when they collect one that is still exported, as it is in a traceback.
-    flat, body = message.metadata.to_pybytes(), message.body or b""
-
-    def follow(at: int) -> int:
-        return at + int(struct.unpack_from("<I", flat, at)[0])
-
-    def child(table: int, slot: int) -> int | None:
-        vtable = table - struct.unpack_from("<i", flat, table)[0]
-        listed = 4 + 2 * slot < struct.unpack_from("<H", flat, vtable)[0]
-        offset = struct.unpack_from("<H", flat, vtable + 4 + 2 * slot)[0] if listed else 0
-        return follow(table + offset) if offset else None
-
-    batch = child(follow(0), 2)  # Message.header
-    if batch is not None and message.type == "dictionary":
-        batch = child(batch, 1)  # DictionaryBatch.data
-    if batch is None or child(batch, 3) is None or (buffers := child(batch, 2)) is None:  # compression, buffers
-        return len(body)
-    spans = struct.iter_unpack("<qq", flat[buffers + 4 :][: 16 * struct.unpack_from("<I", flat, buffers)[0]])
-    return sum(max(struct.unpack_from("<q", body, start)[0], length) for start, length in spans if length >= 8)
 
 
 def open_parcel(manifest: wire.Manifest, settings: Settings) -> wire.Parcel:

@@ -16,17 +16,15 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 import pyarrow as pa
-import pyarrow.parquet
 import pydantic
 from starlette.requests import Request
 
-from einquery import arrays
+from einquery import arrays, ipc_sizes, names, sizes
 from einquery.dense import Dense
 from einquery.loaders import arrow, csv, npy, parquet
 from einquery_server.api.admission import Job
 from einquery_server.api.http.work import FLUSH_BYTES, body_chunks
-from einquery_server.api.service import too_large
-from einquery_server.api.uploads import Meter, check_ipc, parsing
+from einquery_server.api.uploads import Meter, parsing
 from einquery_server.errors import RequestError
 from einquery_server.requests import Mode
 from einquery_server.settings import Settings
@@ -46,7 +44,7 @@ FORMATS = {
     _ANY: None,  # recognised by its first bytes
     "application/x-www-form-urlencoded": None,  # what curl says when it is not told
 }
-_MAGIC = {b"\x93NUMPY": "npy", b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
+_MAGIC = {b"\x93NUMPY": "npy", b"PAR1": "parquet", b"PARE": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _KNOWN = "application/vnd.apache.arrow.stream, application/x-npy, application/vnd.apache.parquet or text/csv"
 
 
@@ -78,7 +76,7 @@ class Upload:
         self.gzipped = encoding == "gzip"
         self.mode = parameters.mode
         self.dims = [name.strip() for name in parameters.dims.split(",")] if parameters.dims else None
-        self.notes: list[str] = []  # what the CSV reader assumed or skipped
+        self.notes: list[str] = []  # what the reader assumed or skipped
         options = parameters.model_dump(include=set(_csv_fields), exclude_defaults=True)
         if options and self.kind not in ("csv", "tsv"):
             raise RequestError("invalid_request", f"{', '.join(options)} applies only to CSV")
@@ -143,27 +141,33 @@ def read(file: IO[bytes], upload: Upload, job: Job, settings: Settings) -> Dense
     if kind is None:
         raise RequestError("unsupported_format", f"the format is not recognised; set Content-Type to {_KNOWN}", 415)
     what = {"arrow": "the Arrow data", "parquet": "the Parquet file", "npy": "the .npy file"}.get(kind, "the CSV file")
+    meter = Meter(settings)
+
+    def admit(total: int, held: int) -> None:
+        job.check()
+        meter.foresee(total, held)
+
     with parsing(what):
         if kind == "npy":
-            shape, dtype = npy.check(file)
-            if math.prod(shape) * dtype.itemsize + 8 * sum(shape) > settings.max_dense_bytes:
-                raise too_large(f"a dense array of shape {shape}", settings, "max_dense_bytes")
-            return arrays.dense_from_array(npy.read(file), upload.dims)
+            return _read_array(file, upload.dims, meter)
         if kind == "arrow":
-            _check_arrow(file, settings)
+            ipc_sizes.check(pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)), admit)
             reader = arrow.read(file)
         elif kind == "parquet":
-            stored = pyarrow.parquet.read_metadata(file)
-            Meter(settings).add(sum(stored.row_group(at).total_byte_size for at in range(stored.num_row_groups)))
-            reader = parquet.read(file)
+            reader = parquet.read(file, admit, min(sizes.PIECE_BYTES, settings.max_dense_bytes // 4))
         else:
             reader = csv.read(file, upload.csv, tabs=kind == "tsv", note=upload.note, check=job.check)
-        return Meter(settings).rows(reader.schema, reader, what)
+        rows = meter.decoded_rows(reader.schema, reader, what)
+    names.columns(rows.schema.names, upload.note)  # as they will be stored
+    return rows
 
 
-def _check_arrow(file: IO[bytes], settings: Settings) -> None:
-    data = pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    head = data[:4096].to_pybytes()
-    start = head.find(b"\xff\xff\xff\xff") if head.startswith(b"ARROW1") else 0  # the file format wraps a stream
-    if start >= 0 and not start % 8:
-        check_ipc(data[start:], settings)
+def _read_array(file: IO[bytes], dims: list[str] | None, meter: Meter) -> Dense:
+    shape, dtype = npy.check(file)
+    arrays.check_number(dtype)
+    arrays.axis_names(dims, len(shape))
+    meter.hold(math.prod(shape) * dtype.itemsize + 8 * sum(shape), f"a dense array of shape {shape}")
+    array = npy.read(file)
+    if not dtype.isnative:
+        array = array.byteswap(inplace=True).view(dtype.newbyteorder())
+    return arrays.dense_from_array(array, dims)

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
+import einquery
+from einquery import names, sizes
 from einquery.dense import Cells, Dense, Labels
+from einquery.plain import plain_batch, plain_column, plain_schema
 from einquery_server.database.catalog.lookup import check_name
 from einquery_server.database.catalog.meta import TableMeta
 from einquery_server.database.session import Session
@@ -20,6 +24,7 @@ from einquery_server.database.sql.names import TableName, fold, literal, quote
 from einquery_server.database.sql.policy import check_table
 from einquery_server.database.sql.statements import Definition
 from einquery_server.database.sql.writes import wrote_rows
+from einquery_server.database.storage.categories import Categories
 from einquery_server.errors import RequestError
 from einquery_server.requests import Mode
 
@@ -30,13 +35,25 @@ _SOURCE = "_einquery_upload"
 _INTEGERS = {sign + kind for sign in ("", "u") for kind in ("tinyint", "smallint", "integer", "bigint", "hugeint")}
 _ROW_GROUP = 122_880  # DuckDB writes whole row groups in parallel, and must merge partial ones
 _CHUNK_BYTES = 96 << 20
+_ARRAY_OVERHEAD_BYTES = 512
 
 
 def store(
     session: Session, table: TableName, data: Dense | pa.RecordBatchReader, mode: Mode, dims: list[str] | None
 ) -> int:
     """Returns the number of rows stored."""
-    _check_columns(data.schema)
+    try:
+        return _store(session, table, data, mode, dims)
+    except einquery.Error as error:
+        raise RequestError(error.code, error.message) from None
+
+
+def _store(
+    session: Session, table: TableName, given: Dense | pa.RecordBatchReader, mode: Mode, dims: list[str] | None
+) -> int:
+    data = _named(given)
+    renamed = {old: new for old, new in zip(given.schema.names, data.schema.names, strict=True) if old != new}
+    dims = dims and [dim if dim in data.schema.names else renamed.get(dim, dim) for dim in dims]
     meta = _describe(data, dims)
     existing = session.entry((table.catalog, table.schema, table.name))
     if existing is not None and (mode == "create" or existing.is_view):
@@ -45,14 +62,21 @@ def store(
     if mode == "append":
         if existing is None:
             raise RequestError("not_found", f"there is no table {str(table)!r} to append to", 404)
-        return _append(session, table, data, meta, dims)
-    chunks = _chunks(session, data, meta)
+        return _append(session, table, data, meta, dims, renamed)
+    categories = Categories()
+    chunks = _chunks(session, data, meta, categories)
     name = tuple(map(fold, (table.catalog, table.schema, table.name)))
     with defining_table(
         session, "create", Definition("table", name, table.name, replace=True), from_query=True, keep_meta=True
     ):
-        count = _load(session, f"CREATE OR REPLACE {'TEMP ' * table.temporary}TABLE {table.sql} AS", next(chunks))
-    count += sum(_load(session, f"INSERT INTO {table.sql}", chunk) for chunk in chunks)
+        chunk = next(chunks)
+        casts = [f"{quote(column)}::{kind} AS {quote(column)}" for column, kind in categories.changed_types()]
+        select = f"* REPLACE ({', '.join(casts)})" if casts else "*"
+        count = _load(session, f"CREATE OR REPLACE {'TEMP ' * table.temporary}TABLE {table.sql} AS", chunk, select)
+        for chunk in chunks:
+            for column, kind in categories.changed_types():
+                session.cursor.execute(f"ALTER TABLE {table.sql} ALTER {quote(column)} TYPE {kind}")
+            count += _load(session, f"INSERT INTO {table.sql}", chunk)
     session.set_meta(table, meta)
     if isinstance(data, Dense) and not table.temporary:
         session.changes.stored[table.key] = data
@@ -60,16 +84,25 @@ def store(
 
 
 def _append(
-    session: Session, table: TableName, data: Dense | pa.RecordBatchReader, meta: TableMeta, dims: list[str] | None
+    session: Session,
+    table: TableName,
+    data: Dense | pa.RecordBatchReader,
+    meta: TableMeta,
+    dims: list[str] | None,
+    renamed: dict[str, str],
 ) -> int:
     old = session.stored_meta(table)
     if dims is not None and old.dims is not None and {*map(fold, dims)} != {*map(fold, old.dims)}:
         raise RequestError("invalid_upload", f"the table {str(table)!r} has dims {list(old.dims)}, not {dims}")
     targets = check_table(session, table, append=True).targets
-    select = _checked_casts(session, table, data.schema)
-    count = sum(
-        _load(session, f"INSERT INTO {table.sql} BY NAME", chunk, select) for chunk in _chunks(session, data, meta)
-    )
+    relation = session.cursor.sql(f"FROM {table.sql}")
+    for given, name in renamed.items():
+        if name not in relation.columns:  # matched without regard to case, t and T could change places
+            message = f"the column {given!r} would be appended as {name!r}, which {str(table)!r} does not have"
+            raise RequestError("invalid_upload", message)
+    select = _checked_casts(relation, table, data.schema)
+    chunks = _chunks(session, data, meta, Categories())
+    count = sum(_load(session, f"INSERT INTO {table.sql} BY NAME", chunk, select) for chunk in chunks)
     for target in targets:
         wrote_rows(session, target)
     if not session.part("triggers"):
@@ -78,9 +111,8 @@ def _append(
     return count
 
 
-def _checked_casts(session: Session, table: TableName, schema: pa.Schema) -> str:
+def _checked_casts(relation: duckdb.DuckDBPyRelation, table: TableName, schema: pa.Schema) -> str:
     """A select list that refuses a fraction bound for an integer column, which DuckDB would round."""
-    relation = session.cursor.sql(f"FROM {table.sql}")
     integers = {fold(name) for name, kind in zip(relation.columns, relation.types, strict=True) if kind.id in _INTEGERS}
     items = []
     for field in schema:
@@ -92,15 +124,20 @@ def _checked_casts(session: Session, table: TableName, schema: pa.Schema) -> str
     return ", ".join(items)
 
 
-def _check_columns(schema: pa.Schema) -> None:
-    if not schema.names:
+def _named(data: Dense | pa.RecordBatchReader) -> Dense | pa.RecordBatchReader:
+    """With column names that SQL can tell apart."""
+    given = data.schema.names
+    if not given:
         raise RequestError("invalid_upload", "the upload has no columns")
-    seen = set()
-    for name in schema.names:
+    named = names.columns(given)
+    for name in named:
         check_name(name, "column")
-        if fold(name) in seen:
-            raise RequestError("invalid_upload", f"two columns are named {name!r}; SQL ignores the case of names")
-        seen.add(fold(name))
+    if named == given:
+        return data
+    schema = pa.schema(map(pa.Field.with_name, data.schema, named), data.schema.metadata)
+    if isinstance(data, Dense):
+        return dataclasses.replace(data, schema=schema)
+    return pa.RecordBatchReader.from_batches(schema, (pa.record_batch(batch.columns, schema) for batch in data))
 
 
 def _describe(data: Dense | pa.RecordBatchReader, dims: list[str] | None) -> TableMeta:
@@ -148,26 +185,50 @@ def _metadata(schema: pa.Schema, key: bytes) -> Any:
         raise RequestError("invalid_upload", f"the metadata {key.decode()} is not JSON: {error}") from None
 
 
-def _chunks(session: Session, data: Dense | pa.RecordBatchReader, meta: TableMeta) -> Iterator[pa.RecordBatchReader]:
+def _chunks(
+    session: Session, data: Dense | pa.RecordBatchReader, meta: TableMeta, categories: Categories
+) -> Iterator[pa.RecordBatchReader]:
     """The rows in one piece or more, none of which waits on a client: DuckDB's shared threads will read them."""
-    schema = pa.schema([field.with_type(_widened(field.type)) for field in data.schema])
+    schema = plain_schema(data.schema)
     if isinstance(data, Dense):
-        yield _reader(schema, data.batches(_ROW_GROUP))
+        yield _dense_rows(data, schema, categories)
         return
     held: list[pa.RecordBatch] = []
     size, first = 0, True
     for batch in _validated(session, data, meta.positional):
-        held.append(batch)
-        size += batch.nbytes + 1024
-        if size >= _CHUNK_BYTES:
-            rows = pa.Table.from_batches(held, data.schema)
-            whole = rows.num_rows // _ROW_GROUP * _ROW_GROUP or rows.num_rows
-            yield _reader(schema, rows.slice(0, whole).to_batches(_ROW_GROUP))
-            held = rows.slice(whole).to_batches()
-            size, first = sum(batch.nbytes for batch in held), False
-            del rows
+        for name, column in zip(schema.names, batch.columns, strict=True):
+            categories.observe(name, column)
+        for piece, piece_size in sizes.pieces(batch):
+            session.context.check()
+            held.append(plain_batch(piece, schema))
+            size += piece_size + _ARRAY_OVERHEAD_BYTES * piece.num_columns
+            if size >= _CHUNK_BYTES:
+                rows = pa.Table.from_batches(held, schema)
+                whole = rows.num_rows // _ROW_GROUP * _ROW_GROUP or rows.num_rows
+                yield _reader(rows.slice(0, whole))
+                held = rows.slice(whole).to_batches()
+                size, first = sum(map(sizes.decoded_bytes, held)), False
+                del rows
     if held or first:
-        yield _reader(schema, pa.Table.from_batches(held, data.schema).to_batches(_ROW_GROUP))
+        yield _reader(pa.Table.from_batches(held, schema))
+
+
+def _reader(rows: pa.Table) -> pa.RecordBatchReader:
+    """Unlike `to_reader`, it lets go of the rows once they are read."""
+    return pa.RecordBatchReader.from_batches(rows.schema, iter(rows.to_batches(_ROW_GROUP)))
+
+
+def _dense_rows(data: Dense, schema: pa.Schema, categories: Categories) -> pa.RecordBatchReader:
+    """Each row repeats its labels, so long ones make for short batches."""
+    columns, row_bytes = list(data.columns), 0.0
+    for at, (field, column) in enumerate(zip(schema, data.columns, strict=True)):
+        if isinstance(column, Labels) and not column.positional:
+            categories.observe(field.name, column.values)
+            columns[at] = Labels(column.axis, plain_column(field.name, column.values))
+            row_bytes += sizes.longest(column.values)
+    rows = Dense(schema, data.shape, tuple(columns), data.present)
+    count = max(1, min(_ROW_GROUP, int(sizes.PIECE_BYTES // max(row_bytes, 1))))
+    return pa.RecordBatchReader.from_batches(schema, rows.batches(count))
 
 
 def _validated(session: Session, reader: pa.RecordBatchReader, positional: dict[str, int]) -> Iterator[pa.RecordBatch]:
@@ -182,26 +243,6 @@ def _validated(session: Session, reader: pa.RecordBatchReader, positional: dict[
             yield batch
     except (pa.ArrowException, OSError) as error:
         raise RequestError("invalid_upload", f"the upload is damaged or cut off: {error}") from None
-
-
-def _widened(kind: pa.DataType) -> pa.DataType:
-    """DuckDB has no 16-bit float."""
-    if pa.types.is_float16(kind):
-        return pa.float32()
-    if pa.types.is_fixed_size_list(kind):
-        return pa.list_(kind.value_field.with_type(_widened(kind.value_type)), kind.list_size)
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        listing = pa.list_ if pa.types.is_list(kind) else pa.large_list
-        return listing(kind.value_field.with_type(_widened(kind.value_type)))
-    if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_widened(field.type)) for field in kind])
-    return kind
-
-
-def _reader(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> pa.RecordBatchReader:
-    return pa.RecordBatchReader.from_batches(
-        schema, (batch if batch.schema.equals(schema) else batch.cast(schema) for batch in batches)
-    )
 
 
 def _load(session: Session, statement: str, rows: pa.RecordBatchReader, select: str = "*") -> int:

@@ -68,6 +68,8 @@ def test_no_damaged_byte_drops_a_commit_in_silence(crashed, start, request):
         if isinstance(found, str):
             assert [(folder / name).read_bytes() for name in ("db.duckdb", "db.duckdb.wal")] == [file, damaged], at
             continue
+        if found == COMMITS and not alarms:  # DuckDB ignores some bits of the header
+            continue
         (alarm,) = alarms
         (kept,) = folder.glob("db.duckdb.wal.damaged-*")
         assert found == intact, at

@@ -1,206 +1,238 @@
 // Ties the editor, the list of tables and the views together.
 
-import { onlyReads, request, setToken } from "./api.js";
-import { chartView } from "./chart.js";
-import { chip, counted, duration, empty } from "./dom.js";
+import { request } from "./api.js";
+import { showChart } from "./chart.js";
+import { byId, chip, empty, enable, html, onPress, redraw, tabs } from "./dom.js";
+import { readDraft, requestOf, setUpEditor } from "./editor.js";
+import { EXAMPLES } from "./examples.js";
+import { count, counted, duration } from "./format.js";
 import { gridView } from "./grid.js";
-import { comparisonView, kernelDevices, planView } from "./plan.js";
-import { tableList, tableView } from "./tables.js";
+import { remember, replaceDraft, setUpHistory } from "./history.js";
+import { comparisonView, planView, whereItRan } from "./plan.js";
+import { readTable, tableList, tableView } from "./tables.js";
+import { setUpToken } from "./token.js";
+import { setUpUpload } from "./upload.js";
+import { attend, isBusy, showError, showStatus } from "./work.js";
 
-const byId = (id) => document.getElementById(id);
+const TIMED_RUNS = 3;
+const TIMING_MS = 500; // no further run is started once this much has been spent on one route
 
 const state = {
-  language: "sql",
   view: "rows",
-  run: null, // the last request that ran: {body, result, ms}
+  run: null, // the last request that ran: {request, result}
   plan: null,
-  table: null,
-  running: null, // the AbortController of the work in flight
+  table: null, // the chosen table's name
+  uploadNotes: [], // what the server assumed about its file
+  reading: null, // the AbortController of the requests for it
+  listings: 0,
 };
+
+const view = byId("view");
+
+const hint = (text) => html("p", { class: "empty hint" }, text);
 
 const VIEWS = {
-  rows: () => (state.run ? gridView(state.run.result) : [empty("Run a query to see its rows. Ctrl+Enter runs it.")]),
-  chart: () => (state.run ? chartView(state.run.result, chartSize()) : [empty("A result with one or two axes is drawn here.")]),
-  plan: () => (state.plan ? planView(state.plan) : [empty("Run or explain a query to see what runs where.")]),
-  table: () => (state.table ? tableView(state.table, showRows) : [empty("Choose a table to see its axes and layout.")]),
+  rows: () =>
+    redraw(
+      view,
+      state.run ? gridView(state.run.result) : hint("Choose an example above, or write a query and press Run."),
+    ),
+  chart: () => (state.run ? showChart(view, state.run.result) : redraw(view, hint("Run a query to draw its result."))),
+  plan: () => redraw(view, state.plan ? planView(state.plan) : hint("Run or explain a query to see what runs where.")),
+  table: () =>
+    state.table === null ? redraw(view, empty("Choose a table from the list to see its rows and axes.")) : showTable(),
 };
 
-const chartSize = () => ({ width: byId("view").clientWidth - 32, height: Math.max(220, byId("view").clientHeight - 92) });
+const markView = tabs(byId("views"), (chosen) => showView(chosen));
 
-function markTab(list, chosen) {
-  for (const tab of byId(list).children) tab.setAttribute("aria-selected", tab.dataset.tab === chosen);
+function remarks() {
+  if (state.view === "table") return state.table === null ? [] : state.uploadNotes;
+  if (state.view === "plan" || !state.run || state.run.result.complete) return [];
+  return [
+    `The result is too large for this page, which has only its first ${counted(state.run.result.rows.length, "row")}. A download has them all.`,
+  ];
 }
 
-function showView(view = state.view) {
-  state.view = view;
-  markTab("views", view);
-  byId("view").replaceChildren();
-  byId("view").append(...VIEWS[view]());
+function showView(chosen = state.view) {
+  const hadFocus = view.contains(document.activeElement);
+  state.reading?.abort();
+  if (chosen !== state.view) view.scrollTo(0, 0);
+  state.view = chosen;
+  markView(chosen);
+  redraw(
+    byId("remarks"),
+    remarks().map((remark) => html("p", {}, remark)),
+  );
+  try {
+    VIEWS[chosen]();
+  } catch (error) {
+    redraw(view, empty(`This view could not be drawn: ${error.message}`)); // which says nothing of the query
+    reportError(error);
+  }
+  if (hadFocus && !view.contains(document.activeElement)) view.focus({ preventScroll: true });
+  showButtons();
 }
 
-function showLanguage(language) {
-  state.language = language;
-  markTab("languages", language);
-  for (const panel of document.querySelectorAll("[data-panel]")) panel.hidden = panel.dataset.panel !== language;
-}
-
-function showError(error) {
-  byId("error").textContent = error?.message ?? "";
-  byId("error").hidden = !error;
-  if (error?.status === 401 && !byId("token-dialog").open) byId("token-dialog").showModal();
+/** Reads the table afresh each time, since anyone may have replaced or dropped it. */
+async function showTable() {
+  const { signal } = (state.reading = new AbortController());
+  redraw(view, empty(`Reading ${state.table}…`));
+  try {
+    const table = await readTable(state.table, signal);
+    if (!signal.aborted) redraw(view, tableView(table, showRows));
+  } catch (error) {
+    if (signal.aborted) return;
+    redraw(view, empty(error.code === "not_found" ? `The table ${state.table} no longer exists.` : error.message));
+  }
+  listTables().catch(showError);
 }
 
 function showButtons() {
-  byId("run").disabled = byId("explain").disabled = Boolean(state.running);
-  byId("compare").disabled = Boolean(state.running) || !state.run?.body.sql;
-  byId("cancel").hidden = !state.running;
-}
-
-/** Runs one piece of work at a time, with a clock and a way to cancel it. `work` returns the closing status. */
-async function attend(verb, work) {
-  if (state.running) return;
-  state.running = new AbortController();
-  const start = performance.now();
-  const status = (text) => (byId("status").textContent = text);
-  const clock = setInterval(() => status(`${verb} ${((performance.now() - start) / 1000).toFixed(1)} s`), 100);
-  status(verb);
-  showError(null);
-  showButtons();
-  try {
-    status(await work(state.running.signal));
-  } catch (error) {
-    status(error.name === "AbortError" ? "Cancelled" : "Failed");
-    if (error.name !== "AbortError") showError(error);
-  } finally {
-    clearInterval(clock);
-    state.running = null;
-    showButtons();
-  }
-}
-
-function editorBody() {
-  const options = { route: byId("route").value, precision: byId("precision").value };
-  if (state.language === "sql") return { sql: byId("sql").value, options };
-  return { equation: byId("equation").value.trim(), operands: splitOperands(byId("operands").value).map(operand), options };
-}
-
-/** Splits at the commas that lie outside brackets, braces and quotes. */
-function splitOperands(text) {
-  const parts = [""];
-  let depth = 0;
-  for (const token of text.match(/"[^"]*"|./gs) ?? []) {
-    depth += "[{".includes(token) - "]}".includes(token);
-    if (token === "," && depth === 0) parts.push("");
-    else parts[parts.length - 1] += token;
-  }
-  return parts.map((part) => part.trim()).filter(Boolean);
-}
-
-function operand(text) {
-  if (!/^[[{]|^-?[\d.]+$/.test(text)) return text;
-  try {
-    return text.startsWith("{") ? JSON.parse(text) : { array: JSON.parse(text) };
-  } catch {
-    throw new Error(`The operand ${text} is not valid JSON.`);
-  }
-}
-
-async function timed(body, signal) {
-  const start = performance.now();
-  const result = await request("sql" in body ? "query" : "einsum", body, signal);
-  return { body, result, ms: performance.now() - start };
+  const result = !isBusy() && state.run?.result.columns.length > 0;
+  for (const button of [byId("run"), byId("explain"), ...byId("examples").children]) enable(button, !isBusy());
+  enable(byId("compare"), result && "sql" in state.run.request);
+  for (const button of document.querySelectorAll("[data-download]")) enable(button, result);
+  view.setAttribute("aria-busy", isBusy());
+  byId("downloads").hidden = state.view === "table";
 }
 
 function forgetResult() {
   state.run = state.plan = null;
   byId("comparison").hidden = true;
-  showView();
+  showView(state.view === "table" ? "rows" : state.view);
 }
 
-const run = () =>
-  attend("Running", async (signal) => {
-    forgetResult();
-    try {
-      state.run = await timed(editorBody(), signal);
-    } finally {
-      listTables().catch(() => {}); // even a script that failed may have changed them
-    }
-    const { rows, stats } = state.run.result;
-    state.plan = stats;
-    showView(state.view === "table" ? "rows" : state.view);
-    return `${counted(rows.length, "row")} in ${duration(state.run.ms)} on ${kernelDevices(stats).join(", ") || "duckdb"}`;
+function rowCount({ columns, rows, complete }) {
+  return !columns.length ? "Done" : complete ? counted(rows.length, "row") : `The first ${count(rows.length)} rows`;
+}
+
+/** Returns the status to show. */
+async function execute(job, asked, chosenView) {
+  forgetResult();
+  try {
+    state.run = { request: asked, result: await job.request("POST", "console/run", { body: { request: asked } }) };
+  } finally {
+    listTables().catch(() => {}); // even a script that failed may have changed them
+    if (state.view === "table") showView();
+  }
+  const { result } = state.run;
+  state.plan = result.stats;
+  showView(chosenView ?? state.view);
+  return `${rowCount(result)} in ${duration(result.ms)} on ${whereItRan(result.stats)}`;
+}
+
+async function executeDraft(job, chosenView) {
+  const draft = readDraft();
+  const asked = requestOf(draft);
+  remember(draft, "Not finished"); // in case the page is closed first
+  try {
+    const status = await execute(job, asked, chosenView);
+    remember(draft, rowCount(state.run.result));
+    return status;
+  } catch (error) {
+    remember(draft, job.cancelled ? "Cancelled" : "Failed");
+    throw error;
+  }
+}
+
+async function bestTime(job, asked) {
+  const runs = [];
+  while (runs.length < TIMED_RUNS && runs.reduce((spent, { ms }) => spent + ms, 0) < TIMING_MS) {
+    runs.push(await job.request("POST", "console/time", { body: { request: asked } }));
+  }
+  return runs.sort((a, b) => a.ms - b.ms)[0];
+}
+
+async function compareWithDuckDB(job) {
+  const { request: asked, result } = state.run;
+  showStatus("Timing a warm run");
+  const warm = await bestTime(job, asked);
+  showStatus("Timing DuckDB alone");
+  const alone = await bestTime(job, { ...asked, options: { ...asked.options, route: "never" } });
+  redraw(byId("comparison"), comparisonView(result.complete ? result : null, warm, alone));
+  byId("comparison").hidden = false;
+  return `${counted(warm.count, "row")} in ${duration(warm.ms)} on ${whereItRan(warm.stats)}`;
+}
+
+const run = () => attend("Running", (job) => executeDraft(job));
+
+const runExample = (sql) =>
+  attend("Running", async (job) => {
+    replaceDraft({ language: "sql", sql, route: "auto", precision: "full" });
+    await executeDraft(job, "chart");
+    return compareWithDuckDB(job);
   });
 
+const showRows = (sql) =>
+  attend("Running", async (job) => `${state.table}: ${await execute(job, { sql, options: {} }, "rows")}`);
+
 const explain = () =>
-  attend("Planning", async (signal) => {
+  attend("Planning", async (job) => {
+    const body = requestOf(readDraft());
     forgetResult();
-    state.plan = await request("explain", editorBody(), signal);
+    state.plan = await job.request("POST", "explain", { body });
     showView("plan");
     return "Planned, not run";
   });
 
-const compare = () =>
-  attend("Running on DuckDB", async (signal) => {
-    const { body, result, ms } = state.run;
-    if (!(await onlyReads(body.sql, signal))) throw new Error("Only a SELECT can be timed again: a write would happen twice.");
-    const alone = await timed({ ...body, options: { ...body.options, route: "never" } }, signal);
-    byId("comparison").replaceChildren(comparisonView(result.stats, ms, alone.ms));
-    byId("comparison").hidden = false;
-    showView();
-    return `${counted(alone.result.rows.length, "row")} in ${duration(alone.ms)} on duckdb`;
+const download = (kind) =>
+  attend("Downloading", async (job) => {
+    const body = { request: state.run.request, result_id: state.run.result.result_id };
+    const href = URL.createObjectURL(await job.request("POST", `console/download/${kind}`, { body, blob: true }));
+    html("a", { href, download: `result.${kind}` }).click();
+    setTimeout(() => URL.revokeObjectURL(href), 60_000); // by when the browser has begun to save it
+    return `Downloaded result.${kind}`;
   });
 
-const openTable = (name) =>
-  attend("Reading the table", async (signal) => {
-    state.table = await request(`tables/${encodeURIComponent(name)}`, undefined, signal);
-    showView("table");
-    await listTables();
-    return "";
-  });
-
-function showRows() {
-  const { schema, name } = state.table;
-  const parts = schema === "main" ? [name] : [schema, name.slice(schema.length + 1)];
-  showLanguage("sql");
-  byId("sql").value = `FROM ${parts.map((part) => `"${part.replaceAll('"', '""')}"`).join(".")} LIMIT 1000`;
-  run();
+function openTable(name, uploadNotes = []) {
+  Object.assign(state, { table: name, uploadNotes });
+  showView("table");
+  byId("output").scrollIntoView({ block: "nearest" });
 }
 
 async function listTables() {
-  const { tables } = await request("tables");
-  if (!tables.some((entry) => entry.name === state.table?.name)) state.table = null;
-  byId("tables").replaceChildren(...tableList(tables, state.table?.name, openTable));
+  const listing = ++state.listings;
+  const { tables } = await request("GET", "tables");
+  if (listing === state.listings) redraw(byId("tables"), tableList(tables, state.table, openTable));
 }
 
-const deviceChip = ({ name, model, failure }) => chip(name, [name, failure ? "failed" : model].filter(Boolean).join(" · "));
+const deviceChip = ({ name, model, failure }) =>
+  chip(name, [name, failure ? "failed" : model].filter(Boolean).join(" · "));
 
 async function refresh() {
   try {
-    const [{ devices }] = await Promise.all([request("devices"), listTables()]);
-    byId("devices").replaceChildren(...devices.map(deviceChip));
-    showError(null);
+    const [{ devices }] = await Promise.all([request("GET", "devices"), listTables()]);
+    redraw(byId("devices"), devices.map(deviceChip));
+    if (state.view === "table") showView();
   } catch (error) {
     showError(error);
   }
 }
 
-for (const [id, action] of Object.entries({ run, explain, compare, refresh })) byId(id).addEventListener("click", action);
-for (const tab of byId("views").children) tab.addEventListener("click", () => showView(tab.dataset.tab));
-for (const tab of byId("languages").children) tab.addEventListener("click", () => showLanguage(tab.dataset.tab));
-byId("cancel").addEventListener("click", () => state.running?.abort());
-byId("change-token").addEventListener("click", () => byId("token-dialog").showModal());
-byId("token-dialog").addEventListener("submit", () => {
-  setToken(byId("token").value);
-  byId("token").value = "";
+function reconnect() {
+  showError(null);
   refresh();
-});
-byId("editor").addEventListener("keydown", (event) => {
-  if (event.key === "Enter" && (event.ctrlKey || event.metaKey || event.target.tagName === "INPUT")) {
-    event.preventDefault();
-    run();
-  }
-});
+}
 
-showLanguage("sql");
+const compare = () => attend("Timing", compareWithDuckDB);
+for (const [id, action] of Object.entries({ run, explain, compare, refresh: reconnect })) onPress(byId(id), action);
+for (const button of document.querySelectorAll("[data-download]"))
+  onPress(button, () => download(button.dataset.download));
+redraw(
+  byId("examples"),
+  Object.entries(EXAMPLES).map(([title, sql]) => onPress(html("button", {}, title), () => runExample(sql))),
+);
+document.addEventListener("busychange", showButtons);
+new ResizeObserver(
+  () => state.view === "chart" && requestAnimationFrame(() => state.view === "chart" && showView()),
+).observe(byId("output"));
+
+setUpEditor(run);
+setUpHistory();
+setUpToken(reconnect);
+setUpUpload(({ name, rows, notes }) => {
+  if (!isBusy()) showStatus(`Stored ${counted(rows, "row")} in ${name}`);
+  openTable(name, notes);
+});
 showView();
 refresh();

@@ -1,105 +1,187 @@
-// A result with one axis as a line, and with two as a heat map.
+// A result as a chart, with the controls that choose its axes and its value.
 
-import { asText, empty, html, picker, svg } from "./dom.js";
-import { cellMap, extent, frame, readout, roundTicks, shareOf } from "./figure.js";
-import { isNumeric } from "./grid.js";
+import { allowsLog, asInRows, axisOf, isUneven, laidOut } from "./axis.js";
+import { empty, html, picker, redraw } from "./dom.js";
+import { extremeRows } from "./figure.js";
+import { cellText, counted, isFloat, isNumeric } from "./format.js";
+import { heatMap } from "./heatmap.js";
+import { lineChart } from "./line.js";
 
-const NO_AXES =
-  "A chart needs one or two leading columns that tell the rows apart, and a numeric column after them. " +
-  "Filter or group the result down to two axes.";
+const ROW_NUMBER = -1; // stands for a column
+const MOST_KEYS = 6;
+const QUICK_ROWS = 200_000;
 
-export function chartView(result, size) {
-  if (result.rows.length < 2) return [empty("A chart needs at least two rows.")];
-  const axes = findAxes(result);
-  const values = result.columns.map((_, c) => c).filter((c) => axes && c > axes.at(-1).column && isNumeric(result.columns[c]));
-  if (!values.length) return [empty(NO_AXES)];
+const charts = new WeakMap(); // by result, since finding a large one's axes takes a while
+let last = null; // the user's latest choice, which also holds for the next result with the same columns
 
-  const holder = html("div");
-  const draw = (choice) => {
-    const numbers = result.rows.map((row) => (row[values[choice]] === null ? null : Number(row[values[choice]])));
-    const bounds = extent(numbers);
-    const plot = axes.length === 1 ? line : heatMap;
-    const name = result.columns[values[choice]].name;
-    holder.replaceChildren(bounds[0] <= bounds[1] ? plot(axes, name, numbers, bounds, size) : empty("The column has no finite value."));
-  };
-  draw(0);
-  const names = values.map((c) => result.columns[c].name);
-  return [html("div", { class: "stack" }, picker("value", names, 0, draw), holder)];
+function cached(make) {
+  const made = new Map();
+  return (key) => made.get(key) ?? made.set(key, make(key)).get(key);
 }
 
-/** The first one or two columns that vary, if together they identify each row. */
-function findAxes({ columns, rows }) {
-  const axes = [];
-  for (let column = 0; column < columns.length && axes.length < 2; column++) {
-    const axis = axisOf(columns[column], column, rows);
-    if (axis.size === 1) continue;
-    axes.push(axis);
-    if (new Set(rows.map((_, r) => cellOf(axes, r))).size === rows.length) return axes;
+/** A result's columns as axes and values, each worked out when it is first needed. */
+function columnsOf({ columns, rows }) {
+  function axis(c) {
+    const cells = rows.map((row, r) => (c === ROW_NUMBER ? r + 1 : row[c]));
+    return axisOf(columns[c] ?? { name: "row", type: "BIGINT" }, cells);
   }
-  return null;
-}
 
-const cellOf = (axes, row) => axes.reduce((cell, axis) => cell * axis.size + axis.positions[row], 0);
-
-/** Numbers and times ascend, unless the rows already descend. Other labels keep the order of the rows. */
-function axisOf(description, column, rows) {
-  const texts = rows.map((row) => asText(row[column]));
-  let labels = [...new Set(texts)];
-  const isTime = /^(DATE|TIMESTAMP)/.test(description.type);
-  const measure = isTime ? instant : isNumeric(description) ? Number : () => NaN;
-  const measured = labels.every((label) => Number.isFinite(measure(label)));
-  if (measured && !labels.every((label, n) => n === 0 || measure(label) < measure(labels[n - 1]))) {
-    labels = labels.map((label) => [measure(label), label]).sort((a, b) => a[0] - b[0]).map((pair) => pair[1]);
+  function value(c) {
+    const numbers = new Float64Array(rows.length).map((_, r) => (rows[r][c] === null ? NaN : Number(rows[r][c])));
+    return { name: columns[c].name, numbers, text: (r) => cellText(columns[c], rows[r][c]) };
   }
-  const position = new Map(labels.map((label, n) => [label, n]));
-  const atMidnight = isTime && labels.every((label) => /[T ]00:00:00$/.test(label));
-  const step = Math.abs(labels.at(-1) - labels[0]) / labels.length;
-  const decimals = Math.min(Math.max(Math.ceil(-Math.log10(step)) + 1, 0), 100); // enough to tell neighbours apart
-  const shorten = (label) => {
-    if (isTime) return atMidnight ? label.slice(0, -9) : label.replace("T", " ").replace(/(:\d\d):00$/, "$1");
-    return measured && /FLOAT|DOUBLE/.test(description.type) ? String(Number(Number(label).toFixed(decimals))) : label;
-  };
-  return {
-    column,
-    name: description.name,
-    size: labels.length,
-    positions: texts.map((text) => position.get(text)),
-    label: (n) => shorten(labels[n]),
-    places: labels.map((label, n) => (measured ? measure(label) : n)),
-    continuous: measured && !isTime && labels.length > 12,
-  };
+
+  return { axis: cached(axis), value: cached(value) };
 }
 
-// A time with no zone is read as UTC, so that the browser's daylight saving does not bend the axis.
-const instant = (text) => Date.parse(/[T ][\d:.]+$/.test(text) ? `${text.replace(" ", "T")}Z` : text);
-
-function heatMap(axes, name, numbers, bounds, size) {
-  const cells = new Map(numbers.map((number, r) => [cellOf(axes, r), number]));
-  const [rows, columns] = axes;
-  return cellMap({ ...size, name, rows, columns, bounds, value: (row, column) => cells.get(row * columns.size + column) });
+/** The number of different cells that these rows have on these axes. */
+function countCells(axes, rows) {
+  if (axes.length === 1 && rows.length === axes[0].index.length) return axes[0].size;
+  const cells = new Float64Array(rows.length);
+  for (const { size, index } of axes) rows.forEach((row, n) => (cells[n] = cells[n] * size + index[row]));
+  return cells.sort().reduce((total, cell, n) => total + (cell !== cells[n - 1]), 0);
 }
 
-function line([axis], name, numbers, bounds, size) {
-  const span = extent(axis.places);
-  const points = numbers
-    .map((number, r) => ({ number, position: axis.positions[r], share: shareOf(axis.places[axis.positions[r]], span) }))
-    .sort((a, b) => a.share - b.share);
-  const nearest = (share) => points.reduce((best, p) => (Math.abs(p.share - share) < Math.abs(best.share - share) ? p : best));
-  const marked = points.length <= 12 ? points : [...new Set([0, 0.2, 0.4, 0.6, 0.8, 1].map(nearest))];
-  const ticks = axis.continuous ? roundTicks(span, 10) : marked.map((p) => ({ share: p.share, text: axis.label(p.position) }));
-  const { figure, area } = frame({
-    ...size,
-    title: `${name} by ${axis.name}`,
-    x: { name: axis.name, ticks },
-    y: { name, ruled: true, ticks: roundTicks(bounds, 7).map((tick) => ({ ...tick, share: 1 - tick.share })) },
-  });
+/** The leading columns that together tell the rows apart, less those that add nothing. Empty if there are none. */
+function findKeys({ columns }, { axis }, candidates, rows) {
+  let [keys, cells] = [[], 1];
+  for (const c of candidates.slice(0, MOST_KEYS)) {
+    if (isFloat(columns[c]) && rows.length > 20 && axis(c).size === rows.length) return [c]; // a measurement, on no grid
+    const more = countCells([...keys, c].map(axis), rows);
+    if (more > cells) [keys, cells] = [[...keys, c], more];
+    if (cells === rows.length) return keys;
+  }
+  return [];
+}
 
-  const place = (p) => [area.x + p.share * area.width, area.y + (1 - shareOf(p.number, bounds)) * area.height];
-  const drawn = (p) => Number.isFinite(p?.number);
-  // A missing value breaks the line; "h0" shows a point that stands alone.
-  const path = points.map((p, n) => (!drawn(p) ? "" : drawn(points[n - 1]) ? `L${place(p)}` : `M${place(p)}h0`));
-  const dots = points.length <= 60 ? points.filter(drawn).map(place) : [];
-  figure.append(svg("path", { class: "series", d: path.join("") }), ...dots.map(([cx, cy]) => svg("circle", { class: "dot", cx, cy, r: 3 })));
-  const describe = (p) => `${axis.name} = ${axis.label(p.position)}: ${name} = ${asText(p.number)}`;
-  return html("div", {}, figure, readout(figure, area, (share) => describe(nearest(share))));
+/** Whether a heat map to scale would hide cells, as those of the labels 0.0001, 0.001 and 1. */
+function needsLog(axes) {
+  const uneven = axes.filter(isUneven);
+  return uneven.every(allowsLog) && uneven.some(({ places }) => places.length <= 50 && places[1] < places.at(-1) / 50);
+}
+
+function prepare(result, numeric) {
+  const source = columnsOf(result);
+  const everyRow = new Int32Array(result.rows.length).map((_, r) => r);
+  const candidates = result.columns.map((_, c) => c).filter((c) => c !== numeric.at(-1));
+  const keys = findKeys(result, source, candidates, everyRow);
+  const across = keys.at(-1) ?? candidates[0] ?? ROW_NUMBER;
+  const later = numeric.filter((c) => c > across);
+  const value = later.find((c) => isFloat(result.columns[c])) ?? later[0] ?? numeric.at(-1);
+  const signature = JSON.stringify([result.columns, keys]);
+  const spacing = keys.length > 1 && needsLog(keys.slice(-2).map(source.axis)) ? "log" : "linear";
+  const choice = last?.signature === signature ? last.choice : { across, down: keys.at(-2) ?? null, value, spacing };
+  return { source, everyRow, keys, signature, choice, slices: new Map() };
+}
+
+const chosenAxes = ({ choice }) => [choice.down, choice.across].filter((c) => c !== null);
+
+/** The keys that are not drawn. The chart shows one label of each. */
+function slicedKeys(chart) {
+  const drawn = chosenAxes(chart);
+  return drawn.every((c) => chart.keys.includes(c)) ? chart.keys.filter((c) => !drawn.includes(c)) : [];
+}
+
+function plot(chart, size) {
+  const { source, choice, slices } = chart;
+  let rows = chart.everyRow;
+  for (const c of slicedKeys(chart)) {
+    const [{ index }, position] = [source.axis(c), slices.get(c) ?? 0];
+    rows = rows.filter((row) => index[row] === position);
+  }
+  const value = source.value(choice.value);
+  const extremes = extremeRows(value.numbers, rows);
+  if (!extremes) return [empty(`${value.name} has no finite value${rows === chart.everyRow ? "" : " in this slice"}.`)];
+  const axes = chosenAxes(chart).map(source.axis);
+  const distinct =
+    (chart.keys.length && chosenAxes(chart).every((c) => chart.keys.includes(c))) ||
+    countCells(axes, rows) === rows.length;
+  const spacing = (axis) => (isUneven(axis) ? choice.spacing : "linear");
+  if (axes.length === 1)
+    return lineChart({ ...size, across: laidOut(axes[0], spacing(axes[0]), false), value, rows, extremes, distinct });
+  if (!distinct)
+    return [
+      empty(`Several rows have the same ${axes[0].name} and ${axes[1].name}. Choose other axes, or group by these.`),
+    ];
+  const [down, across] = axes.map((axis) => laidOut(asInRows(axis), spacing(axis), true));
+  return heatMap({ ...size, across, down, value, rows, extremes });
+}
+
+function slider({ name, size, label }, position, moved) {
+  const shown = html("output", {}, label(position));
+  const input = ({ target }) => {
+    shown.textContent = label(target.valueAsNumber);
+    target.setAttribute("aria-valuetext", shown.textContent);
+    moved(target.valueAsNumber);
+  };
+  const attributes = {
+    type: "range",
+    min: 0,
+    max: size - 1,
+    value: position,
+    "aria-label": name,
+    "aria-valuetext": label(position),
+    input,
+  };
+  return html("label", { class: "slider" }, name, html("input", attributes), shown);
+}
+
+const afterPaint = (work) => requestAnimationFrame(() => setTimeout(work));
+
+/** Fills `holder`, and sizes the drawing to the room that is left in it. */
+export function showChart(holder, result) {
+  const numeric = result.columns.map((_, c) => c).filter((c) => isNumeric(result.columns[c]));
+  if (!result.rows.length || !numeric.length)
+    return redraw(holder, empty("A chart needs at least one row, and a column of numbers."));
+  if (!charts.has(result) && result.rows.length > QUICK_ROWS) {
+    const waiting = empty(`Drawing ${counted(result.rows.length, "row")}…`);
+    redraw(holder, waiting);
+    return afterPaint(
+      () => waiting.isConnected && charts.set(result, prepare(result, numeric)) && showChart(holder, result),
+    );
+  }
+  if (!charts.has(result)) charts.set(result, prepare(result, numeric));
+  const chart = charts.get(result);
+  const { source, choice, slices } = chart;
+  const drawing = html("div", { class: "drawing" });
+  const draw = () => redraw(drawing, plot(chart, size));
+
+  const choose = (part) => (chosen) => {
+    const other = { across: "down", down: "across" }[part];
+    const swapped =
+      other && choice[other] === chosen ? { [other]: choice[part] ?? (chosen === 0 ? ROW_NUMBER : 0) } : {};
+    chart.choice = { ...choice, ...swapped, [part]: chosen };
+    last = { signature: chart.signature, choice: chart.choice };
+    showChart(holder, result);
+  };
+  const named = result.columns.map((column, c) => [c, column.name]);
+  const axes = [...named, [ROW_NUMBER, "(row number)"]];
+  const uneven = chosenAxes(chart).map(source.axis).filter(isUneven);
+  const spacings = [
+    ["linear", "to scale"],
+    ...(uneven.some(allowsLog) ? [["log", "logarithmic"]] : []),
+    ["even", "even"],
+  ];
+  const controls = html(
+    "div",
+    { class: "controls" },
+    picker("across", axes, choice.across, choose("across")),
+    picker("down", [[null, "(none)"], ...axes], choice.down, choose("down")),
+    picker(
+      "value",
+      numeric.map((c) => named[c]),
+      choice.value,
+      choose("value"),
+    ),
+    uneven.length ? picker("spacing", spacings, choice.spacing, choose("spacing")) : null,
+    slicedKeys(chart).map((c) =>
+      slider(source.axis(c), slices.get(c) ?? 0, (position) => slices.set(c, position) && draw()),
+    ),
+  );
+  redraw(holder, html("div", { class: "chart" }, controls, drawing));
+  const size = {
+    width: drawing.clientWidth,
+    height: Math.max(240, drawing.clientHeight - (drawing.clientWidth < 560 ? 40 : 24)),
+  };
+  draw();
 }

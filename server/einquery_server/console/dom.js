@@ -9,6 +9,8 @@ function fill(element, attributes, children) {
   return element;
 }
 
+export const byId = (id) => document.getElementById(id);
+
 export const html = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, children);
 
 export const svg = (tag, attributes = {}, ...children) =>
@@ -16,13 +18,55 @@ export const svg = (tag, attributes = {}, ...children) =>
 
 export const empty = (message) => html("p", { class: "empty" }, message);
 
-export const table = (kind, headings, rows) =>
-  html("table", { class: kind }, html("thead", {}, html("tr", {}, headings)), html("tbody", {}, rows));
+export const note = (message) => html("p", { class: "muted" }, message);
 
-/** A labelled list of choices. `changed` is given the index of the new one. */
+/** Replaces an element's children. The focus passes from an old control to the new one with the same `data-key`. */
+export function redraw(holder, ...children) {
+  const key = holder.contains(document.activeElement) ? document.activeElement.dataset.key : undefined;
+  holder.replaceChildren(...children.flat().filter(Boolean));
+  if (key === undefined) return;
+  const controls = [...holder.querySelectorAll("[data-key]")];
+  (controls.find((control) => control.dataset.key === key) ?? controls[0])?.focus({ preventScroll: true });
+}
+
+/** `aria-disabled` stands in for `disabled`, which would take the focus from a button as it is pressed. */
+export const enable = (button, enabled) => button.setAttribute("aria-disabled", !enabled);
+
+export const isEnabled = (button) => button.getAttribute("aria-disabled") !== "true";
+
+/** Calls `action` once for a press, even a double click or a key held down, and never while the button is disabled. */
+export function onPress(button, action) {
+  button.addEventListener("click", (event) => event.detail < 2 && isEnabled(button) && action());
+  button.addEventListener("keydown", (event) => event.repeat && event.key === "Enter" && event.preventDefault());
+  return button;
+}
+
+/** Makes a row of tabs work by pointer and by arrow keys. Returns a function that marks one as chosen. */
+export function tabs(list, choose) {
+  const buttons = [...list.children];
+  buttons.forEach((button, n) => {
+    button.addEventListener("click", () => choose(button.dataset.tab));
+    button.addEventListener("keydown", (event) => {
+      const next = { ArrowLeft: n - 1, ArrowRight: (n + 1) % buttons.length, Home: 0, End: -1 }[event.key];
+      if (next === undefined) return;
+      event.preventDefault();
+      buttons.at(next).focus();
+      buttons.at(next).click();
+    });
+  });
+  return (chosen) => {
+    for (const button of buttons) {
+      button.setAttribute("aria-selected", button.dataset.tab === chosen);
+      button.tabIndex = button.dataset.tab === chosen ? 0 : -1;
+    }
+  };
+}
+
+/** A labelled list of `[value, text]` choices. `changed` is given the new value. */
 export function picker(label, choices, chosen, changed) {
-  const options = choices.map((choice, index) => html("option", { selected: index === chosen }, choice));
-  return html("label", {}, label, html("select", { change: (event) => changed(event.target.selectedIndex) }, options));
+  const options = choices.map(([value, text]) => html("option", { selected: value === chosen }, text));
+  const change = (event) => changed(choices[event.target.selectedIndex][0]);
+  return html("label", {}, label, html("select", { "aria-label": label, "data-key": label, change }, options));
 }
 
 const deviceClass = (device) => `device ${/^(cuda|duckdb)/.exec(device)?.[0] ?? "cpu"}`;
@@ -34,11 +78,3 @@ export function meter(device, share) {
   element.style.width = `${100 * share}%`;
   return element;
 }
-
-export const count = (number) => number.toLocaleString("en-US");
-
-export const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
-
-export const duration = (ms) => (ms >= 1000 ? `${(ms / 1000).toFixed(2)} s` : `${ms.toFixed(ms < 10 ? 2 : 1)} ms`);
-
-export const asText = (value) => (value === null ? "NULL" : typeof value === "object" ? JSON.stringify(value) : String(value));

@@ -1,15 +1,30 @@
-// Draws a CuTe layout: each cell of two axes, coloured by its offset in the buffer.
+// Draws a CuTe layout: each cell of two axes, shaded by its offset in the buffer.
 
-import { html, picker } from "./dom.js";
-import { cellMap, extent } from "./figure.js";
+import { axisOf, laidOut } from "./axis.js";
+import { html, note, picker, redraw } from "./dom.js";
+import { extremeRows } from "./figure.js";
+import { heatMap } from "./heatmap.js";
 
 const CORNER = 12;
-const MOST_CELLS = 512;
+const MOST_POSITIONS = 256;
+const GREYS = [
+  [40, 46, 54],
+  [226, 230, 235],
+]; // so that offsets are not taken for a chart's values
 
 /** The top-level modes of text such as "((4,2),8):((8,64),1)", each a list of [extent, stride], fastest first. */
 function parseLayout(text) {
-  const nested = (side) => JSON.parse(side.replaceAll("(", "[").replaceAll(")", "]").replace(/,\s*\]/g, "]"));
-  const [shape, stride] = text.split(":").map(nested).map((side) => (Array.isArray(side) ? side : [side]));
+  const nested = (side) =>
+    JSON.parse(
+      side
+        .replaceAll("(", "[")
+        .replaceAll(")", "]")
+        .replace(/,\s*\]/g, "]"),
+    );
+  const [shape, stride] = text
+    .split(":")
+    .map(nested)
+    .map((side) => (Array.isArray(side) ? side : [side]));
   const leaves = (mode) => [mode].flat(Infinity);
   return shape.map((mode, m) => leaves(mode).map((size, n) => [size, leaves(stride[m])[n]]));
 }
@@ -25,57 +40,73 @@ function offsetOf(mode, position) {
   return offset;
 }
 
-export function layoutDrawing(text, names) {
-  if (!/^[\d(), -]+:[\d(), -]+$/.test(text)) return null; // an axis read through a table of offsets has no stride
-  const modes = parseLayout(text);
-  if (!modes.length || modes.some((mode) => sizeOf(mode) === 0)) return null;
-  const named = modes.map((mode, m) => ({ mode, name: names[m] ?? `axis ${m}` }));
+function positionsOf({ mode }, corner) {
+  const step = corner ? 1 : Math.ceil(sizeOf(mode) / MOST_POSITIONS);
+  return Array.from(
+    { length: Math.min(Math.ceil(sizeOf(mode) / step), corner ? CORNER : Infinity) },
+    (_, n) => n * step,
+  );
+}
+
+function offsetMap(sides, corner, size) {
+  const [lines, columns] = sides.map((side) => positionsOf(side, corner));
+  const cells = lines.flatMap((line) => columns.map((column) => [line, column]));
+  const [down, across] = sides.map(({ name }, s) =>
+    laidOut(
+      axisOf(
+        { name, type: "BIGINT" },
+        cells.map((cell) => cell[s]),
+      ),
+      "even",
+      true,
+    ),
+  );
+  const numbers = cells.map(([line, column]) => offsetOf(sides[0].mode, line) + offsetOf(sides[1].mode, column));
+  const rows = cells.map((_, n) => n);
+  const value = { name: "offset", numbers, text: (row) => `@${numbers[row]}` };
+  return heatMap({ ...size, across, down, value, rows, extremes: extremeRows(numbers, rows), ramp: GREYS });
+}
+
+/** Fills `holder`, which must be on the page already. `names` are those of the layout's axes. */
+export function showLayout(holder, text, names) {
+  const modes = /^[\d(), -]+:[\d(), -]+$/.test(text) ? parseLayout(text) : []; // a table of offsets has no stride
+  if (!modes.length || modes.some((mode) => sizeOf(mode) === 0))
+    return redraw(holder, note("This layout has no strides to draw."));
+  const named = modes.map((mode, m) => ({ mode, name: names[m] }));
   if (named.length === 1) named.unshift({ mode: [[1, 0]], name: "" });
   const choice = { down: named.length - 2, across: named.length - 1, corner: false };
-  const holder = html("div");
 
-  function axisOf({ mode, name }) {
-    const size = Math.min(sizeOf(mode), choice.corner ? CORNER : MOST_CELLS);
-    const position = (n) => (choice.corner ? n : Math.floor((n * sizeOf(mode)) / size));
-    const offsets = Array.from({ length: size }, (_, n) => offsetOf(mode, position(n)));
-    return { name, size, offsets, label: (n) => (name ? String(position(n)) : "") };
-  }
-
-  function choose(side, other, index) {
-    if (choice[other] === index) choice[other] = choice[side];
-    choice[side] = index;
+  const choose = (part, other) => (chosen) => {
+    if (other && choice[other] === chosen) choice[other] = choice[part];
+    choice[part] = chosen;
     draw();
-  }
+  };
 
   function draw() {
-    const [rows, columns] = [named[choice.down], named[choice.across]].map(axisOf);
-    const bounds = [0, 1].map((end) => extent(rows.offsets)[end] + extent(columns.offsets)[end]);
-    const choices = named.map((axis) => axis.name);
-    const zoom = (index) => {
-      choice.corner = index === 1;
-      draw();
-    };
-    holder.replaceChildren(
+    const axes = named.map((axis, n) => [n, axis.name]);
+    const others = modes.length > 2 ? " The other axes are at position 0." : "";
+    const size = { width: Math.min(holder.clientWidth, 760), height: modes.length > 1 ? 340 : 130 };
+    redraw(
+      holder,
+      note(`These are places in memory, not the table's values. The axes count positions, not labels.${others}`),
       html(
         "div",
         { class: "controls" },
-        modes.length > 1 ? picker("down", choices, choice.down, (index) => choose("down", "across", index)) : null,
-        modes.length > 1 ? picker("across", choices, choice.across, (index) => choose("across", "down", index)) : null,
-        picker("show", ["every position", `the first ${CORNER}`], Number(choice.corner), zoom),
+        modes.length > 1 ? picker("across", axes, choice.across, choose("across", "down")) : null,
+        modes.length > 1 ? picker("down", axes, choice.down, choose("down", "across")) : null,
+        picker(
+          "show",
+          [
+            [false, "every position"],
+            [true, `the first ${CORNER}`],
+          ],
+          choice.corner,
+          choose("corner"),
+        ),
       ),
-      cellMap({
-        width: 640,
-        height: modes.length > 1 ? 330 : 110,
-        name: "offset",
-        rows,
-        columns,
-        bounds,
-        value: (row, column) => rows.offsets[row] + columns.offsets[column],
-      }),
-      html("p", { class: "muted" }, `Colour is each cell's offset in memory${modes.length > 2 ? ", with the other axes at 0" : ""}.`),
+      offsetMap([named[choice.down], named[choice.across]], choice.corner, size),
     );
   }
 
   draw();
-  return holder;
 }

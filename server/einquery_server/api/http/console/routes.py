@@ -5,9 +5,10 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, FastAPI, Request, Response
+from pydantic import Discriminator, Tag
 from starlette.exceptions import HTTPException
 from starlette.responses import FileResponse
 
@@ -31,8 +32,14 @@ PAGE_HEADERS = {
 }
 
 
+def _language(request: Any) -> str:
+    return "einsum" if isinstance(request, dict) and "equation" in request else "sql"
+
+
 class Task(Model):
-    request: QueryRequest | EinsumRequest
+    request: Annotated[
+        Annotated[QueryRequest, Tag("sql")] | Annotated[EinsumRequest, Tag("einsum")], Discriminator(_language)
+    ]
     result_id: str | None = None  # from an earlier run of this request
 
 

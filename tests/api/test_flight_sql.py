@@ -116,12 +116,12 @@ def test_the_catalogue(connection, cursor, server):
     schemas = {schema["db_schema_name"]: schema["db_schema_tables"] for schema in catalog["catalog_db_schemas"]}
     assert sorted(schemas) == ["lab", "main"]
     assert [(t["table_name"], t["table_type"], len(t["table_columns"])) for t in schemas["lab"]] == [
-        ("a.b", "TABLE", 2),
-        ("keyed", "TABLE", 2),
-        ("seen", "VIEW", 1),
+        ("a.b", "table", 2),
+        ("keyed", "table", 2),
+        ("seen", "view", 1),
     ]
     assert connection.adbc_get_table_schema("a.b", db_schema_filter="lab").equals(TABLE.schema)
-    assert connection.adbc_get_table_types() == ["TABLE", "VIEW"]
+    assert connection.adbc_get_table_types() == ["table", "view"]
     assert connection.adbc_get_info()["vendor_name"] == "einquery"
     with flight.connect(server.flight_url) as client:
         keys = client.do_get(flight.Ticket(messages.pack("CommandGetPrimaryKeys", table="keyed"))).read_all()
@@ -150,14 +150,43 @@ def test_a_contraction_runs_on_kernels(server, db, http):
     assert b'"contract"' in table.schema.metadata[b"einquery:stats"]
 
 
-def test_errors_reach_the_driver(cursor):
-    with pytest.raises(dbapi.Error, match="nowhere") as raised:
-        cursor.execute("FROM nowhere")
-    assert "Traceback" not in str(raised.value)
-    with pytest.raises(dbapi.Error, match="temporary"):
+@pytest.mark.parametrize(
+    ("sql", "kind", "code"),
+    [
+        ("SELEC 1", dbapi.ProgrammingError, b"syntax_error"),
+        ("FROM nowhere", dbapi.ProgrammingError, b"unknown_name"),
+        ("SELECT if(range < 150000, 1, error('late')) FROM range(4000000)", dbapi.ProgrammingError, b"invalid_input"),
+        ("EXPLAIN BEGIN", dbapi.NotSupportedError, b"not_supported"),
+    ],
+)
+def test_an_error_has_its_class_and_no_traceback(cursor, sql, kind, code):
+    with pytest.raises(kind, match=r"SELEC|nowhere|late|BEGIN") as raised:
+        fetch(cursor, sql)
+    details = dict(raised.value.details)
+    assert details.get(b"einquery-error-code") == code
+    assert "Traceback" not in f"{raised.value} {details}"
+
+
+def test_a_temporary_table_needs_something_to_keep_it(cursor):
+    with pytest.raises(dbapi.NotSupportedError, match="temporary"):
         cursor.adbc_ingest("brief", TABLE, temporary=True)
 
 
-def test_the_driver_is_told_that_every_statement_commits(server):
-    with pytest.warns(dbapi.Warning, match="autocommit"), dbapi.connect(server.flight_url) as default:
-        assert default.execute("SELECT 1").fetchall() == [(1,)]
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        (pa.array([1_000_000_123], pa.timestamp("ns")), "1970-01-01 00:00:01.000000123"),
+        (pa.array([-1], pa.timestamp("ns", "Asia/Tokyo")), "1969-12-31 23:59:59.999999999+00"),
+        (pa.array([1000], pa.timestamp("ns")), "1970-01-01 00:00:00.000001"),
+        (pa.array([123], pa.time64("ns")), "00:00:00.000000123"),
+        (pa.array([[123]], pa.list_(pa.timestamp("ns"))), "['1970-01-01 00:00:00.000000123']"),
+        (pa.array([(1, 2, 3000)], pa.month_day_nano_interval()), "1 month 2 days 00:00:00.000003"),
+        (pa.array([1001], pa.duration("ns")), None),
+    ],
+)
+def test_nanoseconds_are_kept_or_refused(cursor, value, text):
+    if text is None:
+        with pytest.raises(dbapi.ProgrammingError, match="microseconds"):
+            fetch(cursor, "SELECT ?::TEXT", pa.table([value], ["v"]))
+    else:
+        assert fetch(cursor, "SELECT ?::TEXT", pa.table([value], ["v"])) == [(text,)]

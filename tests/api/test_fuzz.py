@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import random
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -55,6 +56,9 @@ def refused_or_done(call):
         call()
     except flight.FlightServerError as error:
         assert b'"status":4' in error.extra_info, str(error)
+        return False
+    except (pa.ArrowInvalid, pa.ArrowKeyError, pa.ArrowNotImplementedError) as error:  # Flight SQL's refusals
+        assert re.search(r"Python exception: (InvalidArgument|NotFound|Unimplemented)", str(error))
         return False
     return True
 

@@ -2,73 +2,96 @@
 
 from __future__ import annotations
 
-import contextlib
-import queue
-import threading
-import time
-import urllib.parse
-from collections.abc import Iterator
-from typing import Any
+import base64
+from collections.abc import Callable, Mapping
+from types import TracebackType
+from typing import Any, Self
 
 import pyarrow as pa
 from pyarrow import flight
 
-from einquery import wire
-from einquery_server.api.admission import WATCH_INTERVAL_S, Job, stalled
-from einquery_server.api.json_rows import dumps
+from einquery_server.api.admission import Job
+from einquery_server.api.flight.errors import driver_error, flight_error
 from einquery_server.api.service import Service, Visit
-from einquery_server.api.uploads import cut_off
 from einquery_server.errors import RequestError
 from einquery_server.requests import Options
 
-MAX_MESSAGE_BYTES = 1600  # an error travels three times over in the trailers, and gRPC drops those past 8 kB
-
-_ERRORS = {
-    401: flight.FlightUnauthenticatedError,
-    403: flight.FlightUnauthorizedError,
-    408: flight.FlightTimedOutError,
-    429: flight.FlightUnavailableError,
-    499: flight.FlightCancelledError,
-    500: flight.FlightInternalError,
-    503: flight.FlightUnavailableError,
-}
+_OPTION_HEADERS = {name: "einquery-" + name.replace("_", "-") for name in Options.model_fields}
+_PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-proto")
 
 
 class Call(flight.ServerMiddleware):
+    """As a context manager, it turns any exception into the error that the client gets."""
+
     def __init__(self, service: Service, operation: str, headers: dict[str, list[Any]]) -> None:
         self._headers = {name: values[0] for name, values in headers.items() if isinstance(values[0], str)}
+        self._cookies = headers.get("cookie", ())
+        self._reply_headers: dict[str, str] | None = None
         self.service = service
         self.visit = Visit(service, "flight", operation, self._headers.get("x-request-id"))
         self.visit.session = self._headers.get("einquery-session")
         self.context: Any = None
+        self.is_flight_sql = False
+        self.on_completion: Callable[[], None] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, failure: BaseException | None, traceback: TracebackType | None) -> None:
+        if not isinstance(failure, Exception):
+            return
+        if self.context is not None and isinstance(failure, flight.FlightError | OSError | pa.ArrowException):
+            failure = RequestError("cancelled", "the client left", 499) if self.context.is_cancelled() else failure
+        error = self.visit.fail(failure)
+        if not self.is_flight_sql:
+            raise flight_error(error) from None
+        if self.context is not None:
+            self.context.add_trailer("einquery-error-code", error.code)
+        raise driver_error(error) from None
+
+    @property
+    def is_adbc(self) -> bool:
+        """ADBC takes Arrow's types as they are. Any other Flight SQL driver is given those that suit JDBC."""
+        return "ADBC" in self._headers.get("user-agent", "")
+
+    @property
+    def peer(self) -> str | None:
+        """The client's end of the socket. None behind a proxy, which may send many clients' calls over one."""
+        return None if any(name in self._headers for name in _PROXY_HEADERS) else str(self.context.peer())
+
+    def cookie(self, name: str) -> str | None:
+        pairs = (pair.strip().partition("=") for header in self._cookies for pair in header.split(";"))
+        return next((value.strip('"')[:64] for key, _, value in pairs if key == name), None)
 
     def authenticate(self) -> None:
-        self.visit.read_only = self.service.access.is_read_only(self._headers.get("authorization"))
+        """A handshake may give the token as a password, with any user name. It is given back as a bearer token."""
+        authorization = self._headers.get("authorization")
+        scheme, _, credentials = (authorization or "").partition(" ")
+        if self.visit.operation == "handshake" and scheme.lower() == "basic":
+            authorization = f"Bearer {_password(credentials) if self.service.settings.token else 'none'}"
+            self._reply_headers = {"authorization": authorization}
+        self.visit.read_only = self.service.access.is_read_only(authorization)
 
-    def options(self) -> Options:
+    def options(self, defaults: Mapping[str, Any] = {}) -> Options:
         """Clients that send only SQL give their options as headers: `einquery-route`, `einquery-timeout-s`."""
-        given = {name: self._headers.get("einquery-" + name.replace("_", "-")) for name in Options.model_fields}
-        return Options.model_validate({name: value for name, value in given.items() if value is not None})
+        given = {name: self._headers[header] for name, header in _OPTION_HEADERS.items() if header in self._headers}
+        return Options.model_validate({**defaults, **given})
 
     def start(self, options: Options | None = None, track_progress: bool = False) -> Job:
         job = self.visit.admit(options, self.context.is_cancelled, track_progress)
         job.start()
         return job
 
-    @contextlib.contextmanager
-    def reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as failure:
-            if self.context is not None and isinstance(failure, flight.FlightError | OSError | pa.ArrowException):
-                failure = RequestError("cancelled", "the client left", 499) if self.context.is_cancelled() else failure
-            raise _flight_error(self.visit.fail(failure)) from None
+    def sending_headers(self) -> dict[str, str] | None:
+        return self._reply_headers
 
     def call_completed(self, exception: Any) -> None:
         """gRPC frees the call's context after this, so the job, which polls it, must be closed here at the latest."""
         self.context = None
         if self.visit.job is not None:
             self.visit.job.close()
+        if self.on_completion is not None:
+            self.on_completion()
         self.visit.finish(200 if exception is None else 499)
 
 
@@ -79,7 +102,7 @@ class Calls(flight.ServerMiddlewareFactory):
     def start_call(self, info: flight.CallInfo, headers: dict[str, list[Any]]) -> Call:
         call = Call(self._service, info.method.name.lower(), headers)
         try:
-            with call.reporting():
+            with call:
                 call.authenticate()
         except flight.FlightError:
             call.visit.finish()
@@ -87,85 +110,18 @@ class Calls(flight.ServerMiddlewareFactory):
         return call
 
 
-def _flight_error(error: RequestError) -> flight.FlightError:
-    message, keep = error.message, MAX_MESSAGE_BYTES // 2
-    while len(urllib.parse.quote(message, safe=" ")) > MAX_MESSAGE_BYTES:
-        message, keep = f"{error.message[:keep]} ... {error.message[-keep // 4 :]}", keep * 3 // 4
-    detail = dumps({"code": error.code, "message": message, "status": error.status})
-    return _ERRORS.get(error.status, flight.FlightServerError)(message, detail)
+class Handshake(flight.ServerAuthHandler):
+    """Lets a handshake succeed. Its token, like that of every call, has been checked by `Calls`."""
+
+    def authenticate(self, outgoing: Any, incoming: Any) -> None:
+        pass
+
+    def is_valid(self, token: bytes) -> bytes:
+        return b""
 
 
-class Incoming:
-    """An upload's batches, read on a thread of their own.
-
-    A server cannot interrupt a Flight read. If the engine made that read, a client that stalled would keep its worker
-    and its transaction for ever.
-    """
-
-    def __init__(self, call: Call, job: Job, reader: flight.MetadataRecordBatchReader, needs_commit: bool) -> None:
-        self._call, self._job, self._reader, self._needs_commit = call, job, reader, needs_commit
-        self._arrived: queue.Queue[Any] = queue.Queue(2)
-        self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._read, name="einquery-upload", daemon=True)
-        self._schema: pa.Schema | None = None
-        self._ended = False
-
-    def __enter__(self) -> Incoming:
-        self._thread.start()
-        return self
-
-    def __exit__(self, *failure: object) -> None:
-        self._job.close()
-        self._stopped.set()
-        with contextlib.suppress(queue.Empty):
-            while True:
-                self._arrived.get_nowait()
-        self._thread.join()  # the reader dies with the call, so the call must outlast the read
-
-    @property
-    def schema(self) -> pa.Schema:
-        if self._schema is None:
-            self._schema = self._take()
-        return self._schema
-
-    def __iter__(self) -> Incoming:
-        return self
-
-    def __next__(self) -> pa.RecordBatch:
-        _ = self.schema
-        batch = None if self._ended else self._take()
-        if batch is None:
-            self._ended = True
-            raise StopIteration
-        return batch
-
-    def _take(self) -> Any:
-        patience = self._call.service.settings.idle_timeout_s
-        deadline = time.monotonic() + patience
-        while time.monotonic() < deadline:
-            self._job.check()
-            with contextlib.suppress(queue.Empty):
-                item = self._arrived.get(timeout=WATCH_INTERVAL_S)
-                if isinstance(item, RequestError):
-                    raise item
-                return item
-        raise stalled(patience)
-
-    def _read(self) -> None:
-        try:
-            self._arrived.put(self._reader.schema)
-            while not self._stopped.is_set():
-                try:
-                    batch, note = self._reader.read_chunk()
-                except StopIteration:  # a call that the client aborted ends this way too
-                    whole = not self._needs_commit and not self._call.context.is_cancelled()
-                    self._arrived.put(None if whole else cut_off("the client did not finish it"))
-                    return
-                if batch is not None:
-                    # gRPC's buffers are not aligned, which only a stream of bytes can bear.
-                    self._arrived.put(batch if self._needs_commit else batch.copy_to(pa.default_cpu_memory_manager()))
-                elif self._needs_commit and note is not None and note.to_pybytes() == wire.COMMIT:
-                    self._arrived.put(None)
-                    return
-        except Exception as error:
-            self._arrived.put(RequestError("invalid_upload", f"cannot read the upload: {error}"))
+def _password(credentials: str) -> str:
+    try:
+        return base64.b64decode(credentials + "==").decode().partition(":")[2].strip()
+    except ValueError:
+        return ""

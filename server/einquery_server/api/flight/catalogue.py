@@ -1,64 +1,87 @@
-"""Flight SQL's listings of the server and of its catalogue, in the schemas that the protocol fixes."""
+"""Flight SQL's listings of the catalogue, in the schemas that the protocol fixes."""
 
 from __future__ import annotations
 
 import contextlib
+from collections import defaultdict
 from typing import Any
 
 import pyarrow as pa
 
 from einquery_server.api.admission import Job
-from einquery_server.api.service import Service, version
+from einquery_server.api.flight import jdbc_types, server_info
+from einquery_server.api.flight.calls import Call
 from einquery_server.database import quote
 from einquery_server.errors import RequestError
 from einquery_server.requests import Options, QueryRequest
 
+Rows = list[list[Any]]
+
 _TEXT = pa.string()
-_INFO_VALUE = pa.dense_union(
-    [
-        pa.field("string_value", _TEXT),
-        pa.field("bool_value", pa.bool_()),
-        pa.field("bigint_value", pa.int64()),
-        pa.field("int32_bitmask", pa.int32()),
-        pa.field("string_list", pa.list_(_TEXT)),
-        pa.field("int32_to_int32_list_map", pa.map_(pa.int32(), pa.list_(pa.int32()))),
-    ]
-)
 
 
 def _required(name: str, kind: pa.DataType = _TEXT) -> pa.Field:
     return pa.field(name, kind, nullable=False)
 
 
-_PLACE = [pa.field("catalog_name", _TEXT), pa.field("db_schema_name", _TEXT), _required("table_name")]
+def _place(prefix: str = "") -> list[pa.Field]:
+    optional = [pa.field(f"{prefix}{name}", _TEXT) for name in ("catalog_name", "db_schema_name")]
+    return [*optional, _required(f"{prefix}table_name")]
+
+
+_FOREIGN_KEY = pa.schema(
+    [
+        *(field for side in ("pk_", "fk_") for field in (*_place(side), _required(f"{side}column_name"))),
+        _required("key_sequence", pa.int32()),
+        pa.field("fk_key_name", _TEXT),
+        pa.field("pk_key_name", _TEXT),
+        _required("update_rule", pa.uint8()),
+        _required("delete_rule", pa.uint8()),
+    ]
+)
 SCHEMAS = {
-    "CommandGetSqlInfo": pa.schema([_required("info_name", pa.uint32()), _required("value", _INFO_VALUE)]),
+    "CommandGetSqlInfo": server_info.SCHEMA,
     "CommandGetCatalogs": pa.schema([_required("catalog_name")]),
-    "CommandGetDbSchemas": pa.schema([_PLACE[0], _required("db_schema_name")]),
-    "CommandGetTables": pa.schema([*_PLACE, _required("table_type")]),
+    "CommandGetDbSchemas": pa.schema([_place()[0], _required("db_schema_name")]),
+    "CommandGetTables": pa.schema([*_place(), _required("table_type")]),
     "CommandGetTableTypes": pa.schema([_required("table_type")]),
     "CommandGetPrimaryKeys": pa.schema(
-        [*_PLACE, _required("column_name"), pa.field("key_name", _TEXT), _required("key_sequence", pa.int32())]
+        [*_place(), _required("column_name"), pa.field("key_name", _TEXT), _required("key_sequence", pa.int32())]
     ),
+    "CommandGetImportedKeys": _FOREIGN_KEY,
+    "CommandGetExportedKeys": _FOREIGN_KEY,
+    "CommandGetCrossReference": _FOREIGN_KEY,
 }
 
-_VISIBLE = """database_name = current_database() AND schema_name <> '_einquery'
-    AND ($catalog::VARCHAR IS NULL OR database_name = $catalog)"""
+_DATABASES = "SELECT current_database() AS name UNION SELECT database_name FROM duckdb_tables() WHERE temporary"
+_VISIBLE = f"""database_name IN ({_DATABASES}) AND schema_name <> '_einquery'
+    AND database_name = coalesce($catalog::VARCHAR, database_name)"""
 _IN_SCHEMAS = f"{_VISIBLE} AND schema_name LIKE coalesce($schema::VARCHAR, '%') ESCAPE '\\'"
+_IN_TABLES = f"{_IN_SCHEMAS} AND table_name LIKE coalesce($table::VARCHAR, '%') ESCAPE '\\'"
 _SCHEMAS = f"SELECT database_name, schema_name FROM duckdb_schemas() WHERE {_IN_SCHEMAS} ORDER BY ALL"
 _TABLES = f"""
     SELECT * FROM (
         SELECT database_name, schema_name, table_name, 'TABLE' FROM duckdb_tables()
         UNION ALL SELECT database_name, schema_name, view_name, 'VIEW' FROM duckdb_views() WHERE NOT internal
     )
-    WHERE {_IN_SCHEMAS} AND table_name LIKE coalesce($table::VARCHAR, '%') ESCAPE '\\' ORDER BY ALL"""
+    WHERE {_IN_TABLES} ORDER BY ALL"""
+_COLUMNS = f"""SELECT database_name, schema_name, table_name, column_name, data_type, is_nullable
+    FROM duckdb_columns() WHERE {_IN_TABLES} AND NOT internal"""
+_CONSTRAINTS = f"duckdb_constraints() WHERE {_VISIBLE} AND schema_name = coalesce($schema::VARCHAR, schema_name)"
+_POSITIONS = "unnest(range(1, len(constraint_column_names) + 1))"
 _PRIMARY_KEYS = f"""
-    SELECT database_name, schema_name, table_name, unnest(constraint_column_names), constraint_name,
-        unnest(range(1, len(constraint_column_names) + 1))
-    FROM duckdb_constraints()
-    WHERE {_VISIBLE} AND schema_name = coalesce($schema::VARCHAR, schema_name) AND table_name = $table
-        AND constraint_type = 'PRIMARY KEY'
+    SELECT database_name, schema_name, table_name, unnest(constraint_column_names), constraint_name, {_POSITIONS}
+    FROM {_CONSTRAINTS} AND table_name = $table AND constraint_type = 'PRIMARY KEY'
     ORDER BY 1, 2, 3, 6"""
+# DuckDB's foreign keys stay within one schema, and their one rule is NO ACTION, which the protocol numbers 3.
+_FOREIGN_KEYS = f"""
+    SELECT database_name, schema_name, referenced_table, unnest(referenced_column_names),
+        database_name, schema_name, table_name, unnest(constraint_column_names), {_POSITIONS},
+        constraint_name, NULL, 3, 3
+    FROM {_CONSTRAINTS} AND constraint_type = 'FOREIGN KEY' AND table_name = coalesce($child::VARCHAR, table_name)
+        AND lower(referenced_table) = lower(coalesce($parent::VARCHAR, referenced_table))
+    ORDER BY 1, 2, 3, 7, 10, 9"""
+_KEYWORDS = "SELECT upper(keyword_name) FROM duckdb_keywords() WHERE keyword_category <> 'unreserved'"
 
 
 def schema_of(name: str, command: Any) -> pa.Schema:
@@ -66,70 +89,75 @@ def schema_of(name: str, command: Any) -> pa.Schema:
     return pa.schema([*SCHEMAS[name], *extra])
 
 
-def listing(service: Service, job: Job, name: str, command: Any) -> pa.Table:
-    def given(field: str) -> str | None:
-        return str(getattr(command, field)) or None if command.HasField(field) else None
+class Catalogue:
+    """Answers one call."""
 
-    def select(sql: str, **params: str | None) -> list[list[Any]]:
+    def __init__(self, call: Call, job: Job) -> None:
+        self._call, self._job, self._engine = call, job, call.service.engine
+
+    def listing(self, name: str, command: Any) -> pa.Table:
+        call, schema = self._call, schema_of(name, command)
+        if name == "CommandGetSqlInfo":
+            facts = list(command.info), call.service.settings, call.visit.read_only, not call.is_adbc
+            return server_info.server_info(*facts, lambda: [word for (word,) in self._select(_KEYWORDS)])
+        rows = self._rows(name, command)
+        return pa.Table.from_pylist([dict(zip(schema.names, row, strict=True)) for row in rows], schema)
+
+    def database(self) -> str:
+        return str(self._select("SELECT current_database()")[0][0])
+
+    def _rows(self, name: str, command: Any) -> Rows:
+        def given(*fields: str) -> str | None:
+            return next(filter(None, (getattr(command, field, None) for field in fields)), None)
+
+        catalog = given("catalog", "pk_catalog", "fk_catalog")
+        schema = given("db_schema", "db_schema_filter_pattern", "pk_db_schema", "fk_db_schema")
+        if name == "CommandGetTableTypes":
+            return [[self._kind("TABLE")], [self._kind("VIEW")]]
+        if name == "CommandGetCatalogs":
+            return self._select(f"{_DATABASES} ORDER BY ALL")
+        if name == "CommandGetDbSchemas":
+            return self._select(_SCHEMAS, catalog=catalog, schema=schema)
+        if name == "CommandGetTables":
+            return self._tables(command, catalog=catalog, schema=schema, table=given("table_name_filter_pattern"))
+        if name == "CommandGetPrimaryKeys":
+            return self._select(_PRIMARY_KEYS, catalog=catalog, schema=schema, table=command.table)
+        parent = command.table if name == "CommandGetExportedKeys" else given("pk_table")
+        child = command.table if name == "CommandGetImportedKeys" else given("fk_table")
+        return self._select(_FOREIGN_KEYS, catalog=catalog, schema=schema, parent=parent, child=child)
+
+    def _tables(self, command: Any, **patterns: str | None) -> Rows:
+        kinds = {str(kind).upper().removeprefix("BASE ") for kind in command.table_types}
+        found = [row for row in self._select(_TABLES, **patterns) if not kinds or row[3] in kinds]
+        rows = [[*place, self._kind(kind)] for *place, kind in found]
+        if not command.include_schema:
+            return rows
+        columns: dict[tuple[str, ...], dict[str, tuple[str, bool]]] = defaultdict(dict)
+        for *place, column, sql_type, nullable in self._select(_COLUMNS, **patterns):
+            columns[tuple(place)][column] = sql_type, nullable
+        return [[*row, self._table_schema(row[:3], columns[tuple(row[:3])])] for row in rows]
+
+    def _kind(self, kind: str) -> str:
+        """JDBC's tools look for TABLE. ADBC's other drivers say table, and what is built on them looks for that."""
+        return kind.lower() if self._call.is_adbc else kind
+
+    def _table_schema(self, place: list[str], columns: dict[str, tuple[str, bool]]) -> bytes:
+        schema = None
+        with contextlib.suppress(RequestError):  # a view over a table that is gone must not spoil the listing
+            schema = self._engine.prepare(f"FROM {'.'.join(map(quote, place))}", self._job.context).schema
+        self._job.check()
+        fields = [_described(field, *columns[field.name]) if field.name in columns else field for field in schema or ()]
+        schema = pa.schema(fields)
+        return bytes((schema if self._call.is_adbc else jdbc_types.result_schema(schema)).serialize())
+
+    def _select(self, sql: str, **params: str | None) -> Rows:
         request = QueryRequest(sql=sql, params=params or None, options=Options(route="never", timeout_s=None))
-        with service.engine.query(request, job.context) as result:
-            table = pa.Table.from_batches(result.batches(), result.schema)
+        table = self._engine.query(request, self._job.context).to_table()
         return [list(row) for row in zip(*(column.to_pylist() for column in table.columns), strict=True)]
 
-    schema = schema_of(name, command)
-    rows: list[list[Any]]
-    if name == "CommandGetSqlInfo":
-        return _server_info(list(command.info), job.context.read_only)
-    if name == "CommandGetTableTypes":
-        rows = [["TABLE"], ["VIEW"]]
-    elif name == "CommandGetCatalogs":
-        rows = select("SELECT current_database()")
-    elif name == "CommandGetDbSchemas":
-        rows = select(_SCHEMAS, catalog=given("catalog"), schema=given("db_schema_filter_pattern"))
-    elif name == "CommandGetPrimaryKeys":
-        rows = select(_PRIMARY_KEYS, catalog=given("catalog"), schema=given("db_schema"), table=command.table)
-    else:
-        patterns = {"schema": given("db_schema_filter_pattern"), "table": given("table_name_filter_pattern")}
-        kinds = {str(kind).upper().removeprefix("BASE ") for kind in command.table_types}
-        rows = [row for row in select(_TABLES, catalog=given("catalog"), **patterns) if not kinds or row[3] in kinds]
-        if command.include_schema:
-            rows = [[*row, _table_schema(service, job, row[:3])] for row in rows]
-    return pa.Table.from_pylist([dict(zip(schema.names, row, strict=True)) for row in rows], schema)
 
-
-def _table_schema(service: Service, job: Job, parts: list[str]) -> bytes:
-    schema = None
-    with contextlib.suppress(RequestError):  # a view over a table that is gone must not spoil the listing
-        schema = service.engine.prepare(f"FROM {'.'.join(map(quote, parts))}", job.context).schema
-    job.check()
-    return bytes((schema or pa.schema([])).serialize())
-
-
-def _server_info(wanted: list[int], read_only: bool) -> pa.Table:
-    info: dict[int, str | bool | int] = {
-        0: "einquery",  # the server's name,
-        1: version(),  # its version,
-        2: pa.__version__,  # and that of Arrow
-        3: read_only,
-        4: True,  # runs SQL
-        5: False,  # runs Substrait
-        8: 0,  # transactions that span calls: none
-        9: False,  # the CancelFlightInfo action
-        10: True,  # bulk ingest
-        11: False,  # bulk ingest inside a transaction
-        500: False,  # DDL on catalogues,
-        501: True,  # on schemas,
-        502: True,  # and on tables
-        504: '"',  # quotes identifiers
-    }
-    chosen = {code: value for code, value in info.items() if not wanted or code in wanted}
-    members: list[list[Any]] = [[] for _ in _INFO_VALUE]
-    codes, offsets = [], []
-    for value in chosen.values():
-        codes.append({str: 0, bool: 1, int: 3}[type(value)])
-        offsets.append(len(members[codes[-1]]))
-        members[codes[-1]].append(value)
-    children = [pa.array(values, field.type) for values, field in zip(members, _INFO_VALUE, strict=True)]
-    names = [field.name for field in _INFO_VALUE]
-    values = pa.UnionArray.from_dense(pa.array(codes, pa.int8()), pa.array(offsets, pa.int32()), children, names)
-    return pa.table([pa.array(list(chosen), pa.uint32()), values], schema=SCHEMAS["CommandGetSqlInfo"])
+def _described(field: pa.Field, sql_type: str, nullable: bool) -> pa.Field:
+    facts = {"TYPE_NAME": sql_type}
+    if pa.types.is_decimal(field.type):
+        facts |= {"PRECISION": str(field.type.precision), "SCALE": str(field.type.scale)}
+    return pa.field(field.name, field.type, nullable, {f"ARROW:FLIGHT:SQL:{key}": text for key, text in facts.items()})

@@ -21,7 +21,9 @@ from einquery_server.api import uploads
 from einquery_server.api.access import require_write
 from einquery_server.api.admission import Job
 from einquery_server.api.encodings import arrow_stream
-from einquery_server.api.flight.calls import Call, Incoming
+from einquery_server.api.flight import parameters
+from einquery_server.api.flight.calls import Call
+from einquery_server.api.flight.incoming import Incoming
 from einquery_server.api.json_rows import dumps
 from einquery_server.api.service import Service, Visit, too_large
 from einquery_server.api.small_results import WHOLE_BYTES, peek
@@ -282,7 +284,7 @@ def _with_typed_params(request: QueryRequest, typed: list[tuple[int | str, str]]
     params: Any = request.params
     for key, encoded in typed:
         try:
-            (params[key],) = wire.deserialize(base64.b64decode(encoded)).to_pylist()
+            (params[key],) = parameters.from_arrow(wire.deserialize(base64.b64decode(encoded)))
         except (pa.ArrowException, OSError, ValueError, TypeError, LookupError, OverflowError) as error:
             raise RequestError("invalid_request", f"cannot read parameter {key}: {error}") from None
     return request

@@ -26,6 +26,9 @@ _MESSAGES: dict[str, tuple[str, ...]] = {
     ),
     "CommandGetTableTypes": (),
     "CommandGetPrimaryKeys": _TABLE,
+    "CommandGetImportedKeys": _TABLE,
+    "CommandGetExportedKeys": _TABLE,
+    "CommandGetCrossReference": tuple(field.replace(" ", f" {side}_") for side in ("pk", "fk") for field in _TABLE),
     "CommandStatementQuery": ("string query", "bytes transaction_id"),
     "CommandStatementUpdate": ("string query", "bytes transaction_id"),
     "CommandPreparedStatementQuery": ("bytes prepared_statement_handle",),
@@ -47,6 +50,17 @@ _MESSAGES: dict[str, tuple[str, ...]] = {
     ),
     "DoPutUpdateResult": ("int64 record_count",),
     "DoPutPreparedStatementResult": ("bytes prepared_statement_handle",),
+    "ActionBeginTransactionResult": ("bytes transaction_id",),
+    "ActionEndTransactionRequest": ("bytes transaction_id", "int32 action"),
+    # Those of sessions belong to Flight itself, and are not wrapped. A map is a repeated pair of a key and a value.
+    "SessionOptionValue": ("string string_value", "bool bool_value", "sfixed64 int64_value", "double double_value"),
+    "SessionOption": ("string key", "SessionOptionValue value"),
+    "SetSessionOptionsRequest": ("repeated SessionOption session_options",),
+    "GetSessionOptionsResult": ("repeated SessionOption session_options",),
+    "SessionOptionError": ("int32 value",),
+    "NamedSessionOptionError": ("string key", "SessionOptionError value"),
+    "SetSessionOptionsResult": ("repeated NamedSessionOptionError errors",),
+    "CloseSessionResult": ("int32 status",),
 }
 
 
@@ -78,20 +92,26 @@ def is_flight_sql(data: bytes) -> bool:
 
 def unpack(data: bytes) -> tuple[str, Any]:
     """The name of the message that an Any wraps, and that message."""
-    try:
-        wrapper = any_pb2.Any.FromString(data)
-        name = wrapper.type_url.removeprefix(_TYPE_URL)
-        if name not in _CLASSES:
-            raise unsupported(name[:100])
-        found = _CLASSES[name].FromString(wrapper.value)
-    except message.DecodeError as error:
-        raise RequestError("invalid_request", f"the command is not a Flight SQL message: {error}") from None
+    wrapper = _parsed(any_pb2.Any, data)
+    name = wrapper.type_url.removeprefix(_TYPE_URL)
+    if name not in _CLASSES:
+        raise unsupported(name[:100])
+    return name, decode(name, wrapper.value)
+
+
+def decode(name: str, data: bytes) -> Any:
+    found = _parsed(_CLASSES[name], data)
     for field, value in found.ListFields():
         if field.type == field.TYPE_STRING and isinstance(value, bytes):
             raise RequestError("invalid_request", f"{field.name} is not UTF-8")
-    if getattr(found, "transaction_id", b""):
-        raise unsupported("A transaction that spans calls")
-    return name, found
+    return found
+
+
+def _parsed(kind: Any, data: bytes) -> Any:
+    try:
+        return kind.FromString(data)
+    except message.DecodeError as error:
+        raise RequestError("invalid_request", f"the command is not a Flight SQL message: {error}") from None
 
 
 def encode(name: str, **fields: Any) -> bytes:

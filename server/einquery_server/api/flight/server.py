@@ -14,8 +14,9 @@ from einquery import wire
 from einquery_server.api import uploads
 from einquery_server.api.access import require_write
 from einquery_server.api.flight import messages, rows, sql
-from einquery_server.api.flight.calls import Call, Calls, Incoming
+from einquery_server.api.flight.calls import Call, Calls, Handshake
 from einquery_server.api.flight.exchange import Exchanges
+from einquery_server.api.flight.incoming import Incoming
 from einquery_server.api.json_rows import dumps
 from einquery_server.api.service import Service, version
 from einquery_server.database import quote
@@ -38,7 +39,8 @@ class FlightServer(flight.FlightServerBase):
         self._service = service
         self._http_port = http_port
         self._exchanges = Exchanges(service)
-        super().__init__(location, tls_certificates=certificates or None, middleware={"call": Calls(service)})
+        self._sql = sql.FlightSql(service)
+        super().__init__(location, Handshake(), certificates or None, middleware={"call": Calls(service)})
 
     def do_exchange(self, context: Any, descriptor: flight.FlightDescriptor, reader: Any, writer: Any) -> None:
         with _serving(context) as call:
@@ -50,14 +52,18 @@ class FlightServer(flight.FlightServerBase):
             if data.startswith(wire.SHARE):
                 call.visit.operation = "share"
                 return self._exchanges.share(data.removeprefix(wire.SHARE))
-            if messages.is_flight_sql(data):
-                return sql.get(call, data)
-            return rows.query_stream(call, QueryRequest(sql=_text(data, "the ticket"), options=call.options()))
+            if _is_flight_sql(call, data):
+                return self._sql.get(call, data)
+            request = QueryRequest(sql=_text(data, "the ticket"), options=call.options())
+            job = call.start(request.options)
+            result = self._service.compute(request, job)
+            return rows.result_stream(call, job, result, result.schema)
 
     def do_put(self, context: Any, descriptor: flight.FlightDescriptor, reader: Any, writer: Any) -> None:
         with _serving(context) as call:
             if descriptor.path is None:
-                return writer.write(sql.put(call, descriptor.command or b"", reader))
+                _is_flight_sql(call, descriptor.command)
+                return writer.write(self._sql.put(call, descriptor.command or b"", reader))
             require_write(call.visit.read_only)
             name, job = _table_name(descriptor), call.start()
             with Incoming(call, job, reader, needs_commit=False) as incoming:
@@ -66,15 +72,15 @@ class FlightServer(flight.FlightServerBase):
 
     def get_flight_info(self, context: Any, descriptor: flight.FlightDescriptor) -> flight.FlightInfo:
         with _serving(context) as call:
-            if descriptor.path is None and messages.is_flight_sql(descriptor.command):
-                return sql.info(descriptor)
+            if _is_flight_sql(call, descriptor.command):
+                return self._sql.info(call, descriptor)
             statement, schema = self._prepare(call, descriptor)
             return flight.FlightInfo(schema, descriptor, [flight.FlightEndpoint(statement, [])], -1, -1)
 
     def get_schema(self, context: Any, descriptor: flight.FlightDescriptor) -> flight.SchemaResult:
         with _serving(context) as call:
-            if descriptor.path is None and messages.is_flight_sql(descriptor.command):
-                return flight.SchemaResult(sql.schema(call, descriptor.command))
+            if _is_flight_sql(call, descriptor.command):
+                return flight.SchemaResult(self._sql.schema(call, descriptor.command))
             return flight.SchemaResult(self._prepare(call, descriptor)[1])
 
     def list_flights(self, context: Any, criteria: bytes) -> list[flight.FlightInfo]:
@@ -101,7 +107,8 @@ class FlightServer(flight.FlightServerBase):
         with _serving(context) as call:
             body = action.body.to_pybytes()
             if action.type in sql.ACTIONS:
-                return iter(sql.action(call, action.type, body))
+                call.is_flight_sql = True
+                return iter(self._sql.action(call, action.type, body))
             if action.type not in ACTIONS:
                 raise RequestError("unsupported", f"there is no action {action.type[:100]!r}")
             call.visit.operation = action.type.removeprefix("einquery.")
@@ -133,12 +140,15 @@ class FlightServer(flight.FlightServerBase):
         return statement, engine.prepare(statement, job.context).schema or pa.schema([])
 
 
-@contextlib.contextmanager
-def _serving(context: Any) -> Iterator[Call]:
-    call = context.get_middleware("call")
+def _serving(context: Any) -> Call:
+    call: Call = context.get_middleware("call")
     call.context = context
-    with call.reporting():
-        yield call
+    return call
+
+
+def _is_flight_sql(call: Call, data: bytes | None) -> bool:
+    call.is_flight_sql = data is not None and messages.is_flight_sql(data)
+    return call.is_flight_sql
 
 
 def _table_name(descriptor: flight.FlightDescriptor) -> Any:

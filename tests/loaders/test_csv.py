@@ -41,11 +41,14 @@ SAME = {
     "clean": CLEAN,
     "windows line ends": CLEAN.replace("\n", "\r\n"),
     "mac line ends": CLEAN.replace("\n", "\r"),
+    "mixed line ends": HEADER + FIRST.replace("\n", "\r\n") + SECOND.replace("\n", "\r") + THIRD,
     "no last line end": CLEAN[:-1],
     "dos end mark": CLEAN + "\x1a",
     "utf-8 mark": CLEAN.encode("utf-8-sig"),
     "utf-16": delimited("\t").encode("utf-16"),
     "utf-16 with no mark": CLEAN.encode("utf-16-be"),
+    "utf-32": CLEAN.encode("utf-32"),
+    "empty fields past the last column": HEADER + FIRST.replace("\n", ',"",\n') + SECOND + THIRD,
     "semicolons": delimited(";"),
     "bars": delimited("|"),
     "excel's hint": "sep=:\n" + delimited(":"),
@@ -110,7 +113,7 @@ def test_it_gives_the_same_table_and_says_what_it_assumed(words):
         ("k,v\nx\ny,1\n", "line 2.*--pad-rows", {"pad_rows": True}, {"k": ["x", "y"], "v": [None, 1]}),
         ('k,v\n1,"a\n2,b\n', "line 2.*--quote none", {"quote": "none"}, {"k": [1, 2], "v": ['"a', "b"]}),
         ('k\n"a \\"b\\" c"\n', "--escape", {"escape": "\\"}, {"k": ['a "b" c']}),
-        ("k\nЖЮЛИЯ\n".encode("cp1251"), "line 2.*--encoding", {"encoding": "cp1251"}, {"k": ["ЖЮЛИЯ"]}),
+        ("k\nЖЮЛИЯ\n".encode("cp1251"), "--encoding", {"encoding": "cp1251"}, {"k": ["ЖЮЛИЯ"]}),
         ("k\ncafé\n".encode("mac_roman"), "--encoding", {"encoding": "mac_roman"}, {"k": ["café"]}),
     ],
 )
@@ -125,6 +128,9 @@ def test_an_ambiguous_file_is_refused_until_the_named_option_settles_it(content,
     [
         ("", "no rows"),
         ("a,b\n1,2\n3,4,5\n6,7\n", "line 3 has 3 fields"),
+        ("1,2\n3,4,5\n6,7\n", "line 2 has 3 fields"),
+        ('a,b\n"x\ny",1\n"p\nq"\n', "line 4 has 1 fields"),
+        ('a,b\n"x\ny",1\n"p"q,2\n', "quotes in line 4"),
         ("a;b\n1.5;x\n2,5;y\n", "decimal mark"),
         ("t\n2024-01-01 10:00Z\n2024-01-01 10:00\n", "time zone"),
         (b"PK\x03\x04rest", "workbook"),
@@ -156,6 +162,9 @@ def test_a_broken_file_is_refused(content, cause):
         ("land,2020,2021\nx,1,2\n", {"land": ["x"], "2020": [1], "2021": [2]}),
         ("name\nAnn Lee\nBo Chan\n", {"name": ["Ann Lee", "Bo Chan"]}),
         ('a,b\r\n"x\r\ny",1\r\n', {"a": ["x\ny"], "b": [1]}),
+        ('a,b\n"x\r\ny\rz",1\n', {"a": ["x\r\ny\rz"], "b": [1]}),
+        ("Title\na,b\r1,2\r3,4\r", {"a": [1, 3], "b": [2, 4]}),
+        ("É,é\n±§¶†‡,\x1b[32m✅\n", {"É": ["±§¶†‡"], "é": ["\x1b[32m✅"]}),
         ("t\n1/31/2024 1:05 PM\n2/1/2024\n", {"t": [dt.datetime(2024, 1, 31, 13, 5), dt.datetime(2024, 2, 1)]}),
         ("t\n2024-01-01T02:00:00+02:00\n", {"t": [dt.datetime(2024, 1, 1, tzinfo=dt.UTC)]}),
     ],
@@ -165,7 +174,7 @@ def test_values(content, expected):
 
 
 def test_a_type_comes_from_the_whole_file(monkeypatch):
-    monkeypatch.setattr("einquery.loaders.csv.records.BLOCK_CHARS", 1 << 14)
+    monkeypatch.setattr("einquery.loaders.csv.text.PIECE_CHARS", 1 << 14)
     monkeypatch.setattr("einquery.loaders.csv.layout._SAMPLE_CHARS", 1 << 10)
     table = read("a,b\n" + "1,\n" * 20_000 + "2.5,word\n")
     assert table.slice(20_000).to_pylist() == [{"a": 2.5, "b": "word"}]
@@ -173,9 +182,15 @@ def test_a_type_comes_from_the_whole_file(monkeypatch):
         read("a,b\n" + "1,2\n" * 20_000 + "3,oops\n")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le", "utf-16-be"])
+def test_an_encoding_is_found_in_a_long_table_of_numbers(encoding):
+    table = read(("a,b\n" + "-.5,1.5e-3\n" * 9000 + "1,é\n").encode(encoding), text=("b",))
+    assert table.slice(9000).to_pylist() == [{"a": 1, "b": "é"}]
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_whatever_a_csv_writer_wrote_comes_back(seed, monkeypatch):
-    monkeypatch.setattr("einquery.loaders.csv.records.BLOCK_CHARS", 64)
+    monkeypatch.setattr("einquery.loaders.csv.text.PIECE_CHARS", 64)
     rng = random.Random(seed)
     rows = [
         {

@@ -13,8 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from einquery.loaders.csv.dates import to_iso
-from einquery.loaders.csv.options import CsvOptions, Note, shown, unclear
+from einquery.loaders.csv.options import CsvOptions, shown, unclear
 from einquery.loaders.csv.values import DATES, GROUP_MARKS, KINDS, MINUS, NULLS, NUMBERS
+from einquery.names import Note
 
 _ORDERS = ("dmy", "mdy", "ymd")
 _NEEDS_ORDER = frozenset({"dotted", "year_last", "short_year", "short_dotted"})
@@ -57,7 +58,7 @@ class Column:
         self._fraction_seen = self._overflows = False
 
     def observe(self, values: pa.Array, lines: np.ndarray) -> None:
-        if self._unseen is None and (found := _matches(values, _UNSEEN)).any():
+        if self._unseen is None and (found := matches(values, _UNSEEN)).any():
             self._unseen = Example(int(lines[found.argmax()]), values[int(found.argmax())].as_py())
         words = self.counts["text"]
         if words > _SURELY_TEXT and 2 * words > self.counts.total():
@@ -69,7 +70,7 @@ class Column:
         for kind, pattern in (*KINDS.items(), ("text", "(?s:.*)")):
             if not len(values):
                 return
-            found = _matches(values, f"^(?:{pattern})$")
+            found = matches(values, f"^(?:{pattern})$")
             if found.any():
                 self._record(kind, values.filter(found), lines[found])
                 values, lines = values.filter(~found), lines[~found]
@@ -114,10 +115,10 @@ class Column:
         if kind == "long":
             self._overflows |= any(abs(int(v.replace(MINUS, "-"))) >= 1 << 63 for v in values.to_pylist())
         elif kind in ("point", "comma") and not self._fraction_seen:
-            self._fraction_seen = not _matches(values, r"^[^.]*,.*,[^.]*$").all()
+            self._fraction_seen = not matches(values, r"^[^.]*,.*,[^.]*$").all()
         elif kind in DATES:
             for trait, pattern in _TIME_TRAITS.items():
-                self._traits[trait] += int(_matches(values, pattern).sum())
+                self._traits[trait] += int(matches(values, pattern).sum())
             self._check_dates(kind, values, lines)
 
     def _check_dates(self, kind: str, values: pa.Array, lines: np.ndarray) -> None:
@@ -252,7 +253,7 @@ class Column:
         return f"--text {shown(self.name)} to keep the column as text"
 
 
-def _matches(values: pa.Array, pattern: str) -> np.ndarray:
+def matches(values: pa.Array, pattern: str) -> np.ndarray:
     return _mask(pc.match_substring_regex(values, pattern))
 
 

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import csv
-import io
 import itertools
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from einquery.loaders.csv.options import CsvOptions, Note, shown, unclear
-from einquery.loaders.csv.records import Dialect, Text
+from einquery.loaders.csv import records
+from einquery.loaders.csv.options import CsvOptions, shown, unclear
+from einquery.loaders.csv.records import Dialect
+from einquery.loaders.csv.text import LINE_END, MAX_LINE_CHARS
 from einquery.loaders.csv.values import is_typed
-
-MAX_COLUMNS = 20_000
+from einquery.names import Note
 
 _SAMPLE_CHARS = 1 << 18
 _SAMPLE_LINES = 20
@@ -49,15 +49,18 @@ class Layout:
     first_line: int  # of the data
 
 
-def find_layout(text: Text, options: CsvOptions, tabs: bool, note: Note) -> Layout:
-    for _ in itertools.islice(text.lines(), options.skip_rows or 0):
-        pass
-    start = text.line
-    lines = list(io.StringIO(text.read(_SAMPLE_CHARS), newline=""))
-    lines += itertools.islice(text.lines(), max(0, _SAMPLE_LINES - len(lines)))
+def find_layout(pieces: Iterator[str], start: int, options: CsvOptions, tabs: bool, note: Note) -> Layout:
+    """`pieces` are the text from line `start` on."""
+    lines, size = [], 0
+    for line in (found[0] for piece in pieces for found in re.finditer(f"[^\r\n]*(?:{LINE_END.pattern})", piece)):
+        lines.append(line)
+        if (size := size + len(line)) > (_SAMPLE_CHARS if len(lines) >= _SAMPLE_LINES else MAX_LINE_CHARS):
+            break
     delimiter = options.delimiter
     if lines and (hint := _HINT.fullmatch(lines[0])) and hint[1].isascii():  # Excel's way to name it
         delimiter, lines, start = delimiter or hint[1], lines[1:], start + 1
+    if not lines:
+        raise unclear("the file holds no rows")
     dialect = _dialect(lines, delimiter, options, tabs)
     rows = [row for row in _rows(lines, start, dialect) if row.filled]
     if not rows:
@@ -72,20 +75,16 @@ def find_layout(text: Text, options: CsvOptions, tabs: bool, note: Note) -> Layo
     if count > len(rows):
         raise unclear(f"--header-rows is {count}, but the file has only {len(rows)} rows")
     header = _header(rows[:count], width) if count else [""] * width
-    if len(header) > MAX_COLUMNS:
-        raise unclear(f"the file has {len(header):,} columns, over the limit of {MAX_COLUMNS:,}; save it as .npy")
     return Layout(dialect, header, rows[count - 1].last_line + 1 if count else rows[0].line)
 
 
 def _rows(lines: list[str], start: int, dialect: Dialect) -> list[Row]:
-    reader, rows, taken = dialect.reader(lines, strict=False), [], 0
-    try:
-        for fields in reader:
-            end = reader.line_num  # type: ignore[attr-defined]
-            rows.append(Row([field.strip() for field in fields], start + taken, start + end - 1, lines[taken]))
-            taken = end
-    except csv.Error as error:
-        raise unclear(f"cannot read line {start + taken}: {error}") from None
+    rows, taken = [], 0
+    for fields in records.rows("".join(lines), dialect):
+        end = taken + 1 + len(LINE_END.findall(" ".join(fields)))
+        source = lines[min(taken, len(lines) - 1)]
+        rows.append(Row([field.strip() for field in fields], start + taken, start + end - 1, source))
+        taken = end
     return rows
 
 
@@ -96,12 +95,13 @@ def _dialect(lines: list[str], delimiter: str | None, options: CsvOptions, tabs:
         single = body and re.fullmatch(r"'[^']*'([,;\t|] ?'[^']*')+\s*", body[0])
         quote = "'" if single else '"'
     dialect = Dialect(delimiter or ",", quote, options.escape or "")
-    if len({*filter(None, (delimiter, quote, dialect.escape))}) < len(
-        [*filter(None, (delimiter, quote, dialect.escape))]
-    ):
+    marks = [*filter(None, (delimiter, quote, dialect.escape))]
+    if len(set(marks)) < len(marks):
         raise unclear("the delimiter, the quote and the escape must differ")
     if delimiter is None:
         dialect = replace(dialect, delimiter=_delimiter(body, dialect, options, tabs))
+    if dialect.delimiter == " ":
+        return dialect
     rows = [row for row in _rows(body[:200], 1, replace(dialect, padded=True)) if len(row.fields) > 1]
     mark = re.escape(dialect.delimiter)
     spaced = rows and all(re.search(f" {mark}|{mark} ", row.source) for row in rows if row.filled > 1)
@@ -115,8 +115,8 @@ def _delimiter(lines: list[str], dialect: Dialect, options: CsvOptions, tabs: bo
     for mark in (mark for mark in _DELIMITERS if mark not in (dialect.quote, dialect.escape)):
         if mark == "," and options.decimal == "," and not any('"' in line for line in lines):
             continue
-        rows = _rows(lines[:1000], 1, replace(dialect, delimiter=mark, padded=True))
-        widths = Counter(len(row.fields) for row in rows if len(row.fields) > 1)
+        rows = records.widths("".join(lines[:1000]), replace(dialect, delimiter=mark, padded=True))
+        widths = Counter(width for width in rows if width > 1)
         if 2 * widths.total() < len(rows) or not widths:
             continue
         # Rows that the delimiter splits at all count for most, so that ragged rows do not hand it to another.

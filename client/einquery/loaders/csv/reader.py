@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import re
@@ -13,12 +14,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from einquery.loaders.csv import encoding
-from einquery.loaders.csv.columns import Column
+from einquery import names
+from einquery.loaders.csv import records, text
+from einquery.loaders.csv.columns import Column, matches
 from einquery.loaders.csv.layout import Layout, find_layout
-from einquery.loaders.csv.options import CsvOptions, Note, shown, unclear
-from einquery.loaders.csv.records import Block, Splitter, decoded
+from einquery.loaders.csv.options import CsvOptions, shown, unclear
+from einquery.loaders.csv.records import Block
+from einquery.names import Note
 
+_MAX_FOOTER_BYTES = 64 << 20
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum(me)?:?|gesamt:?|\(\d+ rows?( affected)?\)", re.IGNORECASE)
 
 
@@ -31,17 +35,16 @@ def read(
     check: Callable[[], None] = lambda: None,
 ) -> pa.RecordBatchReader:
     """The rows of a seekable file, which must stay open. `check` is called often, and may raise to stop the work."""
-    name = options.encoding or encoding.detect(file, note, check)
-    with decoded(file, name) as text:
-        layout = find_layout(text, options, tabs, note)
-    columns = [Column(column, options) for column in _names(layout.header, note)]
+    pieces = functools.partial(text.pieces, file, options.encoding or text.find_encoding(file, note, check))
+    start = 1 + (options.skip_rows or 0)
+    layout = find_layout(pieces(start), start, options, tabs, note)
+    columns = [Column(name, options) for name in names.columns(layout.header, note)]
     for wanted in options.text:
         if wanted not in (column.name for column in columns):
             raise unclear(f"--text names {shown(wanted)}, but the columns are {[c.name for c in columns][:50]}")
 
-    body = _Body(file, name, layout, options)
-    for block in body.blocks():
-        check()
+    body = _Body(layout, options, check)
+    for block in body.blocks(pieces(layout.first_line)):
         for column, values in zip(columns, block.columns, strict=True):
             column.observe(values, block.lines)
     body.review(note)
@@ -53,7 +56,7 @@ def read(
     schema = pa.schema([(columns[at].name, conversion.type) for at, conversion in zip(kept, conversions, strict=True)])
 
     def batches() -> Iterator[pa.RecordBatch]:
-        for block in _Body(file, name, layout, options).blocks():
+        for block in _Body(layout, options, check).blocks(pieces(layout.first_line)):
             arrays = []
             for at, conversion in zip(kept, conversions, strict=True):
                 try:
@@ -68,48 +71,28 @@ def read(
     return pa.RecordBatchReader.from_batches(schema, batches())
 
 
-def _names(header: list[str], note: Note) -> list[str]:
-    names: list[str] = []
-    taken: set[str] = set()
-    written = {name.lower() for name in header}
-    for at, given in enumerate(header):
-        name = stem = given or f"column{at}"
-        for number in itertools.count(1):
-            if name.lower() not in taken and (name == given or name.lower() not in written):
-                break
-            name = f"{stem}_{number}"
-        if given and name != given:
-            note(f"two columns are called {shown(given)}, so the later one became {shown(name)}")
-        names.append(name)
-        taken.add(name.lower())
-    return names
-
-
 class _Body:
     """One pass over the rows below the header."""
 
-    def __init__(self, file: IO[bytes], encoding: str, layout: Layout, options: CsvOptions) -> None:
-        self._file, self._encoding, self._layout, self._options = file, encoding, layout, options
-        self._splitter = Splitter(layout.dialect, len(layout.header), options.pad_rows)
-        self._empty_rows = 0
-        self._headers: list[int] = []
-        self._totals = 0
+    def __init__(self, layout: Layout, options: CsvOptions, check: Callable[[], None]) -> None:
+        self._layout, self._options, self._check = layout, options, check
+        self._empty_rows = self._totals = 0
+        self._skipped: dict[str, tuple[int, int]] = {}  # for each kind of line, the first and how many
         self._tail: deque[tuple[int, list[str]]] = deque(maxlen=6)  # the last rows, with their lines
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self, pieces: Iterator[str]) -> Iterator[Block]:
         """Holds back as many rows as the footer may have."""
         held: deque[Block] = deque()
-        footer = self._options.skip_footer or 0
-        with decoded(self._file, self._encoding) as text:
-            for _ in itertools.islice(text.lines(), self._layout.first_line - 1):
-                pass
-            for block in self._splitter.blocks(text):
-                held.append(self._data_rows(block))
-                while held and sum(len(each.lines) for each in held) - len(held[0].lines) >= footer:
-                    yield self._accepted(held.popleft())
-        left = sum(len(each.lines) for each in held) - footer
-        if held and left > 0:
-            yield self._accepted(held[0].filter(np.arange(len(held[0].lines)) < left))
+        layout, footer = self._layout, self._options.skip_footer or 0
+        for block in records.blocks(pieces, layout.first_line, layout.dialect, len(layout.header)):
+            self._check()
+            held.extend(filter(len, [self._data_rows(block)]))
+            while held and sum(map(len, held)) - len(held[0]) >= footer:
+                yield self._accepted(held.popleft())
+            if sum(column.nbytes for each in list(held)[1:] for column in each.columns) > _MAX_FOOTER_BYTES:
+                raise unclear(f"--skip-footer {footer} would leave out more than {_MAX_FOOTER_BYTES >> 20} MiB")
+        if (left := sum(map(len, held)) - footer) > 0:
+            yield self._accepted(held[0].filter(np.arange(len(held[0])) < left))
 
     def review(self, note: Note) -> None:
         """Once the pass is over: refuse what may be a footer, and note what was passed over."""
@@ -121,28 +104,32 @@ class _Body:
             )
         if self._empty_rows:
             note(f"skipped {self._empty_rows:,} blank {'row' if self._empty_rows == 1 else 'rows'} in the table")
-        for lines, what in ((self._splitter.comments, "a comment"), (self._headers, "the header again")):
-            if lines:
-                more = f", and {len(lines) - 1:,} more like it" if len(lines) > 1 else ""
-                note(f"skipped line {lines[0]}, which is {what}{more}")
+        for what, (line, count) in self._skipped.items():
+            note(f"skipped line {line}, which is {what}" + f", and {count - 1:,} more like it" * (count > 1))
 
     def _data_rows(self, block: Block) -> Block:
         header = self._layout.header
         if self._layout.dialect.padded:
-            block = Block([pc.utf8_trim(column, " ") for column in block.columns], block.lines)
-        blank = self._rows_equal_to(block, [""] * len(header))
-        blank &= ~np.isin(block.lines, list(self._splitter.misfits))
-        repeated = self._rows_equal_to(block, header) & ~blank & (len(header) > 1)
-        self._headers += block.lines[repeated].tolist()
+            block = dataclasses.replace(block, columns=[pc.utf8_trim(column, " ") for column in block.columns])
+        comment = pc.starts_with(block.sources, "#").to_numpy(zero_copy_only=False)
+        if comment.any():
+            comment &= matches(block.sources, "^# ") | (block.widths != len(header))
+        blank = self._rows_equal_to(block, [""] * len(header)) & (block.widths <= len(header))
+        if len(header) == 1:  # a quoted empty value is a row, unlike a blank line
+            blank &= ~matches(block.sources, "^[\"']{2}$")
+        repeated = (
+            self._rows_equal_to(block, header) & (block.widths == len(header)) & ~blank & ~comment & (len(header) > 1)
+        )
+        for what, lines in (("a comment", block.lines[comment]), ("the header again", block.lines[repeated])):
+            if len(lines):
+                first, count = self._skipped.get(what, (lines[0], 0))
+                self._skipped[what] = first, count + len(lines)
         self._empty_rows += int(blank[: len(blank) - np.argmin(blank[::-1])].sum()) if not blank.all() else 0
-        block = block.filter(~(blank | repeated))
-        if len(header) == 1:
-            return Block([pc.replace_substring(block.columns[0], "\0", "")], block.lines)
-        return block
+        return block.filter(~(blank | repeated | comment))
 
     @staticmethod
     def _rows_equal_to(block: Block, row: list[str]) -> np.ndarray:
-        equal = np.ones(len(block.lines), bool)
+        equal = np.ones(len(block), bool)
         for column, value in zip(block.columns, row, strict=True):
             if not equal.any():
                 break
@@ -150,13 +137,23 @@ class _Body:
         return equal
 
     def _accepted(self, block: Block) -> Block:
-        misfits, count = self._splitter.misfits, len(block.lines)
-        if count and misfits and min(misfits) <= block.lines[-1]:
-            raise unclear(misfits[min(misfits)])
+        width, count = len(self._layout.header), len(block)
+        misfits = block.widths > width if self._options.pad_rows else block.widths != width
+        if misfits.any():
+            at = int(misfits.argmax())
+            advice = (
+                "Quote any value that holds the delimiter, or give --delimiter or --skip-rows"
+                if block.widths[at] > width
+                else "The file may be cut off. --pad-rows fills short rows with NULL, and --skip-footer N leaves out "
+                "the last N rows"
+            )
+            raise unclear(
+                f"line {block.lines[at]} has {block.widths[at]} fields where the table has {width}: "
+                f"{shown(block.sources[at].as_py())}. {advice}"
+            )
         if self._options.skip_footer is None:
             self._tail.extend((int(block.lines[at]), block.row(at)) for at in range(max(0, count - 6), count))
-            pattern = f"(?i)^(?:{_TOTAL.pattern})$"
-            self._totals += pc.sum(pc.match_substring_regex(block.columns[0], pattern)).as_py() or 0
+            self._totals += int(matches(block.columns[0], f"(?i)^(?:{_TOTAL.pattern})$").sum())
         return block
 
     def _footer_rows(self) -> int:

@@ -1,15 +1,11 @@
-"""A text file's lines, cut into fields."""
+"""Text cut into fields by Arrow. Arrow takes any quotes and counts no lines, so those two matters are settled here."""
 
 from __future__ import annotations
 
-import codecs
-import contextlib
-import csv
-import io
-import itertools
+import collections
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import IO
 
 import numpy as np
 import pyarrow as pa
@@ -17,170 +13,155 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from einquery.loaders.csv.options import shown, unclear
+from einquery.loaders.csv.text import MAX_LINE_CHARS
 
-BLOCK_CHARS = 2 << 20
-MAX_LINE_CHARS = 16 << 20
+MAX_COLUMNS = 20_000
+_BLOCK_CELLS = 1 << 21
 
 
 @dataclass(frozen=True)
 class Dialect:
-    delimiter: str
+    delimiter: str  # a space stands for any run of spaces
     quote: str
     escape: str
     padded: bool = False  # spaces around the delimiter are not data
 
-    def reader(self, lines: Iterable[str], strict: bool = True) -> Iterator[list[str]]:
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))
-        if self.delimiter == " " or self.padded:
-            lines = (line.rstrip("\r\n").strip(" ") + "\n" for line in lines)
-        return csv.reader(
-            lines,
-            delimiter=self.delimiter,
-            quotechar=self.quote or None,
-            quoting=csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE,
-            escapechar=self.escape or None,
-            skipinitialspace=self.padded or self.delimiter == " ",
-            strict=strict,
-        )
+    def patterns(self) -> tuple[str, str]:
+        """Of a quoted value less its closing quote, and of a record's fields as far as their quotes are in order."""
+        mark, quote, escape = map(re.escape, (self.delimiter, self.quote or "\0", self.escape))
+        space, escaped = " *+" * self.padded, rf"|{escape}[\s\S]" if escape else ""
+        opened = f"{quote}(?:[^{quote}{escape}]++|{quote}{quote}{escaped})*+"
+        field = rf"{space}(?:{opened}{quote}{space}|(?!{quote})(?:[^{mark}\r\n{escape}]++{escaped})*+)"
+        return opened, rf"(?:[^\r\n{quote}{escape}]*+(?=\n)|(?:{field}{mark})*+(?:{field})?+)"
+
+    def tidied(self, text: str) -> str:
+        """With plain line ends, and none of the spaces that Arrow would take for data or for further delimiters."""
+        quote = re.escape(self.quote or "\0")
+        start, value = rf"(?<![^{re.escape(self.delimiter)}\r\n])", f"({self.patterns()[0]}{quote})"
+        if self.padded:
+            text = re.sub(f"{start} *+{value} *+", r"\1", text) if self.quote and self.quote in text else text
+        if "\r" in text:
+            text = re.sub(rf"{start}{value}|\r\n?", lambda found: found[1] or "\n", text)
+        return re.sub(rf"{start}(?:{value}| +)| +(?=\n)", r"\1", text) if self.delimiter == " " else text
 
 
 @dataclass(frozen=True)
 class Block:
-    """Rows of text, all of the table's width, with the line on which each starts."""
+    """Records as columns of text. Those of another width are padded or cut to fit."""
 
     columns: list[pa.Array]
-    lines: np.ndarray
+    lines: np.ndarray  # on which each starts
+    sources: pa.Array  # that line
+    widths: np.ndarray  # its fields, less any empty ones past the last column
+
+    def __len__(self) -> int:
+        return len(self.lines)
 
     def filter(self, keep: np.ndarray) -> Block:
-        return self if keep.all() else Block([column.filter(keep) for column in self.columns], self.lines[keep])
+        if keep.all():
+            return self
+        columns = [column.filter(keep) for column in self.columns]
+        return Block(columns, self.lines[keep], self.sources.filter(keep), self.widths[keep])
 
     def row(self, index: int) -> list[str]:
         return [column[index].as_py() for column in self.columns]
 
 
-class Text:
-    """Decoded text that is read in whole lines, and knows which line is next."""
-
-    def __init__(self, stream: io.TextIOWrapper) -> None:
-        self._stream = stream
-        self.line = 1
-
-    def read(self, size: int) -> str:
-        """About `size` characters, up to the end of a line."""
-        try:
-            text = self._stream.read(size)
-            rest = self._stream.readline(MAX_LINE_CHARS)
-        except UnicodeError as error:
-            name = self._stream.encoding
-            raise unclear(f"the file is not {name} text after line {self.line} ({error}); give --encoding") from None
-        if len(rest) == MAX_LINE_CHARS:
-            raise unclear(f"a line after line {self.line} is over the limit of {MAX_LINE_CHARS:,} characters")
-        text = (text + rest).removeprefix("\ufeff") if self.line == 1 else text + rest
-        if not text.endswith(("\n", "\r")):
-            text = text.rstrip("\x1a")  # the end-of-file mark of DOS
-        if "\0" in text:
-            line = self.line + text.count("\n", 0, text.index("\0"))
-            raise unclear(f"line {line} holds a NUL character, so the file is not text, or needs --encoding")
-        self.line += text.count("\n") + (text.count("\r") - text.count("\r\n") if "\r" in text else 0)
-        return text
-
-    def lines(self) -> Iterator[str]:
-        return iter(lambda: self.read(0), "")
+def blocks(pieces: Iterable[str], line: int, dialect: Dialect, width: int) -> Iterator[Block]:
+    """The records of text that starts at `line`. A quoted value may run on from one piece to the next."""
+    opened, fields = dialect.patterns()
+    whole = re.compile(rf"(?:{fields}(?:\n|\r\n?)){{1,{_BLOCK_CELLS // max(width, 32)}}}+")
+    unclosed = re.compile(f"{fields} *{opened}")
+    rest = ""
+    for piece in pieces:
+        text, at = rest + piece, 0
+        while match := whole.match(text, at):
+            records = dialect.tidied(match[0])
+            yield _block(records, line, dialect, width)
+            line, at = line + records.count("\n"), match.end()
+        rest = text[at:]
+        if rest and (len(rest) > MAX_LINE_CHARS or not unclosed.fullmatch(rest)):
+            break
+    if rest:
+        raise unclear(
+            f"the quotes in line {line}, {shown(rest.partition(chr(10))[0])}, do not pair up. The file may be cut off. "
+            "Give --quote none if quotes are plain text, or --escape '\\' if they are escaped"
+        )
 
 
-@contextlib.contextmanager
-def decoded(file: IO[bytes], encoding: str) -> Iterator[Text]:
-    """From the start. Where lines end as on Windows, so do those inside quotes, and all become plain new lines."""
-    file.seek(0)
-    first_line = codecs.getincrementaldecoder(encoding)("replace").decode(file.read(1 << 16)).partition("\n")[0]
-    file.seek(0)
-    stream = io.TextIOWrapper(file, encoding, newline=None if "\r" in first_line else "")  # type: ignore[type-var]
+def widths(text: str, dialect: Dialect) -> list[int]:
+    """The fields in each record of a sample, whose quotes may be cut or out of order."""
+    table, others = _parse(dialect.tidied(text), dialect, 1)
+    found = {row.number: row.actual_columns for row in others}
+    return [found.get(number, 1) for number in range(1, table.num_rows + len(others) + 1)]
+
+
+def rows(text: str, dialect: Dialect) -> list[list[str]]:
+    """The records of a sample, each with as many fields as it has."""
+    table, others = _parse(dialect.tidied(text), dialect, 1)
+    found: dict[int, list[str]] = {}
+    by_width = collections.defaultdict(list)
+    for row in others:
+        by_width[row.actual_columns].append(row)
+    for width, alike in by_width.items():
+        if width > MAX_COLUMNS:
+            raise unclear(f"the file has {width:,} columns, over the limit of {MAX_COLUMNS:,}; save it as .npy")
+        columns = _parse("".join(f"{row.text}\n" for row in alike), dialect, width)[0].to_pydict().values()
+        found.update(zip((row.number for row in alike), map(list, zip(*columns, strict=True)), strict=True))
+    single = iter(table.column(0).to_pylist())
+    return [found.get(number) or [next(single)] for number in range(1, table.num_rows + len(others) + 1)]
+
+
+def _block(text: str, line: int, dialect: Dialect, width: int) -> Block:
+    table, others = _parse(text, dialect, width)
+    counts = np.full(table.num_rows + len(others), width)
+    starts, spans = np.arange(len(counts)), np.ones(len(counts), np.int64)
+    places = [row.number - 1 for row in others]
+    if others:
+        fitted, counts[places] = zip(*(_fitted(row, dialect) for row in others), strict=True)
+        table = pa.concat_tables([table, _parse("\n".join([*fitted, ""]), dialect, width)[0]])
+        table = table.take(np.argsort(np.concatenate([np.delete(starts, places), places])))
+    columns = [column.combine_chunks() for column in table.columns]
+    if len(counts) < text.count("\n"):
+        spans += sum(pc.count_substring(column, "\n").to_numpy() for column in columns)
+        spans[places] = [1 + row.text.count("\n") for row in others]
+    starts = spans.cumsum() - spans
+    return Block(columns, line + starts, pc.split_pattern(text, "\n").values.take(starts), counts)
+
+
+def _fitted(row: pyarrow.csv.InvalidRow, dialect: Dialect) -> tuple[str, int]:
+    """A record's text at the table's width, and the width that it has once empty fields past that are dropped."""
+    surplus = row.actual_columns - row.expected_columns
+    if surplus < 0:
+        return row.text + dialect.delimiter * -surplus, row.actual_columns
+    if surplus <= MAX_COLUMNS:
+        kept, *dropped = row.text.rsplit(dialect.delimiter, surplus)
+        if {field.strip() for field in dropped} <= {"", 2 * dialect.quote}:
+            return kept, row.expected_columns
+    return dialect.delimiter * (row.expected_columns - 1), row.actual_columns
+
+
+def _parse(text: str, dialect: Dialect, width: int) -> tuple[pa.Table, list[pyarrow.csv.InvalidRow]]:
+    """The records of this width, and the others."""
+    data, names, others = text.encode(), [str(index) for index in range(width)], []
+
+    def set_aside(row: pyarrow.csv.InvalidRow) -> str:
+        others.append(row)
+        return "skip"
+
     try:
-        yield Text(stream)
-    finally:
-        if not stream.closed:
-            stream.detach()
-
-
-def _is_simply_quoted(chunk: str, dialect: Dialect) -> bool:
-    """Quotes enclose whole fields, and no line end."""
-    quote, mark = (f"\\x{ord(char):02x}" for char in (dialect.quote, dialect.delimiter))
-    field = rf"(?:{quote}(?:[^{quote}\r\n]|{quote}{quote})*{quote}|[^{quote}{mark}\r\n]*)"
-    return bool(pc.match_substring_regex(pa.scalar(chunk), rf"^{field}(?:[{mark}\r\n]{field})*$").as_py())
-
-
-class Splitter:
-    """Arrow cuts plain blocks. Python's reader takes those with odd quotes or rows: it is slower, but strict."""
-
-    def __init__(self, dialect: Dialect, width: int, pad_rows: bool) -> None:
-        self._dialect, self._width, self._pad_rows = dialect, width, pad_rows
-        self.comments: list[int] = []
-        self.misfits: dict[int, str] = {}  # by line, what is wrong with a row; it matters unless it is in the footer
-
-    def blocks(self, text: Text) -> Iterator[Block]:
-        while True:
-            line, chunk = text.line, text.read(BLOCK_CHARS)
-            if not chunk:
-                return
-            yield self._plain(chunk, line) or self._careful(chunk, line, text)
-
-    def _plain(self, chunk: str, line: int) -> Block | None:
-        dialect = self._dialect
-        marks = filter(None, (dialect.escape, "\n#", "\r#", "\ufeff"))
-        if dialect.delimiter == " " or self._width == 1 or chunk[0] == "#" or any(mark in chunk for mark in marks):
-            return None
-        if dialect.quote and dialect.quote in chunk and not _is_simply_quoted(chunk, dialect):
-            return None
-        data, names = chunk.encode(), [str(index) for index in range(self._width)]
-        try:
-            table = pyarrow.csv.read_csv(
-                pa.BufferReader(data),
-                pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
-                pyarrow.csv.ParseOptions(
-                    delimiter=dialect.delimiter, quote_char=dialect.quote or False, ignore_empty_lines=False
-                ),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
-            )
-        except pa.ArrowInvalid:
-            return None
-        return Block([column.combine_chunks() for column in table.columns], np.arange(line, line + table.num_rows))
-
-    def _careful(self, chunk: str, first_line: int, text: Text) -> Block:
-        """A quoted value may run past the chunk, and then takes the lines that it needs."""
-        own = [line.removeprefix("\ufeff") for line in io.StringIO(chunk, newline="")]
-        reader = self._dialect.reader(itertools.chain(own, text.lines()))
-        rows, lines = [], []
-        while (taken := reader.line_num) < len(own):  # type: ignore[attr-defined]
-            line = first_line + taken
-            try:
-                row = next(reader)
-            except csv.Error as error:
-                raise unclear(
-                    f"the quotes in line {line}, {shown(own[taken].rstrip())}, do not pair up ({error}). The file may "
-                    "be cut off. Give --quote none if quotes are plain text, or --escape '\\' if they are escaped"
-                ) from None
-            if own[taken].startswith("#") and (len(row) != self._width or own[taken].startswith("# ")):
-                self.comments.append(line)
-                continue
-            if self._width == 1 and row == [""]:  # a quoted empty value, which is a row, unlike a blank line
-                row = ["\0"]
-            if len(row) != self._width:
-                row = self._fitted(row, line)
-            rows.append(row)
-            lines.append(line)
-        columns = zip(*rows, strict=True) if rows else [()] * self._width
-        return Block([pa.array(column, pa.string()) for column in columns], np.array(lines, np.int64))
-
-    def _fitted(self, row: list[str], line: int) -> list[str]:
-        text = shown(self._dialect.delimiter.join(row))
-        found = f"line {line} has {len(row)} fields where the table has {self._width}: {text}"
-        if any(field.strip() for field in row[self._width :]):
-            self.misfits[line] = (
-                f"{found}. Quote any value that holds the delimiter, or give --delimiter or --skip-rows"
-            )
-        elif len(row) < self._width and not self._pad_rows and any(field.strip() for field in row):
-            self.misfits[line] = (
-                f"{found}. The file may be cut off. --pad-rows fills short rows with NULL, "
-                "and --skip-footer N leaves out the last N rows"
-            )
-        return (row + [""] * self._width)[: self._width]
+        return pyarrow.csv.read_csv(
+            pa.BufferReader(data),
+            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
+            pyarrow.csv.ParseOptions(
+                delimiter=dialect.delimiter,
+                quote_char=dialect.quote or False,
+                escape_char=dialect.escape or False,
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+                invalid_row_handler=set_aside,
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+        ), others
+    except pa.ArrowInvalid as error:
+        raise unclear(f"cannot cut the file into fields: {error}") from None

@@ -7,13 +7,14 @@ COPY pyproject.toml README.md /src/
 COPY client /src/client
 COPY kernels /src/kernels
 COPY server /src/server
-RUN pip install --no-cache-dir "/src[gpu,cluster]" && rm -r /src
+RUN pip install --no-cache-dir "/src[gpu,files,cluster]" && rm -r /src
 
 # Compiling needs no GPU. At run time the NVIDIA Container Toolkit supplies the driver.
 ARG CUDA_ARCH=sm_90a
-RUN einquery kernels build --arch "$CUDA_ARCH" --out /opt/einquery/kernels && chown -R einquery /opt/einquery/kernels
+RUN einquery kernels build --arch "$CUDA_ARCH" --out /opt/einquery/kernels && rm -r ~/.cache/einquery
 
-COPY docker/healthcheck.py /opt/einquery/healthcheck.py
+# A copied file keeps its mode, which may let no one but its owner read it.
+COPY --chown=einquery docker/healthcheck.py /opt/einquery/healthcheck.py
 
 ENV EINQUERY_HOST=0.0.0.0 \
     EINQUERY_DATABASE=/data/einquery.duckdb \

@@ -13,10 +13,11 @@ import ml_dtypes
 import numpy as np
 
 from benchmarks.harness import Bench, Skip
-from einquery_kernels.backend import Contraction
 from einquery_kernels.cuda import CudaBackend
 from einquery_kernels.cuda.device import address
 from einquery_kernels.layout import Strided, View
+from einquery_kernels.ops.contract import contract
+from einquery_kernels.ops.contract.contraction import Contraction
 
 _TOLERANCES = {"float64": 1e-12, "float32": 3e-6}
 
@@ -88,12 +89,12 @@ class Card:
         terms = equation.partition("->")[0].split(",")
         a, b = (self.random(tuple(extents[index] for index in term), dtype) for term in terms)
         contraction = self.contraction(equation, a, b)
-        view, kernel = self.backend.contract(contraction)
+        view, kernel = contract(self.backend, contraction)
         error = self.error(self.tensor(view), self.torch.einsum(equation, a.double(), b.double()))
         if not error < _TOLERANCES[dtype]:
             raise AssertionError(f"{kernel} is off by {error:.1e} on {equation} in {dtype}")
         ours, peer = self.race(
-            lambda: self.backend.contract(contraction), lambda: self.torch.einsum(equation, a, b).contiguous(), rounds
+            lambda: contract(self.backend, contraction), lambda: self.torch.einsum(equation, a, b).contiguous(), rounds
         )
         return ours, peer, kernel
 

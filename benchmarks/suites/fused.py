@@ -11,6 +11,9 @@ from benchmarks.harness import Bench, Row
 from benchmarks.suites._gpu import Card
 from einquery_kernels.backend import Computed
 from einquery_kernels.formula import Op, formula_of
+from einquery_kernels.ops.attention import attention
+from einquery_kernels.ops.reduce import reduce
+from einquery_kernels.ops.top_k import top_k
 
 TOP_K = [(1000, 10**6, 10), (1, 2**28, 10), (1000, 10**6, 100), (10**6, 256, 5)]
 TOP_K += [(1000, 10**4, 1000), (1, 2**24, 10**4), (100, 10**5, 5000)]
@@ -31,10 +34,10 @@ def run(bench: Bench) -> Iterator[Row]:
 
 def _top_k(card: Card, work: str, x: Any, k: int) -> Row:
     view = card.view(x)
-    chosen = card.tensor(card.backend.top_k(view, k, True).view)
+    chosen = card.tensor(top_k(card.backend, view, k, True).view)
     if not x.gather(1, chosen).equal(x.topk(k).values):
         raise AssertionError(f"{work} chose the wrong cells")
-    return _row(card, work, lambda: card.backend.top_k(view, k, True), "torch.topk", lambda: x.topk(k))
+    return _row(card, work, lambda: top_k(card.backend, view, k, True), "torch.topk", lambda: x.topk(k))
 
 
 def _attention(card: Card, work: str, heads: int, tokens: int) -> Row:
@@ -42,7 +45,7 @@ def _attention(card: Card, work: str, heads: int, tokens: int) -> Row:
     views, limits = [card.view(tensor) for tensor in (q, k, v)], np.arange(tokens) + 1
 
     def ours() -> Computed:
-        return card.backend.attention(*views, 0.125, limits)
+        return attention(card.backend, *views, 0.125, limits)
 
     def peer() -> Any:
         return card.torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
@@ -58,7 +61,7 @@ def _distances(card: Card, work: str, a: Any, b: Any) -> Row:
     formula = formula_of((Op.POW, difference if a.element_size() == 8 else (Op.TO_FLOAT32, difference), 2))
 
     def ours() -> Computed:
-        return card.backend.reduce("sum", formula, views, 2)
+        return reduce(card.backend, "sum", formula, views, 2)
 
     _check(card, work, ours(), card.torch.cdist(a.double(), b.double()) ** 2, 1e-13 if a.element_size() == 8 else 1e-7)
     return _row(card, work, ours, "torch.cdist, by GEMM", lambda: card.torch.cdist(a, b))

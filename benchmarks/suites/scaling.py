@@ -134,7 +134,7 @@ def on_workers(bench: Bench, size: int) -> Iterator[Row]:
 
 def _open(bench: Bench, budget: int | None) -> Devices:
     folder = os.environ.get("EINQUERY_KERNEL_DIR")
-    return Devices.open(bench.device, Path(folder) if folder else None, budget, None, "off")
+    return Devices.open(bench.device, Path(folder) if folder else None, budget, None, "off", measure=False)
 
 
 def _reserved_peak(card: Any) -> int:

@@ -13,6 +13,9 @@ from benchmarks.harness import Bench, Row
 from benchmarks.suites._gpu import Card
 from einquery_kernels.backend import Computed
 from einquery_kernels.formula import EMPTY_REDUCTIONS, IDENTITY, Op, Reduction, formula_of
+from einquery_kernels.ops.copy import copy
+from einquery_kernels.ops.map import map_cells
+from einquery_kernels.ops.reduce import reduce
 
 BYTES = 1 << 30
 SIZES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
@@ -77,7 +80,7 @@ class _Suite:
             expected = values.sum(axes, dtype=self.torch.float64)
         else:
             expected = getattr(values, f"a{reduction}")(axes).double()
-        call = partial(self.backend.reduce, reduction, formula, views, x.ndim - len(axes))
+        call = partial(reduce, self.backend, reduction, formula, views, x.ndim - len(axes))
         yield self._row(work, call, inputs, expected, 1e-12, 0.75, 0.92)
 
     def formulas(self) -> Iterator[Row]:
@@ -112,7 +115,7 @@ class _Suite:
                 for name, tree, inputs, reference in cases:
                     if self.bench.wants(work := f"{name}, {dtype} to {result}, rows of {n}"):
                         views = [self.card.view(tensor.expand(shape)) for tensor in inputs]
-                        call = partial(self.backend.map, formula_of(tree), views, np.dtype(result), 1)
+                        call = partial(map_cells, self.backend, formula_of(tree), views, np.dtype(result), 1)
                         expected = reference(*(tensor.double() for tensor in inputs))
                         yield self._row(work, call, inputs, expected, TOLERANCES[result], 0.7, 0.9)
 
@@ -126,7 +129,7 @@ class _Suite:
             ):
                 if self.bench.wants(work := f"transpose {dtype} {name}"):
                     view = self.card.view(moved)
-                    yield self._row(work, partial(self.backend.copy, view, view.dtype), [x], moved.double(), 0)
+                    yield self._row(work, partial(copy, self.backend, view, view.dtype), [x], moved.double(), 0)
 
     def _row(
         self,

@@ -11,7 +11,9 @@ import numpy as np
 
 from benchmarks.harness import Bench, Row
 from benchmarks.suites._gpu import Card
-from einquery_kernels.backend import Contraction
+from einquery_kernels.ops.attention import attention
+from einquery_kernels.ops.contract import contract
+from einquery_kernels.ops.contract.contraction import Contraction
 
 ROWS_BY_ROWS, ROWS_BY_COLUMNS = "ik,kj->ij", "ik,jk->ij"
 HALF_ERRORS = {"bfloat16": 2.5e-3, "float16": 3e-4}  # a little over what rounding the result costs
@@ -92,7 +94,7 @@ def _lowered(card: Card, work: str, precision: Any) -> Row:
 
 
 def _check(card: Card, work: str, contraction: Contraction, reference: Any, allowed: float) -> float:
-    error = card.error(card.tensor(card.backend.contract(contraction).view), reference)
+    error = card.error(card.tensor(contract(card.backend, contraction).view), reference)
     if not error <= allowed:
         raise AssertionError(f"{work}: the error is {error:.2g}, and at most {allowed:.2g} is allowed")
     return error
@@ -101,8 +103,8 @@ def _check(card: Card, work: str, contraction: Contraction, reference: Any, allo
 def _race(card: Card, work: str, contraction: Contraction, peer: Callable[[], object]) -> Row:
     indices, shape = contraction.a_indices + contraction.b_indices, contraction.a.shape + contraction.b.shape
     operations = 2e-12 * math.prod(dict(zip(indices, shape, strict=True)).values())
-    ours, theirs = card.race(lambda: card.backend.contract(contraction), peer, rounds=7, repeats=5)
-    kernel = card.backend.contract(contraction).kernel
+    ours, theirs = card.race(lambda: contract(card.backend, contraction), peer, rounds=7, repeats=5)
+    kernel = contract(card.backend, contraction).kernel
     return Row(work, operations / ours, "TFLOP/s", "cuBLAS", operations / theirs, note=kernel)
 
 
@@ -110,13 +112,13 @@ def _attention(card: Card, work: str, shape: tuple[int, int, int]) -> Row:
     (heads, tokens, width), torch = shape, card.torch
     q, k, v = card.random((3, *shape), "bfloat16")
     arguments = (card.view(q), card.view(k), card.view(v), width**-0.5, np.arange(tokens) + 1)
-    view, kernel = card.backend.attention(*arguments, "bfloat16")
+    view, kernel = attention(card.backend, *arguments, "bfloat16")
     rows, positions = torch.arange(0, tokens, 61, device="cuda"), torch.arange(tokens, device="cuda")
     scores = (q[:, rows].double() @ k.double().mT * width**-0.5).masked_fill(positions > rows[:, None], -math.inf)
     if not (error := card.error(card.tensor(view)[:, rows], scores.softmax(-1) @ v.double())) < 3e-3:
         raise AssertionError(f"{work}: the error is {error:.2g}")
     ours, theirs = card.race(
-        lambda: card.backend.attention(*arguments, "bfloat16"),
+        lambda: attention(card.backend, *arguments, "bfloat16"),
         lambda: torch.nn.functional.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=True),
     )
     operations = 2e-12 * heads * tokens**2 * width

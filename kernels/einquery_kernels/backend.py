@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from einquery_kernels.formula import Formula, Reduction
 from einquery_kernels.layout import Buffer, View
 
 Precision = Literal["full", "float32", "bfloat16"]
@@ -26,42 +24,63 @@ class DeviceFailed(Exception):
     """The device is in a state from which no result can be trusted."""
 
 
-@dataclass(frozen=True)
-class Contraction:
-    """`out = alpha * sum(a * b) + beta * c`, with one integer naming each mode.
-
-    No index repeats within a tensor, and every index is in at least two of the three. One that `a` and `b` share is
-    summed (K) unless `out` has it too (batch). Extents agree, and may be 0. The inputs may differ in type.
-
-    `dtype` is the result's. float64 accumulates in float64, unless `precision` allows less. float32 is as accurate
-    as an IEEE float32 GEMM, unless `precision` is bfloat16. 16-bit floats accumulate in float32. int64 takes integer
-    or bool inputs and is exact modulo 2**64; `magnitudes` then bounds the absolute values of `a` and of `b`.
-    NaN and infinity propagate as IEEE says.
-    """
-
-    a: View
-    a_indices: tuple[int, ...]
-    b: View
-    b_indices: tuple[int, ...]
-    out_indices: tuple[int, ...]
-    dtype: np.dtype
-    precision: Precision = "full"
-    magnitudes: tuple[int, int] | None = None
-    alpha: float = 1
-    beta: float = 0
-    c: View | None = None  # with its modes in the order of `out_indices`
+class CannotRecord(Exception):
+    """This work cannot be replayed, for the reason given. It can still be launched."""
 
 
 class Computed(NamedTuple):
-    view: View  # compact and row-major, in a new buffer
+    view: View  # compact and row-major, at the start of its buffer
     kernel: str  # the variant that ran
 
 
-class Arrival(NamedTuple):
-    """An array that is being filled, from its first byte on."""
+class Operation(NamedTuple):
+    """The two implementations of one of `ops`. Each takes its device, and then the same arguments."""
 
-    array: np.ndarray
-    wait: Callable[[int], None]  # until so many bytes are there
+    reference: Callable[..., Computed]
+    launch: Callable[..., Computed]
+
+
+class Finished(NamedTuple):
+    arrays: list[np.ndarray]  # flat, one for each view that was asked for
+    seconds: list[float]  # of each lap
+    refused: bool  # whether a kernel met data that it does not suit. If the work was optimistic, its results are void
+
+
+class Submission(Protocol):
+    """The work that one thread gives a device from entering this, up to one wait."""
+
+    def __enter__(self) -> Self: ...
+
+    def __exit__(self, *exception: object) -> None: ...
+
+    def upload(self, arrays: Sequence[np.ndarray]) -> list[Buffer]:
+        """Take flat, contiguous arrays. The small ones travel in one copy."""
+
+    def lap(self) -> None:
+        """End a span of work that is timed on the device, and start the next."""
+
+    def finish(self, views: Sequence[View]) -> Finished:
+        """Wait for the work, and fetch small, compact views of its results."""
+
+
+Recordable = Callable[[Sequence[Buffer], Sequence[Buffer], Callable[[], None]], tuple[list[View], list[Buffer]]]
+"""Runs operations on buffers that stand for a replay's arrays and for its buffers, and ends each lap with a call.
+
+It returns the small views to fetch, and the buffers to leave on the device.
+"""
+
+
+class Replay(Protocol):
+    """Recorded, optimistic work in memory of its own. Any other buffer that the work read must outlive each run."""
+
+    nbytes: int
+
+    @property
+    def is_current(self) -> bool:
+        """False once tuning has found a quicker kernel. Its results stay the same."""
+
+    def run(self, arrays: Sequence[np.ndarray], buffers: Sequence[Buffer]) -> tuple[Finished, list[Buffer]]:
+        """Do the work again on new values, and wait for it. The buffers that it gives are the caller's own."""
 
 
 class DeviceInfo(NamedTuple):
@@ -85,40 +104,15 @@ class Backend(Protocol):
         """Take a flat, contiguous array that nobody will change. The buffer may share its memory."""
 
     def download(self, view: View) -> np.ndarray:
-        """A C-contiguous array of the view's shape and type, which the caller must not change."""
+        """The cells of a compact view, in its shape. The caller must not change them."""
 
-    def start_download(self, view: View) -> Arrival:
-        """The same, but it may return before the cells are there."""
+    def run(self, operation: Operation, *arguments: Any) -> Computed: ...
 
-    def copy(self, view: View, dtype: np.dtype) -> Computed:
-        """Repack a view, converting as `ndarray.astype` does. Integers do not pass through a float."""
+    def submit(self, optimistic: bool) -> Submission:
+        """Some kernels suit most data only. An optimistic submission waits for none of them to say whether it did."""
 
-    def contract(self, contraction: Contraction) -> Computed: ...
-
-    def map(self, formula: Formula, inputs: Sequence[View], dtype: np.dtype, row_modes: int = 0) -> Computed:
-        """Run a formula over one or more inputs of one shape. The last `row_modes` modes make a row."""
-
-    def reduce(self, reduction: Reduction, formula: Formula, inputs: Sequence[View], kept: int) -> Computed:
-        """Reduce a formula over all but the first `kept` modes, in float64, without storing its values.
-
-        The formula has no ROW operation. Over no cells, sum is 0, min is NaN and max is -inf.
-        """
-
-    def top_k(self, view: View, k: int, largest: bool) -> Computed:
-        """The int64 positions of the `k` best cells along the last mode, or of all if it has fewer, best first.
-
-        The order is SQL's total order, exact for every type. Of equal cells, the lowest position comes first.
-        """
-
-    def attention(
-        self, q: View, k: View, v: View, scale: float, limits: np.ndarray | None = None, precision: Precision = "full"
-    ) -> Computed:
-        """`softmax(scale * q @ k.T) @ v` as float64, shaped (batch, i, e), without storing the scores.
-
-        `q`, `k` and `v` are (batch, i, d), (batch, j, d) and (batch, j, e), of any type. Row `i` sees only those `j`
-        under `limits[i]`; nothing at another `j` reaches it, not even a NaN. The softmax subtracts the row's maximum,
-        so a row is NaN if that is not finite, or if it sees no `j`.
-        """
+    def record(self, work: Recordable, arrays: Sequence[np.ndarray], buffers: Sequence[Buffer], limit: int) -> Replay:
+        """Record work on inputs of these sizes and types, in at most `limit` bytes. Raises CannotRecord."""
 
     def mark(self) -> Callable[[], None]:
         """A function that waits for the work given so far, and for none that is given later."""
@@ -128,8 +122,3 @@ class Backend(Protocol):
     def info(self) -> DeviceInfo: ...
 
     def close(self) -> None: ...
-
-
-def row_limits(limits: np.ndarray | None, rows: int, keys: int) -> np.ndarray:
-    """How many keys each row of an attention sees."""
-    return np.full(rows, keys, np.int64) if limits is None else np.clip(limits, 0, keys).astype(np.int64)

@@ -48,6 +48,8 @@ class Strided:
         return table
 
     def offsets_at(self, positions: np.ndarray) -> np.ndarray:
+        if len(self.stride) == 1:
+            return positions * self.stride[0]
         total, rest = np.zeros(positions.shape, np.int64), positions.astype(np.int64)
         for extent, stride in zip(self.shape, self.stride, strict=True):
             rest, digit = np.divmod(rest, max(extent, 1))
@@ -90,6 +92,29 @@ class View:
     @property
     def dtype(self) -> np.dtype:
         return self.buffer.dtype
+
+
+def is_broadcast(mode: Mode) -> bool:
+    """Whether every position is known to have the offset 0."""
+    return isinstance(mode, Strided) and (mode.extent == 1 or not any(mode.stride))
+
+
+def is_compact(view: View) -> bool:
+    """Whether a view is one row-major run of its buffer."""
+    expected = 1
+    for mode in reversed(view.modes):
+        if not isinstance(mode, Strided):
+            return 0 in view.shape
+        for extent, stride in zip(mode.shape, mode.stride, strict=True):
+            if extent != 1 and stride != expected:
+                return 0 in view.shape
+            expected *= extent
+    return True
+
+
+def require_compact(view: View) -> None:
+    if not is_compact(view):
+        raise ValueError(f"a view with the modes {view.modes} must be copied before it can leave its device")
 
 
 def row_major(shape: Sequence[int]) -> tuple[Strided, ...]:

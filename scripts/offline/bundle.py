@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import gzip
+import lzma
 import re
 import shutil
 import subprocess
@@ -47,15 +47,16 @@ def main() -> None:
     (out / "wheels").mkdir(parents=True, exist_ok=True)
     try:
         pins = dependencies(args.extra, read_names(args.host_packages), args.python)
-        pack_runtime(out / f"{RUNTIME}.gz")
+        pack_runtime(out / f"{RUNTIME}.xz")
     except metadata.PackageNotFoundError as error:
         wanted = ",".join(["gpu", "dev", *args.extra])
         sys.exit(f"{error.name} is not installed here: run pip install -e '.[{wanted}]' first")
     sync_wheels(pins, args.python, out / "wheels")
     pip("wheel", "--no-deps", "--wheel-dir", str(out / "wheels"), str(ROOT))
-    (out / "kernels.tar.gz").unlink(missing_ok=True)
+    for stale in (*out.glob("kernels.tar.*"), *out.glob(f"{RUNTIME}.gz")):
+        stale.unlink()
     if not args.no_kernels:
-        pack_kernels(args.arch, out / "kernels.tar.gz")
+        pack_kernels(args.arch, out / "kernels.tar.xz")
     (out / "python-version").write_text(f"{args.python}\n")
     for name in ("install.sh", "check.py"):
         shutil.copy(HERE / name, out / name)
@@ -113,7 +114,7 @@ def pack_runtime(target: Path) -> None:
     source = Path(str(package.locate_file(f"nvidia_cutlass_dsl/cu13/lib/{RUNTIME}")))
     if target.exists() and target.stat().st_mtime == source.stat().st_mtime:
         return
-    with source.open("rb") as plain, gzip.open(target, "wb", compresslevel=6) as packed:
+    with source.open("rb") as plain, lzma.open(target, "wb") as packed:
         shutil.copyfileobj(plain, packed)
     shutil.copystat(source, target)
 
@@ -126,7 +127,7 @@ def pack_kernels(arch: str, target: Path) -> None:
             built = build_all(arch, Path(scratch))
         except BuildError as error:
             sys.exit(str(error))
-        with tarfile.open(target, "w:gz", dereference=True) as archive:
+        with tarfile.open(target, "w:xz", dereference=True) as archive:
             for path in sorted(built.iterdir()):
                 if path.name != RUNTIME:
                     archive.add(path, path.name)

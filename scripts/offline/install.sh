@@ -27,11 +27,13 @@ touch "$marker"
 rm -rf "$prefix/site" "$prefix/kernels" "$prefix/env.sh"
 mkdir "$prefix/kernels"
 
-gzip -dc "$bundle/libcute_dsl_runtime.so.gz" >"$prefix/kernels/libcute_dsl_runtime.so" &
+# Python unpacks, because a host may lack the xz program.
+"$python" -c 'import lzma, shutil, sys; shutil.copyfileobj(lzma.open(sys.argv[1]), sys.stdout.buffer)' \
+    "$bundle/libcute_dsl_runtime.so.xz" >"$prefix/kernels/libcute_dsl_runtime.so" &
 unpacking=$!
 "$python" -m pip install --quiet --no-index --no-deps --no-compile --no-cache-dir --disable-pip-version-check \
     --root-user-action=ignore --target "$prefix/site" "$bundle"/wheels/*.whl
-[ ! -f "$bundle/kernels.tar.gz" ] || tar -xzf "$bundle/kernels.tar.gz" --no-same-owner -C "$prefix/kernels"
+[ ! -f "$bundle/kernels.tar.xz" ] || "$python" -m tarfile --filter data --extract "$bundle/kernels.tar.xz" "$prefix/kernels"
 "$python" -m compileall -qq -j 0 "$prefix/site" # pip would use one core
 wait "$unpacking"
 

@@ -9,7 +9,6 @@ import pyarrow as pa
 
 from einquery.dense import Dense
 from einquery_server.context import Context
-from einquery_server.runtime.arrivals import NONE_LAG, Arrivals
 from einquery_server.stats import Stats
 
 Rows = TypeVar("Rows", bound=Iterable[pa.RecordBatch])
@@ -18,13 +17,11 @@ Rerun = Callable[[Stats, Context], "Result | None"]
 
 
 class Answer(NamedTuple):
-    """A dense form whose cells may still be coming from a device."""
+    """A result that kernels made all of."""
 
     early: Dense
-    arrivals: Arrivals = NONE_LAG
 
     def whole(self) -> Dense:
-        self.arrivals.wait()
         return self.early
 
 

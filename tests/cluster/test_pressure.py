@@ -22,6 +22,7 @@ def cards(monkeypatch):
     """The cards that servers open from now on are mocks, and are listed here."""
     opened = []
     monkeypatch.setattr(devices, "CudaBackend", lambda *given: opened.append(MockCard(*given)) or opened[-1])
+    monkeypatch.setattr(devices, "Measurer", lambda chosen: None)  # its launches would be counted
     return opened
 
 

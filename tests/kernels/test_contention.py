@@ -6,6 +6,9 @@ import pytest
 
 from einquery_kernels.formula import Op, formula_of
 from einquery_kernels.layout import View, row_major
+from einquery_kernels.ops.contract import contract
+from einquery_kernels.ops.contract.selection import Selector
+from einquery_kernels.ops.reduce import reduce
 from support.backend_oracles import plain
 from support.gpu import contraction_of, open_cuda
 
@@ -33,11 +36,11 @@ def test_every_plan_is_exact_time_after_time(backend, equation, element, result)
         plain(backend, (x.T if term[0] == "k" else x).astype(element)) for x, term in zip((a, b), terms, strict=True)
     ]
     contraction = contraction_of(equation, *views, result)
-    choice, wrong = backend.selector.choice(contraction), {}
+    choice, wrong = backend.device.part(Selector).choice(contraction), {}
     for plan in list(choice.plans):
         choice.prefer([plan.name])
         for _ in range(3):
-            view, kernel = backend.contract(contraction)
-            if count := backend.download(backend.reduce("sum", DIFFERS, [view, expected], 0).view):
+            view, kernel = contract(backend, contraction)
+            if count := backend.download(reduce(backend, "sum", DIFFERS, [view, expected], 0).view):
                 wrong[kernel] = int(count)
     assert not wrong

@@ -10,10 +10,12 @@ import numpy as np
 import pytest
 
 from einquery_kernels.backend import DeviceUnavailable, OutOfMemory
-from einquery_kernels.cuda import CudaBackend, device_count, locked, store, transfer, tuning
+from einquery_kernels.cuda import CudaBackend, device_count, locked, transfer, tuning
+from einquery_kernels.cuda.tuning import Tuner
 from einquery_kernels.layout import View, row_major
+from einquery_kernels.ops.contract import contract
 from support.backend_oracles import plain
-from support.gpu import contraction_of, kernel_dir, open_cuda
+from support.gpu import contraction_of, kernel_dir, open_cuda, tune_into
 
 pytestmark = pytest.mark.gpu
 
@@ -63,7 +65,7 @@ def test_the_budget_counts_live_buffers_and_the_device_survives_it(opened):
     assert backend.info().memory_used == 0
     contraction, expected = product(backend, 300)
     for _ in range(50):
-        result = backend.download(backend.contract(contraction).view)
+        result = backend.download(contract(backend, contraction).view)
     np.testing.assert_allclose(result, expected, atol=1e-11)
 
 
@@ -71,8 +73,8 @@ def test_more_than_the_card_has_is_out_of_memory(opened):
     backend = opened(memory_budget=1 << 50)
     vector = plain(backend, np.ones(1 << 20))
     with pytest.raises(OutOfMemory):
-        backend.contract(contraction_of("i,j->ij", vector, vector, np.float64))
-    assert backend.download(backend.contract(contraction_of("i,i->", vector, vector, np.float64)).view) == 1 << 20
+        contract(backend, contraction_of("i,j->ij", vector, vector, np.float64))
+    assert backend.download(contract(backend, contraction_of("i,i->", vector, vector, np.float64)).view) == 1 << 20
 
 
 def test_threads_share_a_backend(opened):
@@ -80,7 +82,7 @@ def test_threads_share_a_backend(opened):
 
     def work(seed):
         contraction, expected = product(backend, 190 + seed % 3 * 30, seed)
-        np.testing.assert_allclose(backend.download(backend.contract(contraction).view), expected, atol=1e-11)
+        np.testing.assert_allclose(backend.download(contract(backend, contraction).view), expected, atol=1e-11)
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(48)))
@@ -91,15 +93,17 @@ def test_a_faulting_kernel_takes_the_device_out_of_service(opened):
     code = f"""
 import numpy as np, pytest
 from pathlib import PosixPath
-from einquery_kernels.backend import Contraction, DeviceFailed
+from einquery_kernels.backend import DeviceFailed
+from einquery_kernels.ops.contract.contraction import Contraction
 from einquery_kernels.cuda import CudaBackend
+from einquery_kernels.ops.contract import contract
 from einquery_kernels.layout import View, row_major
 backend = CudaBackend(0, {kernel_dir()!r})
 buffer = backend.upload(np.ones(8))
 buffer.pointer += 1  # misaligned, which faults without touching other memory
 view = View(buffer, row_major([8]))
 with pytest.raises(DeviceFailed):
-    backend.download(backend.contract(Contraction(view, (0,), view, (0,), (), view.dtype)).view)
+    backend.download(contract(backend, Contraction(view, (0,), view, (0,), (), view.dtype)).view)
 with pytest.raises(DeviceFailed, match="out of service"):
     backend.upload(np.ones(8))
 assert backend.info().model
@@ -119,33 +123,28 @@ def test_bad_settings_are_named(opened):
 def test_a_pinned_variant_runs(opened):
     backend = opened(tuning="direct_f64_f64")
     contraction, expected = product(backend, 512)
-    view, kernel = backend.contract(contraction)
+    view, kernel = contract(backend, contraction)
     assert kernel.startswith("direct_f64_f64")
     np.testing.assert_allclose(backend.download(view), expected, atol=1e-11)
 
 
 @pytest.fixture
 def records(tmp_path, monkeypatch):
-    kernels = store.cache_folder(store.installed_version() or "")
-    monkeypatch.setattr(store, "cache_root", lambda: tmp_path)
-    monkeypatch.setattr(store, "cache_folder", lambda version: kernels)
-    monkeypatch.setattr(tuning, "QUIET_SECONDS", 0.05)
-    monkeypatch.setattr(tuning, "_MOST_SPREAD", float("inf"))  # other tests may be sharing the card
-    return lambda: list((tmp_path / "tuning").glob("*.json"))
+    return tune_into(tmp_path, monkeypatch)
 
 
 def test_tuning_keeps_the_bits_and_its_choice_outlives_the_process(opened, records):
     backend = opened(tuning="on")
     contraction, _ = product(backend, 1000)
-    before = [backend.download(backend.contract(contraction).view) for _ in range(2)]
-    backend.selector.tuner.wait()
-    np.testing.assert_array_equal(backend.download(backend.contract(contraction).view), before[0])
+    before = [backend.download(contract(backend, contraction).view) for _ in range(2)]
+    backend.device.part(Tuner).wait()
+    np.testing.assert_array_equal(backend.download(contract(backend, contraction).view), before[0])
     ((key, names),) = json.loads(records()[0].read_text()).items()
     assert len(names) > 1
 
     records()[0].write_text(json.dumps({key: names[::-1]}))
     restarted = opened(tuning="on")
-    assert restarted.contract(product(restarted, 1000)[0]).kernel == names[-1]
+    assert contract(restarted, product(restarted, 1000)[0]).kernel == names[-1]
 
 
 def test_nothing_is_tuned_under_load(opened, records):
@@ -153,10 +152,10 @@ def test_nothing_is_tuned_under_load(opened, records):
     contraction, _ = product(backend, 1000)
     with backend.device:
         for _ in range(2):
-            backend.contract(contraction)
+            contract(backend, contraction)
         threading.Event().wait(10 * tuning.QUIET_SECONDS)
         assert not records()
-    backend.selector.tuner.wait()
+    backend.device.part(Tuner).wait()
     assert records()
 
 

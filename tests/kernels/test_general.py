@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 from einquery_kernels.cuda.device import address
-from einquery_kernels.cuda.plans import Call
 from einquery_kernels.layout import Strided, View
+from einquery_kernels.ops.contract import contract
+from einquery_kernels.ops.contract.plans import Call
+from einquery_kernels.ops.contract.selection import Selector
 from support.backend_oracles import INTEGERS, plain, random_array, scrambled
 from support.contraction_cases import CASES, TYPES
 from support.gpu import contraction_of, open_cuda, require_hopper
@@ -29,7 +31,7 @@ def backend():
 def results_by_plan(backend, contraction, c=None, wanted=lambda plan: True):
     """Each general plan's result. The cells after it must keep their poison."""
     with backend.device as device:
-        choice = backend.selector.choice(contraction)
+        choice = backend.device.part(Selector).choice(contraction)
         plans = [plan for plan in choice.plans if plan.name.startswith(FAMILIES) and wanted(plan)]
         pitch = choice.size // 8 * 8 + 16
         outputs = device.empty(len(plans) * pitch, contraction.dtype)
@@ -65,7 +67,7 @@ def test_every_variant_at_awkward_sizes(backend, monkeypatch, family, dtypes, sl
     if family == "dgemm":
         require_hopper(backend)
     monkeypatch.setattr(backend.device, "slow_float64", slow_float64)
-    backend.selector.forget()
+    backend.device.part(Selector).forget()
     rng, ran = np.random.default_rng(0), defaultdict(set)
 
     def wanted(number, plan):
@@ -86,7 +88,7 @@ def test_every_variant_at_awkward_sizes(backend, monkeypatch, family, dtypes, sl
             for plan, result in results_by_plan(backend, contraction, wanted=partial(wanted, number)):
                 np.testing.assert_array_equal(result, expected.astype(dtypes[2]), f"{plan.name} {equation} {lead}")
     assert ran
-    backend.selector.forget()
+    backend.device.part(Selector).forget()
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -176,7 +178,7 @@ def test_more_than_2_to_the_31_elements(backend, family):
     def run(equation, a, b, dtype):
         contraction = contraction_of(equation, a, b, dtype)
         with backend.device as device:
-            choice = backend.selector.choice(contraction)
+            choice = backend.device.part(Selector).choice(contraction)
             out = device.empty(choice.size, dtype)
             next(plan for plan in choice.plans if plan.name.startswith(family)).prepare()(Call(a, b, out, 1, 0, 0))
         return View(out, choice.modes)
@@ -200,9 +202,9 @@ def test_more_than_2_to_the_31_doubles(backend):
 
     def run(equation, a, b):
         contraction = contraction_of(equation, a, b, np.float64)
-        choice = backend.selector.choice(contraction)
+        choice = backend.device.part(Selector).choice(contraction)
         choice.prefer([plan.name for plan in choice.plans if plan.name.startswith("dgemm") and "pack" not in plan.name])
-        view, kernel = backend.contract(contraction)
+        view, kernel = contract(backend, contraction)
         assert kernel.startswith("dgemm")
         return view
 

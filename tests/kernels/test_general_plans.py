@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 
 from einquery_kernels.cpu import CpuBackend
-from einquery_kernels.cuda import catalogue, geometry, tiling, transfer, tuning
-from einquery_kernels.cuda.families import dgemm, direct, tiled
-from einquery_kernels.cuda.fold import Axis, extent, fold, offsets
-from einquery_kernels.cuda.operands import Operand
-from einquery_kernels.cuda.plans import Call, Plan, Problem
-from einquery_kernels.cuda.selection import Choice
+from einquery_kernels.cuda import catalogue, transfer, tuning
 from einquery_kernels.layout import Strided, View, row_major
+from einquery_kernels.ops.contract import dgemm, direct, geometry, tiled, tiling
+from einquery_kernels.ops.contract.fold import Axis, extent, fold, offsets
+from einquery_kernels.ops.contract.operands import KernelInput
+from einquery_kernels.ops.contract.plans import Call, ContractionPlan, Problem
+from einquery_kernels.ops.contract.selection import Choice
+from einquery_kernels.ops.copy.reference import as_array
 from support.backend_oracles import plain, scrambled
 from support.contraction_cases import CASES, TYPES
 from support.gpu import contraction_of
@@ -72,7 +73,7 @@ def cells_of(view, operand):
     """The flat array that a kernel is given, and the position in it that its address points to."""
     if operand.modes is None:
         return CPU.download(View(view.buffer, row_major([view.buffer.size]))), view.offset
-    return CPU.download(View(view.buffer, operand.modes, view.offset + operand.shift)).ravel(), -operand.shift
+    return as_array(CPU, View(view.buffer, operand.modes, view.offset + operand.shift)).ravel(), -operand.shift
 
 
 @pytest.mark.parametrize("seed", range(120))
@@ -81,7 +82,7 @@ def test_every_arrangement_is_the_same_contraction_and_its_vectors_are_aligned(s
     swap, dtype = bool(seed % 2), np.dtype(["float32", "float64"][seed // 2 % 2])
     packs = [(), ("a",), ("a", "b")][seed % 3]
     views = (contraction.b, contraction.a) if swap else (contraction.a, contraction.b)
-    given = {side: Operand(v.dtype, math.gcd(v.offset * 4, 16)) for side, v in zip("ab", views, strict=True)}
+    given = {side: KernelInput(v.dtype, math.gcd(v.offset * 4, 16)) for side, v in zip("ab", views, strict=True)}
     layout = tiled._layout(fold(contraction).swapped() if swap else fold(contraction), given, dtype, swap, packs, 4)
     folded, matrices = layout.fold, []
     for side, rows, view, operand in zip("ab", (folded.m, folded.n), views, layout.inputs, strict=True):
@@ -140,7 +141,7 @@ def test_the_cases_that_run_on_a_gpu_reach_every_variant(arch):
             problem = problem_of(equation, extents, a, out, (3, 3) if a == "int32" else None)
             problem, device = problem._replace(b_dtype=np.dtype(b)), card(arch, slow_float64)
             offered |= {p.name.partition("+")[0] for family in FAMILIES for p in family.plans(device, problem)}
-    assert offered == {v.name for v in catalogue.variants(arch) if v.source in ("tiled", "direct", "dgemm")}
+    assert offered == {v.name for v in catalogue.variants(arch) if v.name.startswith(("tiled", "direct", "dgemm"))}
 
 
 def test_arithmetic_suits_the_card_and_the_precision():
@@ -155,7 +156,10 @@ def test_arithmetic_suits_the_card_and_the_precision():
 
 def test_a_tuned_choice_changes_no_bits_until_the_next_start():
     problem = problem_of("i,j->ij", {"i": 2, "j": 2})
-    plans = [Plan(name, 1, lambda: lambda call: True, rounding) for name, rounding in (("x", 1), ("y", 1), ("z", 2))]
+    plans = [
+        ContractionPlan(name, 1, lambda: lambda call: True, rounding)
+        for name, rounding in (("x", 1), ("y", 1), ("z", 2))
+    ]
     live, restarted = Choice(problem, (2, 2), plans), Choice(problem, (2, 2), plans)
     live.prefer(["z", "y", "x"], keep_bits=True)
     restarted.prefer(["gone", "z", "y", "x"])
@@ -164,7 +168,10 @@ def test_a_tuned_choice_changes_no_bits_until_the_next_start():
 
 
 def test_a_plan_that_declines_gives_way():
-    plans = [Plan("fussy", 1, lambda: lambda call: False), Plan("general", 2, lambda: lambda call: True)]
+    plans = [
+        ContractionPlan("fussy", 1, lambda: lambda call: False),
+        ContractionPlan("general", 2, lambda: lambda call: True),
+    ]
     assert Choice(problem_of("i,i->", {"i": 2}), (), plans).run(Call(None, None, None, 1, 0, 0)) == "general"
 
 

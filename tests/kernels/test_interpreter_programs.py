@@ -5,13 +5,14 @@ import pytest
 
 from einquery_kernels.backend import OutOfMemory
 from einquery_kernels.cpu import CpuBackend
-from einquery_kernels.cuda import opcodes
-from einquery_kernels.cuda.families.interpret import sources_of
-from einquery_kernels.cuda.linker import Card
-from einquery_kernels.cuda.opcodes import CELLS, IMMEDIATE, REVERSED, Code
-from einquery_kernels.cuda.programs import NO_PROGRAM, plan_map, plan_reduce
+from einquery_kernels.cuda import encoding
 from einquery_kernels.cuda.words import Words
 from einquery_kernels.formula import MAX_INSTRUCTIONS, ROW_REDUCTIONS, Instruction, Op, formula_of
+from einquery_kernels.ops.interpreter import opcodes
+from einquery_kernels.ops.interpreter.launch import sources_of
+from einquery_kernels.ops.interpreter.linker import Card
+from einquery_kernels.ops.interpreter.opcodes import CELLS, IMMEDIATE, REVERSED, Code
+from einquery_kernels.ops.interpreter.programs import NO_BYTECODE, plan_map, plan_reduce
 from support.backend_oracles import ARITY, assert_close, evaluated, plain, random_array, reduced, scrambled
 
 F64 = np.dtype(np.float64)
@@ -26,9 +27,9 @@ def offsets(words, position, index):
     total, rest = 0, np.asarray(index)
     while True:
         step, flags, extent, _ = words[position // 8 :][:4]
-        rest, digit = np.divmod(rest, extent) if flags & opcodes.TERM_DIVIDES else (rest, rest)
-        total = total + (words[step // 8 + digit] if flags & opcodes.TERM_IS_TABLE else digit * step)
-        if not flags & opcodes.TERM_HAS_NEXT:
+        rest, digit = np.divmod(rest, extent) if flags & encoding.TERM_DIVIDES else (rest, rest)
+        total = total + (words[step // 8 + digit] if flags & encoding.TERM_IS_TABLE else digit * step)
+        if not flags & encoding.TERM_HAS_NEXT:
             return total
         position += 32
 
@@ -121,7 +122,7 @@ def test_random_maps():
     for seed in range(200):
         formula, arrays, views, row_modes = random_case(seed, with_rows=True)
         program = plan_map(CARD._replace(has_wide=seed % 8 == 0), formula, sources_of(views), F64, row_modes)
-        if program is not NO_PROGRAM:
+        if program is not NO_BYTECODE:
             planned += 1
             assert_close(
                 emulate(program, views, arrays[0].size), evaluated(formula, arrays, row_modes).ravel(), label=seed

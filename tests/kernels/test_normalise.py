@@ -5,11 +5,11 @@ import itertools
 import numpy as np
 import pytest
 
-from einquery_kernels.cuda.families import normalise
-from einquery_kernels.cuda.linker import Card, Source
-from einquery_kernels.cuda.normal_forms import Flag, recognise
 from einquery_kernels.formula import Op, formula_of, simplified
 from einquery_kernels.layout import Strided, row_major
+from einquery_kernels.ops.interpreter.linker import Card, Source
+from einquery_kernels.ops.map import map_cells, normalise
+from einquery_kernels.ops.map.normal_forms import Flag, recognise
 from support.backend_oracles import assert_close, evaluated, place, plain, random_array
 from support.gpu import open_cuda
 
@@ -102,7 +102,7 @@ def check(backend, tree, arrays, dtype, first=None):
     formula = formula_of(tree)
     arrays = np.broadcast_arrays(*arrays)
     views = [first or plain(backend, arrays[0]), *(plain(backend, array) for array in arrays[1:])]
-    result = backend.map(formula, views, dtype, 1)
+    result = map_cells(backend, formula, views, dtype, 1)
     with np.errstate(all="ignore"):
         expected = evaluated(formula, arrays, 1).astype(dtype)
     tolerance = 1e-12 if dtype == F64 else 2e-7

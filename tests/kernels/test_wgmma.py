@@ -7,8 +7,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from einquery_kernels.cuda.wgmma.variants import FINISHES, PACKS, PRODUCTS
 from einquery_kernels.layout import Strided, View
+from einquery_kernels.ops.contract import contract
+from einquery_kernels.ops.contract.selection import Selector
+from einquery_kernels.ops.contract.wgmma.variants import FINISHES, PACKS, PRODUCTS
 from support.backend_oracles import place, plain, scrambled
 from support.gpu import contraction_of, open_cuda, require_hopper
 
@@ -36,20 +38,22 @@ def operands(equation, make, **extents):
 
 
 def wgmma_plans(backend, contraction):
-    names = [plan.name for plan in backend.selector.choice(contraction).plans if plan.name.startswith("wgmma")]
+    names = [
+        plan.name for plan in backend.device.part(Selector).choice(contraction).plans if plan.name.startswith("wgmma")
+    ]
     assert names and len(set(names)) == len(names)
     return names
 
 
 @contextlib.contextmanager
 def pinned(backend, name):
-    backend.selector.tuning = name
-    backend.selector.forget()
+    backend.device.tuning = name
+    backend.device.part(Selector).forget()
     try:
         yield
     finally:
-        backend.selector.tuning = "off"
-        backend.selector.forget()
+        backend.device.tuning = "off"
+        backend.device.part(Selector).forget()
 
 
 def each_plan(backend, contraction):
@@ -57,7 +61,7 @@ def each_plan(backend, contraction):
     results = {}
     for name in wgmma_plans(backend, contraction):
         with pinned(backend, name):
-            view, kernel = backend.contract(contraction)
+            view, kernel = contract(backend, contraction)
         assert kernel == name or not kernel.startswith("wgmma")
         results[kernel] = backend.download(view)
     return results
@@ -265,7 +269,7 @@ def test_a_product_reads_the_one_launched_just_before_it(backend, rng):
         for lead in (0, 1):
             view, right, expected = plain(backend, start), plain(backend, mover, lead=lead), start
             for _ in range(20):
-                view, kernel = backend.contract(contraction_of("ki,kj->ij", view, right, BF16))
+                view, kernel = contract(backend, contraction_of("ki,kj->ij", view, right, BF16))
                 assert kernel.startswith("wgmma")
             for _ in range(20):
                 expected = expected.T[:, shuffle]
@@ -281,7 +285,7 @@ def test_more_than_two_billion_cells(backend, rng, rows, columns, depth):
     a = View(backend.upload(cells), (Strided((rows,), (1,)), Strided((depth,), (1,))))
     contraction = contraction_of("ik,kj->ij", a, plain(backend, b), BF16)
     with pinned(backend, wgmma_plans(backend, contraction)[0]):
-        view, kernel = backend.contract(contraction)
+        view, kernel = contract(backend, contraction)
     assert kernel.startswith("wgmma")
     for row in (0, rows // 2, rows - 1):
         actual = backend.download(View(view.buffer, view.modes[1:], row * columns))
@@ -309,6 +313,6 @@ def test_every_variant_once(backend, rng, monkeypatch):
         views = plain(backend, a.astype(left)), plain(backend, b.astype(right))
         contraction = contraction_of(equation, *views, result, precision=precision, alpha=alpha)
         with pinned(backend, next(name for name in wgmma_plans(backend, contraction) if "solo" not in name)):
-            view, kernel = backend.contract(contraction)
+            view, kernel = contract(backend, contraction)
         assert_all_equal({kernel: backend.download(view)}, (alpha * exact(equation, a, b)).astype(result))
     assert launched >= {*PRODUCTS.values(), *PACKS.values(), *FINISHES.values()}

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from einquery_kernels.cuda.wgmma import attention
+from einquery_kernels.ops.attention import attention, wgmma
 from support.backend_oracles import FLOATS, plain, scrambled
 from support.gpu import open_cuda, require_hopper
 
@@ -48,7 +48,7 @@ def test_sizes_layouts_and_limits(backend, sizes):
         scattered = [scrambled(backend, rng, array.astype(dtype)) for array in arrays]
         compact = [plain(backend, array.astype(ml_dtypes.bfloat16)) for array in arrays]
         for views in (scattered, compact):
-            result = backend.attention(*views, 0.3, limits, "bfloat16")
+            result = attention(backend, *views, 0.3, limits, "bfloat16")
             assert result.kernel.startswith("wgmma_attention")
             assert_attended(backend.download(result.view), *arrays, 0.3, limits)
 
@@ -57,8 +57,8 @@ def test_sizes_layouts_and_limits(backend, sizes):
 def test_batches_that_run_in_several_sets(backend, monkeypatch, width):
     arrays, limits = inputs(np.random.default_rng(0), 7, 401, 300, width, width), np.arange(401) + 1
     for together in (1, 3):
-        monkeypatch.setattr(attention, "_CACHED_BYTES", together * 4 * 300 * width)
-        result = backend.attention(*(plain(backend, array) for array in arrays), 0.3, limits, "bfloat16")
+        monkeypatch.setattr(wgmma, "_CACHED_BYTES", together * 4 * 300 * width)
+        result = attention(backend, *(plain(backend, array) for array in arrays), 0.3, limits, "bfloat16")
         assert_attended(backend.download(result.view), *arrays, 0.3, limits)
 
 
@@ -68,7 +68,7 @@ def test_what_bfloat16_cannot_hold_goes_to_the_exact_kernel(backend, operand, sp
     arrays, limits = inputs(np.random.default_rng(0), 2, 70, 70, 40, 40), np.arange(70) + 1
     arrays[operand][1, 43, 37] = special
     views = [plain(backend, array) for array in arrays]
-    result, exact = (backend.attention(*views, 0.2, limits, precision) for precision in ("bfloat16", "full"))
+    result, exact = (attention(backend, *views, 0.2, limits, precision) for precision in ("bfloat16", "full"))
     assert result.kernel == exact.kernel
     np.testing.assert_array_equal(backend.download(result.view), backend.download(exact.view))
 
@@ -76,5 +76,5 @@ def test_what_bfloat16_cannot_hold_goes_to_the_exact_kernel(backend, operand, sp
 @pytest.mark.parametrize(("scale", "depth"), [(-0.3, 8), (0.0, 8), (0.1, 129)])
 def test_other_scales_and_widths_are_still_answered(backend, scale, depth):
     arrays = inputs(np.random.default_rng(0), 1, 20, 30, depth, 8)
-    result = backend.attention(*(plain(backend, array) for array in arrays), scale, None, "bfloat16")
+    result = attention(backend, *(plain(backend, array) for array in arrays), scale, None, "bfloat16")
     assert_attended(backend.download(result.view), *arrays, scale, None)

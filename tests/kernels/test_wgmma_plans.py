@@ -4,13 +4,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from einquery_kernels.backend import Contraction
-from einquery_kernels.cuda.families.wgmma import products
-from einquery_kernels.cuda.fold import fold, offsets
-from einquery_kernels.cuda.plans import Problem
-from einquery_kernels.cuda.wgmma import arrange
-from einquery_kernels.cuda.wgmma.geometry import BOX_BYTES, BOX_ROWS, TILE_N
 from einquery_kernels.layout import View, row_major
+from einquery_kernels.ops.contract.contraction import Contraction
+from einquery_kernels.ops.contract.fold import fold, offsets
+from einquery_kernels.ops.contract.plans import Problem
+from einquery_kernels.ops.contract.wgmma import arrange
+from einquery_kernels.ops.contract.wgmma.geometry import BOX_BYTES, BOX_ROWS, TILE_N
+from einquery_kernels.ops.contract.wgmma.offers import products
 from support.backend_oracles import plain, scrambled
 
 BF16 = ml_dtypes.bfloat16

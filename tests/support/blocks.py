@@ -9,6 +9,7 @@ import numpy as np
 import einquery
 from einquery_kernels.backend import DeviceFailed
 from einquery_kernels.cpu import CpuBackend
+from einquery_kernels.ops.contract import CONTRACT
 from einquery_server.engine.route.select import PLANNER_FAULT
 from generate.compare import assert_same
 from support.servers import start
@@ -64,12 +65,33 @@ class MockCard(CpuBackend):
         self.launches = 0
         self.before_launch = lambda: None
 
-    def contract(self, contraction):
-        self.launches += 1
-        self.before_launch()
-        self.synchronize()
-        return super().contract(contraction)
+    def run(self, operation, *arguments):
+        if operation is CONTRACT:
+            self.launches += 1
+            self.before_launch()
+            self.synchronize()
+        return super().run(operation, *arguments)
+
+    def record(self, work, arrays, buffers, limit):
+        return MockReplay(self, work, arrays, buffers)
 
     def synchronize(self):
         if self.broken:
             raise DeviceFailed("the CUDA driver reported CUDA_ERROR_ILLEGAL_ADDRESS")
+
+
+class MockReplay:
+    """Does the work again on each run. Like a graph, it reads the buffers that it was recorded with."""
+
+    nbytes = 4096
+    is_current = True
+
+    def __init__(self, card, work, arrays, buffers):
+        self._card, self._work = card, work
+        self._memory = card.upload(np.empty(self.nbytes, np.uint8))
+        self.run(arrays, buffers)
+
+    def run(self, arrays, buffers):
+        with self._card.submit(True) as submission:
+            fetched, kept = self._work(submission.upload(arrays), buffers, submission.lap)
+            return submission.finish(fetched), kept

@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from einquery_kernels.backend import Contraction, DeviceUnavailable
-from einquery_kernels.cuda import CudaBackend
+from einquery_kernels.backend import DeviceUnavailable
+from einquery_kernels.cuda import CudaBackend, store, tuning
+from einquery_kernels.ops.contract.contraction import Contraction
 
 
 def kernel_dir():
@@ -23,6 +24,16 @@ def open_cuda(tuning="off", memory_budget=None):
         pytest.skip(str(error))
     backend.device.poison = True
     return backend
+
+
+def tune_into(tmp_path, monkeypatch):
+    """Tune soon, and keep the records here. Gives a function that lists them."""
+    kernels = store.cache_folder(store.installed_version() or "")
+    monkeypatch.setattr(store, "cache_root", lambda: tmp_path)
+    monkeypatch.setattr(store, "cache_folder", lambda version: kernels)
+    monkeypatch.setattr(tuning, "QUIET_SECONDS", 0.05)
+    monkeypatch.setattr(tuning, "_MOST_SPREAD", float("inf"))  # other tests may be sharing the card
+    return lambda: list((tmp_path / "tuning").glob("*.json"))
 
 
 def require_hopper(backend):

@@ -4,23 +4,16 @@ from __future__ import annotations
 
 import math
 import platform
+import time
 from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import numpy as np
 
-from einquery_kernels.axes import common_axes
-from einquery_kernels.backend import Arrival, Computed, Contraction, DeviceInfo, Precision, row_limits
-from einquery_kernels.cpu.attention import attention_into
-from einquery_kernels.cpu.blocks import BLOCK_CELLS, Workers, readers
-from einquery_kernels.cpu.contract import contract_into, result_shape
-from einquery_kernels.cpu.memory import HostBuffer, HostMemory
-from einquery_kernels.cpu.pointwise import copy_into, map_into, reduce_into
-from einquery_kernels.cpu.top_k import top_k_into
-from einquery_kernels.formula import Formula, Reduction, simplified
-from einquery_kernels.layout import View, row_major
-from einquery_kernels.rows import reduce_rows_first
-
-_LONGEST_ROW = 4 * BLOCK_CELLS  # a longer one is reduced in a pass of its own, to keep temporaries small
+from einquery_kernels.backend import CannotRecord, Computed, DeviceInfo, Finished, Operation, Recordable, Replay
+from einquery_kernels.cpu.blocks import Workers
+from einquery_kernels.cpu.memory import HostBuffer, HostMemory, SharedBuffer, cells_of
+from einquery_kernels.layout import Buffer, View, require_compact, row_major
 
 
 class CpuBackend:
@@ -30,69 +23,37 @@ class CpuBackend:
 
     def __init__(self, memory_budget: int | None = None) -> None:
         self._memory = HostMemory(memory_budget)
-        self._workers = Workers()
+        self.workers = Workers()
 
     def upload(self, array: np.ndarray) -> HostBuffer:
-        return self._memory.adopt(np.require(array, requirements=["C", "A"]).reshape(-1))
+        if not (array.flags.c_contiguous and array.flags.aligned):
+            array = array.copy()
+        return self._memory.adopt(array.reshape(-1))
 
     def download(self, view: View) -> np.ndarray:
+        require_compact(view)
         shape = view.shape
-        if 0 in shape:
-            return np.empty(shape, view.dtype)
-        axes = common_axes([view.modes])
-        if not axes or (len(axes) == 1 and isinstance(step := axes[0].steps[0], int) and step == 1):
-            shared = readers([view], axes)[0].array.reshape(shape)
-            shared.flags.writeable = False
-            return shared
-        return self.download(self.copy(view, view.dtype).view)
+        shared = cells_of(view.buffer)[view.offset :][: math.prod(shape)].reshape(shape)
+        shared.flags.writeable = False
+        return shared
 
-    def start_download(self, view: View) -> Arrival:
-        return Arrival(self.download(view), lambda nbytes: None)
+    def run(self, operation: Operation, *arguments: Any) -> Computed:
+        return operation.reference(self, *arguments)
 
-    def copy(self, view: View, dtype: np.dtype) -> Computed:
-        out, result = self._result(view.shape, dtype)
-        if out.size:
-            copy_into(out, view, self._workers)
-        return Computed(result, "numpy_copy")
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> tuple[np.ndarray, View]:
+        """For an operation's result: a flat array to fill, and the view of it to return."""
+        buffer = self._memory.allocate(math.prod(shape), np.dtype(dtype))
+        return buffer.array, View(buffer, row_major(shape))
 
-    def contract(self, contraction: Contraction) -> Computed:
-        out, result = self._result(result_shape(contraction), contraction.dtype)
-        return Computed(result, f"numpy_{contract_into(out, contraction) if out.size else 'empty'}")
+    def share(self, view: View) -> Buffer:
+        """A compact view as a buffer of its own, with no copy."""
+        return SharedBuffer(self.download(view).reshape(-1), view.buffer)
 
-    def map(self, formula: Formula, inputs: Sequence[View], dtype: np.dtype, row_modes: int = 0) -> Computed:
-        shape = inputs[0].shape
-        out, result = self._result(shape, dtype)
-        if out.size:
-            if math.prod(shape[len(shape) - row_modes :]) > _LONGEST_ROW:
-                formula, inputs = reduce_rows_first(self.reduce, formula, inputs, row_modes)
-                row_modes = 0
-            map_into(out, simplified(formula), inputs, row_modes, self._workers)
-        return Computed(result, "numpy_map")
+    def submit(self, optimistic: bool) -> _Submission:
+        return _Submission(self)
 
-    def reduce(self, reduction: Reduction, formula: Formula, inputs: Sequence[View], kept: int) -> Computed:
-        out, result = self._result(inputs[0].shape[:kept], np.dtype(np.float64))
-        if out.size:
-            reduce_into(out, reduction, simplified(formula), inputs, kept, self._workers)
-        return Computed(result, "numpy_reduce")
-
-    def top_k(self, view: View, k: int, largest: bool) -> Computed:
-        *rows, length = view.shape
-        out, result = self._result((*rows, min(k, length)), np.dtype(np.int64))
-        if out.size:
-            top_k_into(out.reshape(-1, min(k, length)), self.download(view).reshape(-1, length), largest, self._workers)
-        return Computed(result, "numpy_top_k")
-
-    def attention(
-        self, q: View, k: View, v: View, scale: float, limits: np.ndarray | None = None, precision: Precision = "full"
-    ) -> Computed:
-        shape = (*q.shape[:2], v.shape[2])
-        out, result = self._result(shape, np.dtype(np.float64))
-        if out.size:
-            arrays = [self.download(view).astype(np.float64, copy=False) for view in (q, k, v)]
-            attention_into(
-                out.reshape(shape), arrays[0], arrays[1], arrays[2], scale, row_limits(limits, shape[1], k.shape[1])
-            )
-        return Computed(result, "numpy_attention")
+    def record(self, work: Recordable, arrays: Sequence[np.ndarray], buffers: Sequence[Buffer], limit: int) -> Replay:
+        raise CannotRecord("NumPy has no launches to replay")
 
     def mark(self) -> Callable[[], None]:
         return self.synchronize
@@ -105,8 +66,27 @@ class CpuBackend:
         return DeviceInfo(platform.machine(), memory.total, memory.budget, memory.used, ("numpy",))
 
     def close(self) -> None:
-        self._workers.close()
+        self.workers.close()
 
-    def _result(self, shape: tuple[int, ...], dtype: np.dtype) -> tuple[np.ndarray, View]:
-        buffer = self._memory.allocate(math.prod(shape), np.dtype(dtype))
-        return buffer.array, View(buffer, row_major(shape))
+
+class _Submission:
+    def __init__(self, backend: CpuBackend) -> None:
+        self._backend = backend
+        self._last = time.perf_counter()
+        self._laps: list[float] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+    def upload(self, arrays: Sequence[np.ndarray]) -> list[Buffer]:
+        return [self._backend.upload(array) for array in arrays]
+
+    def lap(self) -> None:
+        before, self._last = self._last, time.perf_counter()
+        self._laps.append(self._last - before)
+
+    def finish(self, views: Sequence[View]) -> Finished:
+        return Finished([self._backend.download(view).reshape(-1) for view in views], self._laps, False)

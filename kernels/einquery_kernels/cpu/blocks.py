@@ -6,12 +6,12 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from einquery_kernels.axes import Axis, Step, distance, varies
-from einquery_kernels.cpu.memory import HostBuffer
+from einquery_kernels.cpu.memory import cells_of
 from einquery_kernels.host import CORES
 from einquery_kernels.layout import View
 
@@ -32,7 +32,7 @@ class Reader:
     """Reads blocks of one view. Axes along which the view is constant come back with extent 1."""
 
     def __init__(self, view: View, extents: Sequence[int], steps: Sequence[Step]) -> None:
-        flat = cast(HostBuffer, view.buffer).array
+        flat = cells_of(view.buffer)
         self.varying = tuple(varies(step) for step in steps)
         self.tables = {number: step for number, step in enumerate(steps) if isinstance(step, np.ndarray)}
         shape = [extent if moves else 1 for extent, moves in zip(extents, self.varying, strict=True)]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import threading
+from typing import cast
 
 import numpy as np
 
 from einquery_kernels.backend import OutOfMemory
 from einquery_kernels.host import MEMORY
+from einquery_kernels.layout import Buffer
 
 
 class HostBuffer:
@@ -22,6 +24,23 @@ class HostBuffer:
 
     def __del__(self) -> None:
         self._memory.release(self.nbytes)
+
+
+class SharedBuffer:
+    """A run of another buffer's cells, which it keeps alive."""
+
+    __slots__ = ("__weakref__", "_owner", "array", "dtype", "nbytes", "size")
+
+    def __init__(self, array: np.ndarray, owner: Buffer) -> None:
+        self.array = array
+        self.dtype = array.dtype
+        self.size = array.size
+        self.nbytes = array.nbytes
+        self._owner = owner
+
+
+def cells_of(buffer: Buffer) -> np.ndarray:
+    return cast(HostBuffer, buffer).array
 
 
 class HostMemory:

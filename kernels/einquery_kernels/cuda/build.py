@@ -91,7 +91,7 @@ def _run_compiler(jobs: list[str]) -> str:
     # no card, so that an object is the same wherever it is built.
     search_path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
     done = subprocess.run(
-        [sys.executable, "-P", "-m", "einquery_kernels.cute.compiler"],
+        [sys.executable, "-P", "-m", "einquery_kernels.cuda.cute.compiler"],
         input="\n".join(jobs),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -1,23 +1,20 @@
-"""The finite set of kernel variants, gathered from the modules in `families`."""
+"""The finite set of kernel variants, gathered from the `launch` module of each folder in `ops`."""
 
 from __future__ import annotations
 
 import functools
 import importlib
-import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from types import ModuleType
+from pathlib import Path
 from typing import Any
-
-from einquery_kernels.cuda import families
 
 ARCHITECTURES = ("sm_80", "sm_90a", "sm_100a", "sm_120a")
 
 
 @dataclass(frozen=True, eq=False)
 class Variant:
-    """One compiled kernel: `einquery_kernels.cute.<source>.make(**options)` returns its `@cute.jit` entry.
+    """One compiled kernel: `einquery_kernels.ops.<source>.make(**options)` returns its `@cute.jit` entry.
 
     `signature` lists the entry's arguments before the stream. A scalar is `i32`, `i64`, `f32` or `f64`. A pointer is
     `*f64`, `*bf16`, `*u8` and so on, taken to be 16-byte aligned unless it says otherwise, as `*f64:8` does.
@@ -31,15 +28,15 @@ class Variant:
 
 
 @functools.cache
-def family_modules() -> tuple[ModuleType, ...]:
-    names = sorted(module.name for module in pkgutil.iter_modules(families.__path__))
-    return tuple(importlib.import_module(f"{families.__name__}.{name}") for name in names)
+def _declared() -> tuple[Variant, ...]:
+    folders = sorted(path.parent.name for path in (Path(__file__).parents[1] / "ops").glob("*/launch.py"))
+    modules = (importlib.import_module(f"einquery_kernels.ops.{folder}.launch") for folder in folders)
+    return tuple(variant for module in modules for variant in module.VARIANTS)
 
 
 def variants(arch: str) -> list[Variant]:
     """Every variant that builds for an architecture."""
-    declared = (variant for module in family_modules() for variant in getattr(module, "VARIANTS", ()))
-    return [variant for variant in declared if builds_for(variant, arch)]
+    return [variant for variant in _declared() if builds_for(variant, arch)]
 
 
 def builds_for(variant: Variant, arch: str) -> bool:

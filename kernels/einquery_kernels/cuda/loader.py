@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import hashlib
 import struct
 import threading
 from pathlib import Path
+from typing import Any
 
 from einquery_kernels.backend import DeviceFailed, DeviceUnavailable, OutOfMemory
 from einquery_kernels.cuda import build, catalogue, store
@@ -15,6 +17,7 @@ from einquery_kernels.cuda.catalogue import Variant
 
 _SLOT_FORMATS = {"i32": "i4x", "i64": "q", "f32": "f4x", "f64": "d"}
 _OUT_OF_MEMORY = 2
+_NAMES_SHOWN = 3
 
 # A module's first launch sets it up, and its arguments are staged in one block, so launches take turns.
 _launching = threading.Lock()
@@ -42,9 +45,9 @@ class Kernel:
         self._addresses = (ctypes.c_void_p * count)(*range(first, first + 8 * count, 8))
         self._count = ctypes.c_size_t(count)
 
-    def launch(self, arguments: tuple[float, ...], stream: int) -> None:
+    def launch(self, arguments: tuple[float, ...], stream: Any) -> None:
         with _launching:
-            self._pack(self._slots, 0, *arguments, stream, 0)
+            self._pack(self._slots, 0, *arguments, int(stream), 0)
             status = self._runtime.CuteDSLRT_Function_Run(self._function, self._addresses, self._count)
             cuda_status = self._slots[-1]
         if cuda_status == _OUT_OF_MEMORY:
@@ -57,12 +60,16 @@ class Kernel:
 
 
 class KernelPool:
-    """The kernels of one architecture. Each is loaded on first use, from the kernel folder or else the cache."""
+    """The kernels of one architecture. Each is loaded on first use, from the kernel folder or else the cache.
+
+    With no compiler to make good a missing kernel, every object is read at the start, and none may be missing.
+    """
 
     def __init__(self, arch: str, kernel_dir: Path | None) -> None:
         self._arch = arch
         self._kernels: dict[Variant, Kernel] = {}
         self._locks: dict[Variant, threading.Lock] = {}
+        self._blobs: dict[Variant, bytes | None] = {}
         installed = store.installed_version()
         if kernel_dir is not None:
             if not all((kernel_dir / name).is_file() for name in (store.VERSION_FILE, store.RUNTIME_LIBRARY)):
@@ -78,6 +85,14 @@ class KernelPool:
         self._can_build = installed == self._version
         if not self._can_build and not (self._folders[0] / arch).is_dir():
             raise DeviceUnavailable(f"{kernel_dir} has no kernels for this card: build them with --arch {arch}")
+        if not self._can_build:
+            self._blobs = {variant: self._stored(variant) for variant in catalogue.variants(arch)}
+            if lacking := [variant.name for variant, blob in self._blobs.items() if blob is None]:
+                others = f" and {len(lacking) - _NAMES_SHOWN} more" if len(lacking) > _NAMES_SHOWN else ""
+                raise DeviceUnavailable(
+                    f"{kernel_dir} lacks the kernel {', '.join(lacking[:_NAMES_SHOWN])}{others} for {arch}, or has it "
+                    "damaged or from another version of einquery: fill it again with `einquery kernels build --out`"
+                )
         self._runtime = _open_runtime(library.resolve())
 
     def get(self, variant: Variant) -> Kernel:
@@ -99,18 +114,23 @@ class KernelPool:
     def loaded(self) -> tuple[str, ...]:
         return tuple(sorted(variant.name for variant in list(self._kernels)))
 
-    def _find(self, variant: Variant) -> Path | None:
-        paths = (store.object_path(folder, variant, self._arch, self._version) for folder in self._folders)
-        return next((path for path in paths if path.exists()), None)
+    def _stored(self, variant: Variant) -> bytes | None:
+        for folder in self._folders:
+            with contextlib.suppress(OSError):
+                if _is_whole(blob := store.object_path(folder, variant, self._arch, self._version).read_bytes()):
+                    return blob
+        return None
 
     def _read(self, variant: Variant) -> bytes:
-        path = self._find(variant)
-        if path is None and not self._can_build:
-            raise build.BuildError(
-                f"{self._folders[0]} lacks kernel {variant.name} for {self._arch}, or has it from another version "
-                "of einquery: fill it again with `einquery kernels build --out`"
-            )
-        return (path or build.build([variant], self._arch)[0]).read_bytes()
+        return self._blobs.get(variant) or self._stored(variant) or build.build([variant], self._arch)[0].read_bytes()
+
+
+def _is_whole(blob: bytes) -> bool:
+    """Whether this is an ELF object that reaches to the end of its table of sections, which comes last."""
+    if len(blob) < 64 or blob[:4] != b"\x7fELF":
+        return False
+    table, entry_size, entries = struct.unpack_from("<Q10xHH", blob, 40)
+    return bool(len(blob) >= table + entry_size * entries)
 
 
 @functools.cache

@@ -30,6 +30,19 @@ class DeviceBuffer:
         self._dropped.append((self.pointer, self.nbytes))
 
 
+class BufferPart:
+    """A run of another buffer's bytes, which it keeps alive."""
+
+    __slots__ = ("__weakref__", "_owner", "dtype", "nbytes", "pointer", "size")
+
+    def __init__(self, owner: DeviceBuffer, start: int, size: int, dtype: np.dtype) -> None:
+        self.pointer = owner.pointer + start
+        self.size = size
+        self.dtype = dtype
+        self.nbytes = size * dtype.itemsize
+        self._owner = owner
+
+
 class DevicePool:
     """Every method needs the device's context to be current."""
 

@@ -52,9 +52,9 @@ def object_path(folder: Path, variant: Variant, arch: str, version: str) -> Path
 
 @functools.cache
 def source_digest(source: str) -> str:
-    """A hash of a family's file, of this package's modules that it imports at any depth, and of the compile step."""
-    texts = {_PACKAGE / "cute" / "compiler.py": (_PACKAGE / "cute" / "compiler.py").read_text()}
-    pending = [_PACKAGE / "cute" / f"{source}.py"]
+    """A hash of a kernel's file, of this package's modules that it imports at any depth, and of the compile step."""
+    texts: dict[Path, str] = {}
+    pending = [_PACKAGE / "cuda/cute/compiler.py", _PACKAGE.joinpath("ops", *source.split(".")).with_suffix(".py")]
     while pending:
         path = pending.pop()
         if path in texts:

@@ -13,13 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from einquery_kernels.backend import Arrival, OutOfMemory
+from einquery_kernels.backend import OutOfMemory
 from einquery_kernels.cuda import driver, locked
 from einquery_kernels.cuda.driver import check
 
 _SMALL = 1 << 18  # below this the driver's own staging is as fast as ours
 _CHUNK = 4 << 20
-_PIECES = 16  # of a download that is read as it arrives
 _LANES = 4  # one thread's memcpy is a quarter of the bus's speed
 _WORKERS = 12  # several transfers may run at once
 _PINNED_LIMIT = 2 << 30
@@ -102,7 +101,7 @@ class Transfers:
         self._cuda = driver.load()
         self._stream = stream
         self._bind = bind
-        self._pinned = PinnedPool(_PINNED_LIMIT)
+        self.pinned = PinnedPool(_PINNED_LIMIT)
         self._idle_streams: list[tuple[Any, Any]] = []
         self._idle_events: list[Any] = []
         self._workers = ThreadPoolExecutor(_WORKERS, thread_name_prefix="einquery-copy")
@@ -123,7 +122,7 @@ class Transfers:
             target = np.empty(nbytes, np.uint8)
             if nbytes:
                 self._copy(self._cuda.cuMemcpyDtoHAsync, target.ctypes.data, pointer, nbytes, self._stream)
-        elif (pinned := self._pinned.borrow(nbytes)) is not None:
+        elif (pinned := self.pinned.borrow(nbytes)) is not None:
             target = pinned
             with self._side_stream() as stream:
                 self._copy(self._cuda.cuMemcpyDtoHAsync, target.ctypes.data, pointer, nbytes, stream)
@@ -131,29 +130,6 @@ class Transfers:
             target = np.empty(nbytes, np.uint8)
             self._in_lanes(self._fetch, pointer, target)
         return target
-
-    def start_to_host(self, pointer: int, nbytes: int, owner: object) -> Arrival:
-        """`owner` keeps the device's memory, and is held until the copy ends."""
-        if nbytes < 2 * _CHUNK or (target := self._pinned.borrow(nbytes)) is None:
-            return Arrival(self.to_host(pointer, nbytes), lambda nbytes: None)
-        cuda, first, piece = self._cuda, target.ctypes.data, max(_CHUNK, -(-nbytes // _PIECES))
-        events = [self._event() for _ in range(0, nbytes, piece)]
-        with self._side_stream() as stream:
-            for start, event in zip(range(0, nbytes, piece), events, strict=True):
-                check(cuda.cuMemcpyDtoHAsync(first + start, pointer + start, min(piece, nbytes - start), stream))
-                check(cuda.cuEventRecord(event, stream))
-
-        def wait(wanted: int) -> None:
-            check(cuda.cuEventSynchronize(events[min(max(wanted, 1) - 1, nbytes - 1) // piece]))
-
-        def hold(*buffers: object) -> None:
-            """Neither end may be lent again while the copy runs, even if nobody wants it any more."""
-            self._bind()
-            wait(nbytes)
-
-        weakref.finalize(wait, self._idle_events.extend, events)
-        self._workers.submit(hold, owner, target)
-        return Arrival(target, wait)
 
     def into_host(self, pointer: int, target: np.ndarray) -> None:
         """Fill an array with any strides, in C order, from memory whose work has finished."""
@@ -177,14 +153,14 @@ class Transfers:
 
     def close(self) -> None:
         self._workers.shutdown()
-        self._pinned.trim()
+        self.pinned.trim()
 
     def _in_lanes(self, move: Callable[..., None], pointer: int, host: np.ndarray, in_turn: bool = True) -> None:
         parts = list(chunks(host, _CHUNK))
 
         def lane(first: int) -> None:
             self._bind()
-            stage = self._pinned.borrow(_CHUNK)
+            stage = self.pinned.borrow(_CHUNK)
             if stage is None:
                 stage = np.empty(_CHUNK, np.uint8)
             with self._side_stream(in_turn) as stream:

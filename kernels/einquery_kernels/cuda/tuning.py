@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import json
 import logging
 import os
@@ -14,15 +13,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from einquery_kernels.backend import DeviceFailed, OutOfMemory
-from einquery_kernels.cuda.device import Device
+from einquery_kernels.cuda.device import CudaDevice
 from einquery_kernels.cuda.driver import check
-from einquery_kernels.cuda.plans import Call, Plan, Problem
-from einquery_kernels.layout import Mode, View
+from einquery_kernels.cuda.memory import DeviceBuffer
 
 QUIET_SECONDS = 0.25  # without a request, before a trial may start
 
@@ -63,38 +61,33 @@ class Records:
             return {}
 
 
-def problem_key(problem: Problem) -> str:
-    digest = hashlib.sha256(repr(problem[1:]).encode())
-    for group in problem.fold:
-        for step in (step for axis in group for step in axis):
-            digest.update(f"{step},".encode() if isinstance(step, int) else step.offsets().tobytes())
-        digest.update(b";")
-    return digest.hexdigest()[:24]
+class Tunable(Protocol):
+    """One way to solve a problem."""
+
+    @property
+    def name(self) -> str:
+        """The main variant's name, then any "+detail"."""
+
+    @property
+    def seconds(self) -> float:
+        """An estimate."""
+
+    @property
+    def prepare(self) -> Callable[[], Callable[[Any], bool]]:
+        """Gives a function that launches it on a call's buffers, and says whether their data suited it."""
 
 
-def candidates(plans: Sequence[Plan]) -> list[Plan]:
+def candidates(plans: Sequence[Tunable]) -> list[Tunable]:
     """The plans worth a trial, out of a list in order of estimate. There are none, or at least two."""
     limit = min(plans[0].seconds * _WORST_ESTIMATE, _LONGEST)
     close = [plan for plan in plans[:_CANDIDATES] if plan.seconds <= limit]
     return close if len(close) > 1 and plans[0].seconds >= _SHORTEST else []
 
 
-class Shadow(NamedTuple):
-    """A view without its buffer, so that a waiting job holds no request's memory."""
-
-    size: int
-    dtype: np.dtype
-    modes: tuple[Mode, ...]
-    offset: int
-
-    @classmethod
-    def of(cls, view: View) -> Shadow:
-        return cls(view.buffer.size, view.dtype, view.modes, view.offset)
-
-
 class Job(NamedTuple):
-    plans: list[Plan]
-    tensors: tuple[Shadow, Shadow, Shadow]  # a, b and the output
+    plans: list[Tunable]
+    buffers: list[tuple[int, np.dtype]]  # the size and type of each that a trial needs
+    call: Callable[[Sequence[DeviceBuffer]], Any]  # what the plans are launched with, given those buffers
     done: Callable[[list[str]], None]  # takes the plans' names, fastest first
     attempts: int = 0
 
@@ -104,11 +97,11 @@ class Disturbed(Exception):
 
 
 class Tuner:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: CudaDevice) -> None:
         self._device = device
         self._jobs: deque[Job] = deque(maxlen=_MOST_WAITING)
         self._lock = threading.Lock()
-        self._trial = threading.Lock()  # held while scratch memory is
+        self.trial = threading.RLock()  # held while a trial has scratch memory, and until its verdict is in
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -119,9 +112,9 @@ class Tuner:
                 self._thread = threading.Thread(target=self._work, name="einquery-tuner", daemon=True)
                 self._thread.start()
 
-    def wait_for_memory(self) -> None:
-        """For a request that ran out of memory. A trial stops at its next launch, since it sees the request."""
-        with self._trial:
+    def forget(self) -> None:
+        """Wait for a trial to free its memory. It stops at its next launch, since it sees the request."""
+        with self.trial:
             pass
 
     def wait(self) -> None:
@@ -131,7 +124,7 @@ class Tuner:
 
     def close(self) -> None:
         self._closed.set()
-        self.wait_for_memory()
+        self.forget()
 
     def _work(self) -> None:
         while not self._closed.wait(QUIET_SECONDS):
@@ -149,8 +142,11 @@ class Tuner:
             for plan in job.plans:  # this may start the compiler, so it comes before any memory is taken
                 if variant := self._device.kernels.named(plan.name.partition("+")[0]):
                     self._device.kernels.get(variant)
-            with self._trial:
+            with self.trial:
                 times = self._measure(job)
+                if (first := job.plans[0].name) in times:
+                    times[first] /= _LEAST_GAIN
+                    job.done(sorted(times, key=times.__getitem__))
         except Disturbed:
             if job.attempts + 1 < _ATTEMPTS:
                 self._jobs.append(job._replace(attempts=job.attempts + 1))
@@ -161,22 +157,16 @@ class Tuner:
             _log.exception("tuning stopped")
         except Exception:
             _log.exception("could not tune %s", job.plans[0].name)
-        else:
-            if (first := job.plans[0].name) in times:
-                times[first] /= _LEAST_GAIN
-                job.done(sorted(times, key=times.__getitem__))
 
     def _measure(self, job: Job) -> dict[str, float]:
         device, started = self._device, time.monotonic()
         self._check_quiet(started)
-        if sum(t.size * t.dtype.itemsize for t in job.tensors) > (device.pool.budget - device.pool.used()) / 4:
+        if sum(size * dtype.itemsize for size, dtype in job.buffers) > (device.pool.budget - device.pool.used()) / 4:
             raise OutOfMemory
-        a, b, out = (device.empty(tensor.size, tensor.dtype) for tensor in job.tensors)
-        views = []
-        for buffer, shadow in zip((a, b), job.tensors, strict=False):
+        buffers = [device.empty(size, dtype) for size, dtype in job.buffers]
+        for buffer in buffers:
             device.fill_bytes(buffer, _SCRATCH_BYTE)
-            views.append(View(buffer, shadow.modes, shadow.offset))
-        call = Call(views[0], views[1], out, 1, 0, 0)
+        call = job.call(buffers)
         times, spent = {}, 0.0
         for plan in job.plans:
             runner = plan.prepare()
@@ -189,7 +179,7 @@ class Tuner:
             spent += sum(samples)
         return times
 
-    def _time(self, runner: Callable[[Call], bool], call: Call, started: float) -> float:
+    def _time(self, runner: Callable[[Any], bool], call: Any, started: float) -> float:
         cuda, stream = self._device.cuda, self._device.stream
         self._check_quiet(started)
         before, after = (check(cuda.cuEventCreate(0)) for _ in range(2))

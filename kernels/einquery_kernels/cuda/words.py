@@ -1,18 +1,18 @@
-"""The constant words that tell a streaming kernel where its cells are, and a cache of the plans that own them."""
+"""The constant words that tell a kernel where its cells are, and a cache of the plans that own them."""
 
 from __future__ import annotations
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
+from cachetools import LRUCache, cached
 
 from einquery_kernels.axes import Axis, Step, coalesce, varies
-from einquery_kernels.cuda.device import Device
+from einquery_kernels.cuda.device import CudaDevice, weight
+from einquery_kernels.cuda.encoding import TERM_DIVIDES, TERM_HAS_NEXT, TERM_IS_TABLE
 from einquery_kernels.cuda.memory import DeviceBuffer
-from einquery_kernels.cuda.opcodes import TERM_DIVIDES, TERM_HAS_NEXT, TERM_IS_TABLE
 
 Terms = Iterable[tuple[int, Step]]
 """Pairs of an extent and a step, fastest first. They turn a linear index into an offset."""
@@ -65,26 +65,13 @@ class Planned(Hashable, Protocol):
 P = TypeVar("P", bound=Planned)
 
 
-def on_device(device: Device, plan: Planned) -> DeviceBuffer:
+def on_device(device: CudaDevice, plan: Planned) -> DeviceBuffer:
     return device.table(plan, lambda: plan.words)
 
 
-class PlanCache(Generic[P]):
-    """Calls `make` once for each tuple of arguments. Plans may hold long tables, so their bytes are bounded."""
-
-    def __init__(self, make: Callable[..., P]) -> None:
-        self._make = make
-        self._plans: OrderedDict[Hashable, P] = OrderedDict()
-        self._bytes = 0
-        self._lock = threading.Lock()
-
-    def __call__(self, *arguments: Hashable) -> P:
-        plan = self._plans.get(arguments)
-        if plan is None:
-            plan = self._make(*arguments)
-            with self._lock:
-                if self._plans.setdefault(arguments, plan) is plan:
-                    self._bytes += plan.words.nbytes
-                while len(self._plans) > _MAX_PLANS or (self._bytes > _MAX_PLAN_BYTES and len(self._plans) > 1):
-                    self._bytes -= self._plans.popitem(last=False)[1].words.nbytes
-        return plan
+def cached_plan(make: Callable[..., P]) -> Callable[..., P]:
+    """Call `make` once for each tuple of arguments. Plans may hold long tables, so their bytes are bounded."""
+    cache: LRUCache[Hashable, P] = LRUCache(
+        _MAX_PLAN_BYTES, lambda plan: weight(plan.words.nbytes, _MAX_PLAN_BYTES, _MAX_PLANS)
+    )
+    return cached(cache, key=lambda *arguments: arguments, lock=threading.Lock())(make)

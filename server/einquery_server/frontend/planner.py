@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from einquery_kernels.backend import Precision, Reduction
+from einquery_kernels.backend import Precision
+from einquery_kernels.formula import Reduction
 from einquery_server.frontend import terms
 from einquery_server.frontend.declined import Declined, LeftToDuckDB, NoRoom
 from einquery_server.frontend.frame import Column, Labelled, Numeric

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from einquery_kernels.backend import Precision, Reduction
-from einquery_kernels.formula import MAX_INPUTS, MAX_INSTRUCTIONS, Formula, Instruction, Op
+from einquery_kernels.backend import Precision
+from einquery_kernels.formula import MAX_INPUTS, MAX_INSTRUCTIONS, Formula, Instruction, Op, Reduction
 from einquery_kernels.layout import Strided
 from einquery_server.frontend import terms
 from einquery_server.frontend.rules.fuse_rows import fuse_rows

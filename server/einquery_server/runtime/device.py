@@ -20,7 +20,9 @@ from einquery_server.tensor.handle import Storage, Tensor
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-SMALL_BYTES = 256 << 10  # a result up to this size comes back with its run; a larger one stays on its device
+_MOST_RECORDINGS = 512
+_MOST_RECORDED_BYTES = 1 << 30
+_RECORDED_SHARE = 1 / 8  # of the budget, for all recordings. One may take a quarter of that
 
 
 class TensorLost(Exception):
@@ -38,6 +40,9 @@ class Device:
         self.rates = nominal_rates(self.is_gpu)  # replaced once the device has been measured
         self.failure: str | None = None
         self.resident: Residency[Buffer] = Residency()
+        self.recordings: Residency[Any] = Residency()  # of programs, with the memory that is planned for each
+        self._recording_room = min(_MOST_RECORDED_BYTES, int(self.budget * _RECORDED_SHARE))
+        self.recording_limit = self._recording_room // 4  # bytes, for one
         self.users: list[None] = []  # one entry for each request that is running here; a list needs no lock
         self.streaming = threading.Lock()  # a streamed step counts on the whole budget, so they take turns
 
@@ -58,10 +63,15 @@ class Device:
         self.resident.put(original, part, buffer, buffer.nbytes)
         return buffer
 
+    def keep_recording(self, owner: object, recording: object, nbytes: int) -> None:
+        self.recordings.put(owner, None, recording, nbytes)
+        while self.recordings.nbytes > self._recording_room or len(self.recordings) > _MOST_RECORDINGS:
+            self.recordings.evict()
+
     def result(self, buffer: Buffer, shape: tuple[int, ...]) -> Tensor:
-        """A handle on a step's row-major result. On a GPU, a large one stays resident until the handle goes."""
+        """A handle on a step's row-major result. On a GPU, it stays resident until the handle goes."""
         size = math.prod(shape)
-        if not self.is_gpu or size * buffer.dtype.itemsize <= SMALL_BYTES:
+        if not self.is_gpu:
             return Tensor(self.backend.download(View(buffer, row_major([size]))), row_major(shape))
         storage = Storage.on_device(size, buffer.dtype, functools.partial(self._download, buffer, size))
         self.resident.put(storage, None, buffer, buffer.nbytes)
@@ -70,15 +80,17 @@ class Device:
     def with_room(self, allocate: Callable[..., T], *arguments: Any) -> T:
         """Evict until a call has the memory it needs. A buffer in use outlives its eviction: its user holds it."""
         while True:
-            evictions = self.resident.evictions
+            evictions = self.resident.evictions + self.recordings.evictions
             try:
                 return allocate(*arguments)
             except OutOfMemory:
-                if not self.evict() and self.resident.evictions == evictions:
+                if not self.evict() and self.resident.evictions + self.recordings.evictions == evictions:
                     raise
 
     def evict(self) -> bool:
-        """Give up the least recently used copy, if there is one. Cells that lie here alone move to the host."""
+        """Give up a recording, or else the least recently used copy. Cells that lie here alone move to the host."""
+        if self.recordings.evict():
+            return True
         evicted = self.resident.evict()
         if evicted and isinstance(original := evicted(), Storage) and not original.is_on_host:
             original.to_host()

@@ -11,6 +11,7 @@ from einquery_kernels.cpu import CpuBackend
 from einquery_kernels.cuda import CudaBackend, device_count
 from einquery_server.errors import StartupError
 from einquery_server.runtime.device import Device
+from einquery_server.runtime.measure import Measurer
 from einquery_server.settings import Settings
 
 if TYPE_CHECKING:
@@ -22,14 +23,22 @@ logger = logging.getLogger(__name__)
 class Devices:
     """The devices asked for, the CPU behind them for what they cannot do, and perhaps a cluster beyond them."""
 
-    def __init__(self, chosen: list[Device], cpu: Device) -> None:
+    def __init__(self, chosen: list[Device], cpu: Device, measure: bool = False) -> None:
+        """With `measure`, the chosen devices' nominal rates are replaced by their own, in the background."""
         self.all = chosen
         self.cpu = cpu
         self.cluster: Cluster | None = None
+        self._measurer = Measurer(chosen) if measure else None
 
     @classmethod
     def open(
-        cls, names: str, kernel_dir: Path | None, device_memory: int | None, host_memory: int | None, tuning: str
+        cls,
+        names: str,
+        kernel_dir: Path | None,
+        device_memory: int | None,
+        host_memory: int | None,
+        tuning: str,
+        measure: bool = True,
     ) -> Devices:
         """Raises DeviceUnavailable if a device that is named cannot be used."""
         cpu = Device(CpuBackend(host_memory))
@@ -54,7 +63,7 @@ class Devices:
         if names != "auto":
             chosen = list(map(named, listed))
             logger.info("running on %s, as asked", names)
-            return cls(chosen, cpu)
+            return cls(chosen, cpu, measure)
         chosen, reasons = [], []
         try:
             found = device_count()
@@ -66,8 +75,9 @@ class Devices:
             except DeviceUnavailable as error:
                 reasons.append(f"cuda:{index}: {error}")
         why = "; ".join(reasons) or ("every GPU found is usable" if chosen else "no GPU was found")
-        logger.info("running on %s: %s", ", ".join(device.name for device in chosen or [cpu]), why)
-        return cls(chosen or [cpu], cpu)
+        level = logging.WARNING if found and reasons else logging.INFO
+        logger.log(level, "running on %s: %s", ", ".join(device.name for device in chosen or [cpu]), why)
+        return cls(chosen or [cpu], cpu, measure)
 
     def join_cluster(self, settings: Settings) -> None:
         """Raises StartupError, having closed the devices, if the cluster cannot be used."""
@@ -100,6 +110,8 @@ class Devices:
         return state
 
     def close(self) -> None:
+        if self._measurer:
+            self._measurer.close()
         if self.cluster:
             self.cluster.close()
         for device in {*self.all, self.cpu}:

@@ -64,6 +64,12 @@ class Residency(Generic[T]):
             self.evictions += 1
         return original
 
+    def drop(self, original: object) -> None:
+        """Drop the copy of all of an original, if there is one."""
+        with self._lock:
+            self._drop(id(original), None)
+            self._parts.get(id(original), set()).discard(None)
+
     def forget(self, identity: int) -> None:
         with self._lock:
             for part in self._parts.pop(identity, ()):

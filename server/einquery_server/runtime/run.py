@@ -15,12 +15,12 @@ from einquery_server.runtime.blocks.plan import plan_blocks
 from einquery_server.runtime.blocks.run import BlockedRun
 from einquery_server.runtime.blocks.site import Site
 from einquery_server.runtime.cluster import BYTES_PER_SECOND, LATENCY_S, BlocksLost, ClusterUnusable
-from einquery_server.runtime.cost import Rates, Work, nominal_rates
+from einquery_server.runtime.cost import Rates, nominal_rates
 from einquery_server.runtime.device import Device, take_out_failed
 from einquery_server.runtime.devices import Devices
 from einquery_server.runtime.schedule import Schedule
 from einquery_server.runtime.steps import Copy, Load, Operand, Slot, Step
-from einquery_server.runtime.whole import NeedsBlocks, fits, run_whole
+from einquery_server.runtime.whole import NeedsBlocks, WholeRunner, fits
 from einquery_server.stats import Stats
 from einquery_server.tensor.handle import Tensor
 
@@ -37,6 +37,7 @@ class Program:
         self.results = tuple(results)
         self.schedule = Schedule([_row_major(step) for step in results])
         self.steps = self.schedule.steps
+        self._whole = WholeRunner(self.schedule)
 
     def seconds(self, rates: Rates) -> float:
         """An estimate of a run whose loads are resident, with the download of its results."""
@@ -111,7 +112,7 @@ class Program:
         home, mark, divisors = self._home(bound, group), len(stats.steps), _BUDGET_DIVISORS
         if self._runs_whole(group, home, options):
             try:
-                return run_whole(self.schedule, bound, home, stats, check)
+                return self._whole.run(bound, home, stats, check)
             except NeedsBlocks:
                 pass
             except OutOfMemory:
@@ -160,8 +161,7 @@ class Program:
     def _wants_cluster(self, device: Device, options: BlockOptions) -> bool:
         """Inputs are not charged for, since they stay on the workers."""
         fetching = LATENCY_S + sum(step.nbytes for step in self.results) / BYTES_PER_SECOND
-        work: Work = self.schedule.work._replace(steps=0, bytes_uploaded=0, bytes_downloaded=0)
-        slow = nominal_rates(device.is_gpu).seconds(work) > 2 * fetching
+        slow = nominal_rates(device.is_gpu).seconds(self.schedule.kernel_work) > 2 * fetching
         return slow or options != NO_BLOCK_OPTIONS or self.schedule.peak_bytes > device.budget
 
     def _site(self, group: list[Device], home: Device, divisor: int, check: Callable[[], None]) -> LocalSite:

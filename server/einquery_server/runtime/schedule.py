@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any
 
 from cachetools import LRUCache
@@ -12,17 +13,37 @@ from cachetools import LRUCache
 from einquery_server.runtime.cost import NOMINAL_CPU, NOMINAL_GPU, Work
 from einquery_server.runtime.explain import layout_text
 from einquery_server.runtime.space import Space
-from einquery_server.runtime.steps import Argument, Fallback, KernelStep, Load, Slot, Step, in_order
+from einquery_server.runtime.steps import Argument, Fallback, KernelStep, Load, Operand, Slot, Step, in_order
+
+SMALL_BYTES = 256 << 10  # a result up to this size comes back with its run; a larger one stays on its device
 
 _BLOCK_PLANS_KEPT = 8
 
 
 class Schedule:
-    """Steps, each after its inputs. It holds no state of any run, so requests share it."""
+    """Steps, each after its inputs. It holds no state of any run, so requests share it.
 
-    def __init__(self, results: Sequence[Step]) -> None:
+    A Fallback goes the way that is `known` for it, with no look at its flag. If `taken` is given, any other goes the
+    way that this predicts, and its flag is kept to be checked. The rest wait for their flags.
+    """
+
+    def __init__(
+        self,
+        results: Sequence[Step],
+        taken: Collection[Fallback] | None = None,
+        known: Mapping[Fallback, bool] = MappingProxyType({}),
+    ) -> None:
         self.results = tuple(results)
+        self._taken, self._known = taken, known
         self.steps = in_order(results, inputs=self.inputs)
+        fallbacks = [step for step in self.steps if isinstance(step, Fallback)]
+        self.branches = {step: branch for step in fallbacks if (branch := self._branch(step))}
+        self.flags = [step for step in self.branches if step not in known]  # the predicted Fallbacks
+        self._has_fallbacks = bool(fallbacks)
+        computed = [step for step in dict.fromkeys(results) if not isinstance(step, Slot)]
+        self.slot_results = [step for step in results if isinstance(step, Slot)]
+        self.small_results = [step for step in computed if step.nbytes <= SMALL_BYTES]
+        self.large_results = [step for step in computed if step.nbytes > SMALL_BYTES]
         self.loads = [step for step in self.steps if isinstance(step, Load)]
         self.arguments = [step for step in self.steps if isinstance(step, Argument)]
         self.block_plans: LRUCache[Hashable, Any] = LRUCache(_BLOCK_PLANS_KEPT)  # by target and block options
@@ -30,7 +51,21 @@ class Schedule:
         self._fallbacks: dict[Fallback, Schedule] = {}
 
     def inputs(self, step: Step) -> list[Step]:
+        """The steps that must run before one. A Fallback's first is the one whose result it may pass on."""
+        if isinstance(step, Fallback) and (branch := self._branch(step)):
+            return [branch] if step in self._known else [branch, step.operands[1].step]
         return [operand.step for operand in step.operands]
+
+    def predicting(self, taken: Collection[Fallback]) -> Schedule:
+        return Schedule(self.results, taken) if self._has_fallbacks else self
+
+    def dependents(self, steps: Iterable[Step]) -> set[Step]:
+        """These steps, and all that read them at any remove."""
+        found = set(steps)
+        for step in self.steps:
+            if not found.isdisjoint(self.inputs(step)):
+                found.add(step)
+        return found
 
     def of_fallback(self, step: Fallback) -> Schedule:
         """What runs if the step's flag turns out to be set."""
@@ -39,10 +74,16 @@ class Schedule:
         return self._fallbacks[step]
 
     @cached_property
+    def fetched(self) -> list[Operand]:
+        """What comes back with a run's wait: the flags to check, and then the small results."""
+        flags = (step.operands[1] for step in self.flags)
+        return [*(Operand(flag.step, (), flag.offset) for flag in flags), *map(Operand.whole, self.small_results)]
+
+    @cached_property
     def last_reads(self) -> dict[Step, list[Step]]:
         """For each step, those whose buffers nothing needs once it has been launched."""
         last_reader = {each: step for step in self.steps for each in self.inputs(step)}
-        for kept in self.results:
+        for kept in (*self.results, *(step.operands[1].step for step in self.flags)):
             last_reader.pop(kept, None)
         freed: dict[Step, list[Step]] = {step: [] for step in self.steps}
         for each, step in last_reader.items():
@@ -65,11 +106,15 @@ class Schedule:
         return {space.step: space.work(space.extents) for space in spaces}
 
     @cached_property
+    def kernel_work(self) -> Work:
+        return Work.total(self.works.values())
+
+    @cached_property
     def work(self) -> Work:
         """Of a whole run, with the upload of its arguments and the download of its results."""
         uploaded, downloaded = (sum(step.nbytes for step in steps) for steps in (self.arguments, self.results))
         around = Work(steps=len(self.works), bytes_uploaded=uploaded, bytes_downloaded=downloaded)
-        return Work.total([around, *self.works.values()])
+        return Work.total([around, self.kernel_work])
 
     @cached_property
     def longest_seconds(self) -> tuple[float, float]:
@@ -102,3 +147,7 @@ class Schedule:
             else:
                 names[step] = names[self.inputs(step)[0]]
         return described
+
+    def _branch(self, step: Fallback) -> Step | None:
+        is_set = self._known.get(step, None if self._taken is None else step in self._taken)
+        return None if is_set is None else step.fallback if is_set else step.operands[0].step

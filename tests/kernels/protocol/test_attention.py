@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from einquery_kernels.ops.attention import attention
 from support.backend_oracles import FLOATS, assert_close, plain, random_array, scrambled
 
 
@@ -30,7 +31,7 @@ def test_sizes_layouts_and_limits(backend, sizes):
     rng = np.random.default_rng(0)
     for number, limits in enumerate([None, np.arange(i) + 1, np.arange(i) + j - i, rng.integers(-2, j + 3, i)]):
         arrays = [random_array(rng, shape, FLOATS[number]) for shape in ((batch, i, d), (batch, j, d), (batch, j, e))]
-        result = backend.attention(*(scrambled(backend, rng, array) for array in arrays), -0.3, limits, "full")
+        result = attention(backend, *(scrambled(backend, rng, array) for array in arrays), -0.3, limits, "full")
         assert_close(backend.download(result.view), attended(*arrays, -0.3, limits), label=number)
 
 
@@ -40,7 +41,7 @@ def test_a_special_value_reaches_only_the_rows_that_see_it(backend, operand, spe
     rng = np.random.default_rng(0)
     arrays, limits = [random_array(rng, (2, 70, 40)) for _ in range(3)], np.arange(70) + 1
     arrays[operand][1, 43, 37] = special
-    result = backend.download(backend.attention(*(plain(backend, array) for array in arrays), 0.2, limits).view)
+    result = backend.download(attention(backend, *(plain(backend, array) for array in arrays), 0.2, limits).view)
     assert np.isfinite(result[0]).all() and np.isfinite(result[1, :43]).all()
     assert_close(result, attended(*arrays, 0.2, limits), 1e-10, 1e-10)
 
@@ -55,4 +56,4 @@ def test_limits_that_change_between_calls_are_read_afresh(backend):
         fixed = limits.copy()
         fixed.flags.writeable = False
         for given in (limits, window, fixed, fixed):
-            assert_close(backend.download(backend.attention(*views, 0.2, given).view), attended(*arrays, 0.2, limits))
+            assert_close(backend.download(attention(backend, *views, 0.2, given).view), attended(*arrays, 0.2, limits))

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
-from einquery_kernels.backend import Contraction
-from einquery_kernels.cpu import contract as cpu_contract
 from einquery_kernels.layout import Strided, View
+from einquery_kernels.ops.contract import contract
+from einquery_kernels.ops.contract import reference as cpu_contract
+from einquery_kernels.ops.contract.contraction import Contraction
 from support.backend_oracles import FLOATS, INTEGERS, assert_close, plain, random_array, scrambled
 
 F64, I64 = np.dtype(np.float64), np.dtype(np.int64)
@@ -11,7 +12,7 @@ F64, I64 = np.dtype(np.float64), np.dtype(np.int64)
 
 def matmul(backend, a, b, dtype=F64, **options):
     contraction = Contraction(plain(backend, a), (0, 2), plain(backend, b), (2, 1), (0, 1), dtype, **options)
-    return backend.download(backend.contract(contraction).view)
+    return backend.download(contract(backend, contraction).view)
 
 
 @pytest.mark.parametrize("packed_cells", [1 << 22, 16])
@@ -29,7 +30,7 @@ def test_random_contractions_in_random_layouts(backend, packed_cells, monkeypatc
             arrays.append(np.broadcast_to(core, shape))
         a, b, c = (scrambled(backend, rng, x) if seed % 2 else plain(backend, x) for x in arrays)
         alpha, beta = (1, 0) if seed % 3 else (-1.5, 0.25)
-        result = backend.contract(Contraction(a, ia, b, ib, io, F64, alpha=alpha, beta=beta, c=c if beta else None))
+        result = contract(backend, Contraction(a, ia, b, ib, io, F64, alpha=alpha, beta=beta, c=c if beta else None))
         x, y, z = (array.astype(F64) for array in arrays)
         assert_close(backend.download(result.view), alpha * np.einsum(x, ia, y, ib, io) + beta * z, label=seed)
 
@@ -37,7 +38,7 @@ def test_random_contractions_in_random_layouts(backend, packed_cells, monkeypatc
 def test_a_middle_index(backend):
     rng = np.random.default_rng(0)
     a, b = random_array(rng, (5, 37, 70)), random_array(rng, (19, 37))
-    result = backend.contract(Contraction(plain(backend, a), (0, 1, 2), plain(backend, b), (3, 1), (0, 3, 2), F64))
+    result = contract(backend, Contraction(plain(backend, a), (0, 1, 2), plain(backend, b), (3, 1), (0, 3, 2), F64))
     assert_close(backend.download(result.view), np.einsum("apb,np->anb", a, b))
 
 
@@ -45,7 +46,7 @@ def test_overlapping_windows(backend):
     rng = np.random.default_rng(0)
     signal, taps = random_array(rng, 300), random_array(rng, 7)
     windows = View(backend.upload(signal), (Strided((294,), (1,)), Strided((7,), (1,))))
-    result = backend.contract(Contraction(windows, (0, 1), plain(backend, taps), (1,), (0,), F64))
+    result = contract(backend, Contraction(windows, (0, 1), plain(backend, taps), (1,), (0,), F64))
     assert_close(backend.download(result.view), np.correlate(signal, taps))
 
 
@@ -89,3 +90,16 @@ def test_infinity_times_zero_is_nan(backend, m, k, n):
     expected[:, -1] = np.nan
     np.testing.assert_array_equal(matmul(backend, a, b), expected)
     np.testing.assert_array_equal(matmul(backend, b.T, a.T), expected.T)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize(("m", "k", "n"), [(1, 1, 1), (33, 1, 9), (1, 9, 1), (1, 40, 33), (33, 40, 1), (130, 64, 136)])
+def test_a_sum_of_negative_zeros_is_positive(backend, m, k, n, dtype):
+    result = matmul(backend, np.full((m, k), -1, dtype), np.zeros((k, n), dtype), dtype).astype(F64)
+    assert not result.any() and not np.signbit(result).any()
+
+
+@pytest.mark.parametrize("out", [(0,), (0, 1)])
+def test_batched_sums_of_negative_zeros_are_positive(backend, out):
+    a, b = plain(backend, np.full((50, 7), -0.0)), plain(backend, np.ones((50, 7)))
+    assert not np.signbit(backend.download(contract(backend, Contraction(a, (0, 1), b, (0, 1), out, F64)).view)).any()

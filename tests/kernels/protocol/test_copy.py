@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from einquery_kernels.layout import Tabled, View
+from einquery_kernels.ops.copy import copy
 from support.backend_oracles import DTYPES, plain, random_array, scrambled
 
 
@@ -15,7 +16,7 @@ def test_conversions(backend, source):
         with np.errstate(over="ignore"):
             expected = array.astype(target)
         for order in ((0, 1), (1, 0)):
-            result = backend.download(backend.copy(plain(backend, array, order), target).view)
+            result = backend.download(copy(backend, plain(backend, array, order), target).view)
             assert result.dtype == target
             np.testing.assert_array_equal(result, expected, err_msg=str(target))
 
@@ -26,9 +27,9 @@ def test_random_layouts(backend):
         shape = rng.choice([0, 1, 2, 6, 12, 37], rng.integers(5), p=[0.02, 0.13, 0.25, 0.25, 0.2, 0.15])
         array = random_array(rng, shape, DTYPES[seed % len(DTYPES)])
         view = scrambled(backend, rng, array)
-        for result in (backend.download(view), backend.download(backend.copy(view, array.dtype).view)):
-            assert result.flags.c_contiguous
-            np.testing.assert_array_equal(result, array, err_msg=str(seed), strict=True)
+        result = backend.download(copy(backend, view, array.dtype).view)
+        assert result.flags.c_contiguous
+        np.testing.assert_array_equal(result, array, err_msg=str(seed), strict=True)
 
 
 @pytest.mark.parametrize("dtype", ["f8", "f4", "f2", "u1"])
@@ -44,9 +45,11 @@ def test_random_layouts(backend):
 )
 def test_large_transposes(backend, shape, order, dtype):
     array = random_array(np.random.default_rng(0), shape, dtype)
-    np.testing.assert_array_equal(backend.download(plain(backend, array, order)), array)
+    np.testing.assert_array_equal(
+        backend.download(copy(backend, plain(backend, array, order), array.dtype).view), array
+    )
 
 
 def test_a_table_of_one_position_moves_the_view(backend):
     view = View(backend.upload(np.arange(9.0)), (Tabled(np.array([4])), Tabled(np.array([2, -1, 2]))), 1)
-    np.testing.assert_array_equal(backend.download(view), [[7, 4, 7]])
+    np.testing.assert_array_equal(backend.download(copy(backend, view, view.dtype).view), [[7, 4, 7]])

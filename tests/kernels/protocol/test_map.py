@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from einquery_kernels.formula import MAX_INPUTS, MAX_INSTRUCTIONS, Instruction, Op, formula_of
+from einquery_kernels.ops.map import map_cells
 from support.backend_oracles import (
     ARITY,
     DTYPES,
@@ -27,7 +28,7 @@ ROW_FORMULAS = {
 
 
 def run(backend, formula, views, dtype=F64, row_modes=0):
-    return backend.download(backend.map(formula, views, np.dtype(dtype), row_modes).view)
+    return backend.download(map_cells(backend, formula, views, np.dtype(dtype), row_modes).view)
 
 
 @pytest.mark.parametrize("op", ARITY, ids=lambda op: op.name)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from einquery_kernels.formula import IDENTITY, Op, formula_of
+from einquery_kernels.ops.reduce import reduce
 from support.backend_oracles import (
     DTYPES,
     FLOATS,
@@ -19,7 +20,7 @@ SQUARED_DIFFERENCE = formula_of((Op.MUL, (Op.SUB, "0", "1"), (Op.SUB, "0", "1"))
 
 
 def run(backend, reduction, formula, views, kept):
-    result = backend.download(backend.reduce(reduction, formula, views, kept).view)
+    result = backend.download(reduce(backend, reduction, formula, views, kept).view)
     assert result.dtype == np.float64
     return result
 
@@ -136,3 +137,14 @@ def test_the_same_call_gives_the_same_bits(backend):
     view = plain(backend, random_array(np.random.default_rng(0), (700, 1001)))
     for formula in (IDENTITY, formula_of((Op.TANH, "0"))):
         assert len({run(backend, "sum", formula, [view], 0).tobytes() for _ in range(4)}) == 1
+
+
+@pytest.mark.parametrize("formula", [IDENTITY, formula_of((Op.MUL, "0", 2))], ids=["cells", "formula"])
+@pytest.mark.parametrize("shape", [(1, 1), (5, 1), (5, 3), (300, 64), (2, 70_000)])
+def test_a_sum_of_negative_zeros_is_positive(backend, formula, shape):
+    zeros = np.full(shape, -0.0)
+    views = plain(backend, zeros), plain(backend, zeros, (1, 0)), plain(backend, np.broadcast_to(-0.0, shape))
+    for view in views:
+        for kept in range(3):
+            total = backend.download(reduce(backend, "sum", formula, [view], kept).view)
+            assert not total.any() and not np.signbit(total).any()

@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 
+from einquery_kernels.ops.top_k import top_k
 from support.backend_oracles import DTYPES, SPECIALS, plain, random_array, scrambled
 
 
@@ -14,7 +15,7 @@ def ranked(array, k, largest):
 
 def check(backend, view, array, k):
     for largest in (False, True):
-        result = backend.download(backend.top_k(view, k, largest).view)
+        result = backend.download(top_k(backend, view, k, largest).view)
         np.testing.assert_array_equal(result, ranked(array, k, largest), f"{k=} {largest=}", strict=True)
 
 

@@ -12,8 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from einquery_kernels.backend import Reduction
-from einquery_kernels.formula import Op
+from einquery_kernels.formula import Op, Reduction
 from einquery_server.frontend import steps, terms
 from einquery_server.frontend.planner import Planner, Reduced
 from einquery_server.frontend.terms import Apply, Axis, Const, Read, Substitution, Term, is_op

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from einquery_kernels.backend import Reduction
-from einquery_kernels.formula import Op
+from einquery_kernels.formula import Op, Reduction
 from einquery_server.frontend import steps, terms
 from einquery_server.frontend.declined import Declined
 from einquery_server.frontend.frame import Column, Frame, Labelled, Numeric

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from einquery_kernels.layout import Buffer, View, row_major
+from einquery_kernels.ops.copy import copy
 from einquery_server.runtime.blocks.choose import USABLE_SHARE, Target
 from einquery_server.runtime.blocks.lane import LOADERS, Held, Lane, Stopped, write
 from einquery_server.runtime.blocks.layouts import Window
@@ -120,7 +121,7 @@ class LocalSite:
             peer, buffer = source.device, source.view.buffer
             if window is not None:
                 part = View(buffer, window.modes, window.offset)
-                buffer = peer.with_room(lambda: peer.backend.copy(part, part.dtype)).view.buffer
+                buffer = peer.with_room(lambda: copy(peer.backend, part, part.dtype)).view.buffer
             return device.keep(source, window, lambda: _receive(device, peer, buffer))
         for other in self._devices if hasattr(device.backend, "receive") else ():
             if other.is_gpu and (found := other.resident.get(source.storage, window)) is not None:

@@ -88,5 +88,7 @@ def _devices() -> Devices:
         if not _opened:
             own = Settings(**_SERVER_ONLY)
             name = own.device.split(",")[0]
-            _opened.append(Devices.open(name, own.kernel_dir, own.device_memory, own.host_memory, own.tuning))
+            _opened.append(
+                Devices.open(name, own.kernel_dir, own.device_memory, own.host_memory, own.tuning, measure=False)
+            )
         return _opened[0]

@@ -10,6 +10,7 @@ import numpy as np
 
 from einquery_kernels.backend import Backend, Computed, Precision
 from einquery_kernels.layout import View
+from einquery_kernels.ops.attention import attention
 from einquery_server.runtime.cost import Work
 from einquery_server.runtime.steps.base import Extents, Indexing, KernelStep
 
@@ -39,4 +40,4 @@ class Attention(KernelStep):
         return replace(self, shape=shape, operands=(), limits=None if self.limits is None else self.limits[slices[1]])
 
     def launch(self, views: Sequence[View], backend: Backend) -> Computed:
-        return backend.attention(views[0], views[1], views[2], self.scale, self.limits, self.precision)
+        return attention(backend, views[0], views[1], views[2], self.scale, self.limits, self.precision)

@@ -9,8 +9,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from einquery_kernels.backend import Backend, Computed, Contraction, Precision
+from einquery_kernels.backend import Backend, Computed, Precision
 from einquery_kernels.layout import View
+from einquery_kernels.ops.contract import contract
+from einquery_kernels.ops.contract.contraction import Contraction
 from einquery_server.runtime.cost import Work
 from einquery_server.runtime.steps.base import FLOAT32, INT64, Extents, Indexing, KernelStep
 
@@ -79,4 +81,4 @@ class Contract(KernelStep):
             *(a, self.a_indices, b, self.b_indices, self.out_indices, self.dtype),
             *(self.precision, self.magnitudes, self.alpha, beta, c),
         )
-        return backend.contract(contraction)
+        return contract(backend, contraction)

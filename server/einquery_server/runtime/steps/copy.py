@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from einquery_kernels.backend import Backend, Computed
 from einquery_kernels.layout import View
+from einquery_kernels.ops.copy import copy
 from einquery_server.runtime.steps.base import Indexing, KernelStep
 
 
@@ -21,4 +22,4 @@ class Copy(KernelStep):
         return Indexing([modes], modes)
 
     def launch(self, views: Sequence[View], backend: Backend) -> Computed:
-        return backend.copy(views[0], self.dtype)
+        return copy(backend, views[0], self.dtype)

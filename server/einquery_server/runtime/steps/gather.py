@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from einquery_kernels.backend import Backend, Computed
-from einquery_kernels.layout import Tabled, View
+from einquery_kernels.layout import View
+from einquery_kernels.ops.gather import gather
 from einquery_server.runtime.cost import Work
 from einquery_server.runtime.steps.base import Extents, Indexing, KernelStep
 
@@ -31,9 +30,4 @@ class Gather(KernelStep):
         return Work(bytes_moved=extents.operand_bytes[1] + 2 * extents.out_bytes)
 
     def launch(self, views: Sequence[View], backend: Backend) -> Computed:
-        source, positions = views
-        last = source.modes[-1]
-        offsets = last.offsets_at(np.clip(backend.download(positions), 0, last.extent - 1))
-        for number, mode in enumerate(source.modes[:-1]):
-            offsets = offsets + mode.offsets().reshape(-1, *[1] * (len(source.modes) - number - 2))
-        return backend.copy(View(source.buffer, (Tabled(offsets.ravel()),), source.offset), self.dtype)
+        return gather(backend, views[0], views[1])

@@ -10,6 +10,7 @@ from typing import Any
 from einquery_kernels.backend import Backend, Computed
 from einquery_kernels.formula import Formula
 from einquery_kernels.layout import View
+from einquery_kernels.ops.map import map_cells
 from einquery_server.runtime.cost import Work, operation_count
 from einquery_server.runtime.explain import formula_text
 from einquery_server.runtime.steps.base import Extents, Indexing, KernelStep
@@ -35,4 +36,4 @@ class Map(KernelStep):
         return {"formula": formula_text(self.formula)}
 
     def launch(self, views: Sequence[View], backend: Backend) -> Computed:
-        return backend.map(self.formula, views, self.dtype, self.row_modes)
+        return map_cells(backend, self.formula, views, self.dtype, self.row_modes)

@@ -7,9 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from einquery_kernels.backend import Backend, Computed, Contraction
+from einquery_kernels.backend import Backend, Computed
 from einquery_kernels.formula import Op, Reduction, formula_of
 from einquery_kernels.layout import View
+from einquery_kernels.ops.contract import contract
+from einquery_kernels.ops.contract.contraction import Contraction
+from einquery_kernels.ops.copy import copy
+from einquery_kernels.ops.map import map_cells
 from einquery_server.runtime.steps.base import INT64, Indexing, KernelStep
 
 _COMBINE = {name: formula_of((op, "0", "1")) for name, op in (("sum", Op.ADD), ("min", Op.MIN), ("max", Op.MAX))}
@@ -45,12 +49,12 @@ def accumulate(
         computed = part._replace(view=_combine(step.merged_by, total, part.view, backend).view)
     if dtype is None or computed.view.dtype == dtype:
         return computed
-    return computed._replace(view=backend.copy(computed.view, dtype).view)
+    return computed._replace(view=copy(backend, computed.view, dtype).view)
 
 
 def _combine(reduction: Reduction, total: View, part: View, backend: Backend) -> Computed:
     if total.dtype != INT64:
-        return backend.map(_COMBINE[reduction], [total, part], total.dtype)
+        return map_cells(backend, _COMBINE[reduction], [total, part], total.dtype)
     # Formulas compute in float64. A contraction with 1 adds integers exactly.
     one, indices = View(backend.upload(np.ones(1, np.int8)), ()), tuple(range(len(part.modes)))
-    return backend.contract(Contraction(part, indices, one, (), indices, INT64, "full", (2**63 - 1, 1), 1, 1, total))
+    return contract(backend, Contraction(part, indices, one, (), indices, INT64, "full", (2**63 - 1, 1), 1, 1, total))

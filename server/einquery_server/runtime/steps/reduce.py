@@ -10,6 +10,7 @@ from typing import Any
 from einquery_kernels.backend import Backend, Computed
 from einquery_kernels.formula import Formula, Reduction
 from einquery_kernels.layout import View
+from einquery_kernels.ops.reduce import reduce
 from einquery_server.runtime.cost import Work, operation_count
 from einquery_server.runtime.explain import formula_text
 from einquery_server.runtime.steps.base import Extents, Indexing, KernelStep
@@ -41,4 +42,4 @@ class Reduce(KernelStep):
         return self.reduction
 
     def launch(self, views: Sequence[View], backend: Backend) -> Computed:
-        return backend.reduce(self.reduction, self.formula, views, len(self.shape))
+        return reduce(backend, self.reduction, self.formula, views, len(self.shape))

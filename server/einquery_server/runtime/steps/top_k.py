@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from einquery_kernels.backend import Backend, Computed
 from einquery_kernels.layout import View
+from einquery_kernels.ops.top_k import top_k
 from einquery_server.runtime.cost import Work
 from einquery_server.runtime.steps.base import Extents, Indexing, KernelStep
 
@@ -28,4 +29,4 @@ class TopK(KernelStep):
         return Work(operations=8 * math.prod(extents.operands[0]), bytes_moved=extents.nbytes)
 
     def launch(self, views: Sequence[View], backend: Backend) -> Computed:
-        return backend.top_k(views[0], self.shape[-1], self.largest)
+        return top_k(backend, views[0], self.shape[-1], self.largest)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import einquery
-from einquery_server.runtime import devices
+from einquery_server.runtime import devices, opening
 from einquery_server.tensor.pages import populate
 from support.blocks import PRODUCT, MockCard, serving, steps, upload_product
 from support.servers import eventually, http_client, is_idle
@@ -21,7 +21,7 @@ KiB = 1 << 10
 def cards(monkeypatch):
     """The cards that servers open from now on are mocks, and are listed here."""
     opened = []
-    monkeypatch.setattr(devices, "CudaBackend", lambda *given: opened.append(MockCard(*given)) or opened[-1])
+    monkeypatch.setattr(opening, "CudaBackend", lambda *given: opened.append(MockCard(*given)) or opened[-1])
     monkeypatch.setattr(devices, "Measurer", lambda chosen: None)  # its launches would be counted
     return opened
 

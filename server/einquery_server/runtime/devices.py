@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from einquery_kernels.backend import DeviceUnavailable
-from einquery_kernels.cpu import CpuBackend
-from einquery_kernels.cuda import CudaBackend, device_count
 from einquery_server.errors import StartupError
 from einquery_server.runtime.device import Device
 from einquery_server.runtime.measure import Measurer
+from einquery_server.runtime.opening import open_devices
 from einquery_server.settings import Settings
 
 if TYPE_CHECKING:
     from einquery_server.runtime.cluster.connection import Cluster
-
-logger = logging.getLogger(__name__)
 
 
 class Devices:
@@ -41,43 +36,7 @@ class Devices:
         measure: bool = True,
     ) -> Devices:
         """Raises DeviceUnavailable if a device that is named cannot be used."""
-        cpu = Device(CpuBackend(host_memory))
-        listed = names.split(",")
-
-        def gpu(index: int) -> Device:
-            budget = device_memory
-            if budget is None and (entries := listed.count(f"cuda:{index}")) > 1:
-                if index not in shares:
-                    probe = CudaBackend(index, kernel_dir, None, "off")
-                    shares[index] = probe.info().memory_budget // entries
-                    probe.close()
-                budget = shares[index]
-            return Device(CudaBackend(index, kernel_dir, budget, tuning))
-
-        def named(name: str) -> Device:
-            if name != "cpu":
-                return gpu(int(name.partition(":")[2] or 0))
-            return cpu if len(listed) == 1 else Device(CpuBackend(device_memory or cpu.budget // len(listed)))
-
-        shares: dict[int, int] = {}
-        if names != "auto":
-            chosen = list(map(named, listed))
-            logger.info("running on %s, as asked", names)
-            return cls(chosen, cpu, measure)
-        chosen, reasons = [], []
-        try:
-            found = device_count()
-        except DeviceUnavailable as error:
-            found, reasons = 0, [str(error)]
-        for index in range(found):
-            try:
-                chosen.append(gpu(index))
-            except DeviceUnavailable as error:
-                reasons.append(f"cuda:{index}: {error}")
-        why = "; ".join(reasons) or ("every GPU found is usable" if chosen else "no GPU was found")
-        level = logging.WARNING if found and reasons else logging.INFO
-        logger.log(level, "running on %s: %s", ", ".join(device.name for device in chosen or [cpu]), why)
-        return cls(chosen or [cpu], cpu, measure)
+        return cls(*open_devices(names, kernel_dir, device_memory, host_memory, tuning), measure)
 
     def join_cluster(self, settings: Settings) -> None:
         """Raises StartupError, having closed the devices, if the cluster cannot be used."""

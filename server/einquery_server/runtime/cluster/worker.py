@@ -14,7 +14,7 @@ from einquery_kernels.backend import DeviceFailed, OutOfMemory
 from einquery_kernels.layout import View
 from einquery_server.runtime.blocks.layouts import Cells
 from einquery_server.runtime.device import Device
-from einquery_server.runtime.devices import Devices
+from einquery_server.runtime.opening import open_devices
 from einquery_server.runtime.steps import KernelStep
 from einquery_server.runtime.steps.merge import accumulate
 from einquery_server.settings import Settings
@@ -25,7 +25,7 @@ _SERVER_ONLY: dict[str, Any] = {"host": "127.0.0.1"} | dict.fromkeys(
     ("token", "read_token", "tls_cert", "tls_key", "cluster", "cluster_tls_ca", "cluster_tls_cert", "cluster_tls_key")
 )
 _opening = threading.Lock()
-_opened: list[Devices] = []
+_opened: list[Device] = []
 
 
 class Block(Storage):
@@ -48,15 +48,15 @@ class Recipe:
 
 def compute(recipe: Recipe, *blocks: Block) -> Block:
     """What the worker's GPU cannot hold or finish runs on its CPU."""
-    devices = _devices()
-    if (device := devices.working[0]).is_gpu:
+    device, cpu = _devices()
+    if device.is_gpu:
         try:
             return _compute_on(device, recipe, blocks)
         except OutOfMemory:
             pass
         except DeviceFailed as error:
             device.fail(error)
-    return _compute_on(devices.cpu, recipe, blocks)
+    return _compute_on(cpu, recipe, blocks)
 
 
 def made(block: Block) -> tuple[str, str, str]:
@@ -64,7 +64,7 @@ def made(block: Block) -> tuple[str, str, str]:
 
 
 def describe() -> dict[str, Any]:
-    return {**_devices().working[0].describe(), "pid": os.getpid()}
+    return {**_devices()[0].describe(), "pid": os.getpid()}
 
 
 def _compute_on(device: Device, recipe: Recipe, blocks: tuple[Block, ...]) -> Block:
@@ -83,12 +83,13 @@ def _compute_on(device: Device, recipe: Recipe, blocks: tuple[Block, ...]) -> Bl
     return block
 
 
-def _devices() -> Devices:
+def _devices() -> tuple[Device, Device]:
+    """The worker's device, or its CPU if that has failed; and its CPU."""
     with _opening:
         if not _opened:
             own = Settings(**_SERVER_ONLY)
             name = own.device.split(",")[0]
-            _opened.append(
-                Devices.open(name, own.kernel_dir, own.device_memory, own.host_memory, own.tuning, measure=False)
-            )
-        return _opened[0]
+            chosen, cpu = open_devices(name, own.kernel_dir, own.device_memory, own.host_memory, own.tuning)
+            _opened.extend([chosen[0], cpu])
+        device, cpu = _opened
+    return cpu if device.failure else device, cpu

@@ -48,6 +48,20 @@ def check_number(dtype: np.dtype) -> None:
         raise Error(f"an array must hold booleans, integers or floats, not {dtype}", "unsupported_type")
 
 
+def to_arrow(values: np.ndarray, nan_as_null: bool = False) -> pa.Array:
+    """A flat array of any element type as a column that DuckDB can store."""
+    check_real(values.dtype)
+    mask = np.ma.getmaskarray(values) if np.ma.is_masked(values) else None
+    values = native(np.asarray(values))
+    if is_half(values.dtype):
+        values = values.astype(np.float32)
+    elif values.dtype.kind in "mM" and np.datetime_data(values.dtype)[0] in ("Y", "M", "W", "D", "h", "m"):
+        values = values if values.dtype == "M8[D]" else values.astype(f"{values.dtype.kind}8[s]")
+    elif values.dtype.kind in "ST":
+        values = values.astype(object)  # Arrow would cut bytes at the first zero
+    return pa.array(values, mask=mask, from_pandas=nan_as_null or values.dtype.kind == "O")
+
+
 def axis_names(dims: Sequence[str] | None, rank: int, values: Sequence[str] = (VALUE,)) -> tuple[str, ...]:
     """The key columns of an array's table: `dims` once checked, or by default i, j, k and so on."""
     if dims is None:

@@ -1,61 +1,54 @@
-"""xarray objects as tables: one for each tuple of dimensions, with its keys first and a column for each variable."""
+"""Variables as tables: one for each tuple of dimensions, with its keys first and a column for each variable."""
 
 from __future__ import annotations
 
-import itertools
 import json
 import math
-from collections.abc import Hashable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import xarray
 
-from einquery import arrays, calendars, wire
+from einquery import arrays, calendars, names, variables, wire
 from einquery.dense import Cells, Dense, Labels
 from einquery.errors import Error
+from einquery.names import Note
 from einquery.origins import pack_attrs, pack_labels
-from einquery.sources import Part, Rows, to_arrow
+from einquery.parts import Part, Rows
+from einquery.variables import Block, Dataset, Variable
 
-BLOCK_BYTES = 32 << 20  # how much of a lazy table is in memory at once, unless one of its chunks is larger
+if TYPE_CHECKING:
+    import xarray
+
 MAX_DENSE_BYTES = 256 << 20
 MAX_EXTRA_CELLS = 1 << 14  # a larger coordinate that is not a dimension is stored as a column
 
+Dims = tuple[str, ...]
 
-def tables(data: xarray.Dataset | xarray.DataArray, dims: tuple[str, ...] | None, keep_nan: bool) -> list[Part]:
-    unnamed = isinstance(data, xarray.DataArray) and (data.name is None or data.name in data.coords)
-    if isinstance(data, xarray.DataArray):
-        if dims is not None and not set(dims) & set(data.dims):
-            data = data.rename(dict(zip(data.dims, arrays.axis_names(dims, data.ndim), strict=True)))
-        data = data.to_dataset(name=arrays.VALUE if unnamed else data.name)
-    stacked = [dim for dim in data.dims if dim in data.xindexes and data.xindexes.is_multi(dim)]
-    dataset = data.reset_index(stacked)
-    if not dataset.data_vars:
+
+def tables(dataset: Dataset, dims: Dims | None, keep_nan: bool, note: Note | None = None) -> list[Part]:
+    if all(variable.is_coordinate for variable in dataset.variables.values()):
         raise Error("the Dataset has no data variables")
-    if dims is not None:
-        if sorted(dims) != sorted(map(str, dataset.dims)):
-            raise Error(f"dims is ({', '.join(dims)}), but the dimensions are ({', '.join(map(str, dataset.dims))})")
-        dataset = dataset.transpose(*dims)
-    groups: dict[tuple[Hashable, ...], list[Hashable]] = {}
-    for name, variable in dataset.data_vars.items():
-        groups.setdefault(variable.dims, []).append(name)
-    for name, coordinate in dataset.coords.items():
-        covered = any(set(coordinate.dims) <= set(group) for group in groups)
-        if name in dataset.dims and coordinate.dims == (name,):
-            continue
-        if not covered or (coordinate.size > MAX_EXTRA_CELLS and len(groups) > 1):
-            groups.setdefault(coordinate.dims, []).append(name)
-        elif coordinate.size > MAX_EXTRA_CELLS:
-            next(iter(groups.values())).append(name)
-    members = ["_".join(map(str, group)) or "scalar" for group in groups]
-    if len({member.lower() for member in members}) < len(members):
-        raise Error(f"two tuples of dimensions would share a table's name ({', '.join(members)}); rename a dimension")
-    return [
-        Part(_Table(dataset, group, names, keep_nan, unnamed).data(), tuple(map(str, group)), member)
-        for member, (group, names) in zip(members if len(groups) > 1 else [None], groups.items(), strict=True)
-    ]
+    dataset = _with_distinct_dims(dataset, note)
+    sizes = {dim: n for v in dataset.variables.values() for dim, n in zip(v.dims, v.shape, strict=True)}
+    if dims is not None and dataset.is_array and not set(dims) & set(sizes):
+        (array,) = (variable for variable in dataset.variables.values() if not variable.is_coordinate)
+        new = dict(zip(array.dims, arrays.axis_names(dims, len(array.dims)), strict=True))
+        dataset, sizes = _renamed(dataset, new), {new[dim]: size for dim, size in sizes.items()}
+    if dims is not None and sorted(dims) != sorted(sizes):
+        raise Error(f"dims is ({', '.join(dims)}), but the dimensions are ({', '.join(sizes)})")
+    groups = _groups(dataset, dims)
+    members = names.distinct(["_".join(group) or "scalar" for group in groups], note, "tables")
+    columns = {name: _Column(variable) for name, variable in dataset.variables.items()}
+    parts = []
+    for member, (group, held) in zip(members, groups.items(), strict=True):
+        table = _Table(dataset, columns, {dim: sizes[dim] for dim in group}, held, keep_nan, note)
+        has_calendar = any(dataset.variables[name].calendar for name in (*group, *held) if name in dataset.variables)
+        parts.append(Part(table.data(), group, member if len(groups) > 1 else None, has_calendar))
+    return parts
 
 
 def operand(array: xarray.DataArray) -> Dense:
@@ -65,157 +58,214 @@ def operand(array: xarray.DataArray) -> Dense:
     schema = dense.schema
     for axis, dim in enumerate(array.dims):
         if dim in array.coords:
-            labels = _column(array[dim].variable)
+            labels = _Column(variables.from_variable(array[dim].variable, True)).labels()
             columns[axis] = Labels(axis, labels)
             schema = schema.set(axis, pa.field(schema.names[axis], labels.type))
     return Dense(schema, dense.shape, tuple(columns))
 
 
+def _is_axis(name: str, variable: Variable) -> bool:
+    return variable.dims == (name,)
+
+
+def _renamed(dataset: Dataset, dims: dict[str, str]) -> Dataset:
+    held = {
+        dims.get(name, name) if _is_axis(name, v) else name: replace(v, dims=tuple(dims.get(d, d) for d in v.dims))
+        for name, v in dataset.variables.items()
+    }
+    return replace(dataset, variables=held)
+
+
+def _with_distinct_dims(dataset: Dataset, note: Note | None) -> Dataset:
+    """A variable over (band, band), or over (x, X), gets a second dimension with the same labels and a suffix."""
+    taken = [*dataset.variables, *(dim for variable in dataset.variables.values() for dim in variable.dims)]
+    twins: dict[tuple[str, int], str] = {}  # by a dimension, and how many like it come before it
+    held = dict(dataset.variables)
+    for name, variable in dataset.variables.items():
+        dims, folded = list(variable.dims), [names.folded(dim) for dim in variable.dims]
+        for axis, dim in enumerate(variable.dims):
+            if before := folded[:axis].count(folded[axis]):
+                if (dim, before) not in twins:
+                    taken.append(twin := names.distinct([*{names.folded(n): n for n in taken}.values(), dim], note)[-1])
+                    twins[dim, before] = twin
+                    if dim in held and _is_axis(dim, held[dim]):
+                        held[twin] = replace(held[dim], dims=(twin,))
+                dims[axis] = twins[dim, before]
+        held[name] = replace(variable, dims=tuple(dims))
+    return replace(dataset, variables=held)
+
+
+def _groups(dataset: Dataset, order: Dims | None) -> dict[Dims, list[str]]:
+    """The value columns of each table, by its dimensions."""
+
+    def arranged(variable: Variable) -> Dims:
+        return variable.dims if order is None else tuple(sorted(variable.dims, key=order.index))
+
+    groups: dict[Dims, list[str]] = {}
+    for name, variable in dataset.variables.items():
+        if not variable.is_coordinate:
+            groups.setdefault(arranged(variable), []).append(name)
+    for name, variable in dataset.variables.items():
+        if not variable.is_coordinate or _is_axis(name, variable):
+            continue
+        covered = any(set(variable.dims) <= set(group) for group in groups)
+        is_column = variable.size > MAX_EXTRA_CELLS or name in variable.dims
+        if not covered or (is_column and len(groups) > 1):
+            groups.setdefault(arranged(variable), []).append(name)
+        elif is_column:
+            next(iter(groups.values())).append(name)
+    return groups
+
+
+class _Column:
+    """A variable's values as Arrow holds them."""
+
+    def __init__(self, variable: Variable) -> None:
+        self.variable = variable
+        self._is_counted = variable.calendar is not None and (
+            variable.calendar not in calendars.TIMESTAMP_CALENDARS
+            or any(calendars.to_timestamps(dates[_is_date(dates)]) is None for dates in variable.scan())
+        )
+
+    def labels(self) -> pa.Array:
+        return self.convert(self.variable.whole().reshape(-1), nan_as_null=False)
+
+    def type(self) -> pa.DataType:
+        variable = self.variable
+        is_known = variable.dtype.kind != "O"
+        sample = np.empty(0, variable.dtype) if is_known else variable.read(variables.corner(variable.shape))
+        kind = self.convert(sample.reshape(-1), True).type
+        return (pa.binary() if variable.dtype.kind == "S" else pa.string()) if pa.types.is_null(kind) else kind
+
+    def convert(self, values: np.ndarray, nan_as_null: bool) -> pa.Array:
+        if self.variable.lookup is not None:
+            return self.variable.lookup.take(values)
+        if (calendar := self.variable.calendar) is not None:
+            present = _is_date(np.ma.filled(values, np.nan))
+            dates = np.asarray(values)[present]
+            found = calendars.to_counts(dates, calendar) if self._is_counted else calendars.to_timestamps(dates)
+            return pa.array(found).take(pa.array(present.cumsum() - 1, mask=~present))
+        if values.dtype.kind == "O" and values.size and hasattr(values[0], "closed"):  # the bins of groupby_bins
+            values = values.astype(str)
+        return arrays.to_arrow(values, nan_as_null)
+
+    def note(self) -> dict[str, Any]:
+        variable = self.variable
+        note: dict[str, Any] = {"attrs": pack_attrs(variable.attrs)}
+        if variable.dtype.kind in "fmMUS":
+            note["dtype"] = variable.dtype.newbyteorder("=").str
+        if variable.calendar is not None:
+            note["calendar"] = variable.calendar
+        if self._is_counted and variable.calendar in calendars.TIMESTAMP_CALENDARS:
+            note["counted"] = True
+        return note
+
+
+def _is_date(values: np.ndarray) -> np.ndarray:
+    return np.array([hasattr(value, "calendar") for value in values], bool)
+
+
 class _Table:
     def __init__(
-        self, dataset: xarray.Dataset, dims: tuple[Hashable, ...], names: list[Hashable], keep_nan: bool, unnamed: bool
+        self,
+        dataset: Dataset,
+        columns: dict[str, _Column],
+        sizes: dict[str, int],
+        held: list[str],
+        keep_nan: bool,
+        note: Note | None,
     ) -> None:
-        self._dims = dims
-        self._shape = tuple(dataset.sizes[dim] for dim in dims)
-        self._variables = {name: dataset.variables[name] for name in names}
-        self._keep_nan = keep_nan
-        arrays.axis_names([str(dim) for dim in dims], len(dims), [str(name) for name in names])
-        self._unlabelled = {str(dim): dataset.sizes[dim] for dim in dims if dim not in dataset.coords}
-        self._labels = [_column(dataset[dim].variable) for dim in dims]
-        fields = [(str(dim), labels.type) for dim, labels in zip(dims, self._labels, strict=True)]
-        fields += [(str(name), _column_type(variable)) for name, variable in self._variables.items()]
-        notes = json.dumps({"xarray": self._notes(dataset, unnamed)}, allow_nan=False)
-        self._schema = pa.schema(fields, {wire.ATTRS: notes, wire.POSITIONAL: json.dumps(self._unlabelled)})
-        self._cell_bytes = sum(max(variable.dtype.itemsize, 4) for variable in self._variables.values())
+        self._dims, self._shape, self._keep_nan = tuple(sizes), tuple(sizes.values()), keep_nan
+        named = names.distinct([*sizes, *held], note)[len(sizes) :]
+        self._values = {name: columns[given] for name, given in zip(named, held, strict=True)}
+        self._axes = {dim: columns[dim] for dim in sizes if dim in columns and _is_axis(dim, columns[dim].variable)}
+        self._labels = [self._axes[d].labels() if d in self._axes else pa.array(np.arange(n)) for d, n in sizes.items()]
+        fields = [(dim, labels.type) for dim, labels in zip(sizes, self._labels, strict=True)]
+        fields += [(name, column.type()) for name, column in self._values.items()]
+        extras = {name: column for name, column in columns.items() if name not in (*sizes, *held)}
+        notes = json.dumps({"xarray": self._notes(dataset, extras)}, allow_nan=False)
+        unlabelled = json.dumps({dim: size for dim, size in sizes.items() if dim not in self._axes})
+        self._schema = pa.schema(fields, {wire.ATTRS: notes, wire.POSITIONAL: unlabelled})
+        self._variables = [column.variable for column in self._values.values()]
+        self._cell_bytes = sum(max(variable.dtype.itemsize, 4) for variable in self._variables)
 
     def data(self) -> Dense | Rows:
-        variables = self._variables.values()
         size = math.prod(self._shape)
-        numbers = all(isinstance(v.dtype, np.dtype) and arrays.is_number(v.dtype) for v in variables)
-        # A variable that is backed by a file has no chunks, yet is not in memory; only xarray's private flag tells.
-        loaded = all(getattr(variable, "_in_memory", False) for variable in variables)
-        if not (numbers and size * self._cell_bytes <= (MAX_DENSE_BYTES if loaded else BLOCK_BYTES)):
+        numbers = all(arrays.is_number(variable.dtype) for variable in self._variables)
+        in_memory = all(variable.chunks is None for variable in self._variables)
+        if not (numbers and size * self._cell_bytes <= (MAX_DENSE_BYTES if in_memory else variables.BLOCK_BYTES)):
             return Rows(self._schema, self._batches(), size)
         everything = tuple(slice(0, extent) for extent in self._shape)
-        keys = [Labels(a, labels, str(self._dims[a]) in self._unlabelled) for a, labels in enumerate(self._labels)]
-        cells = [self._cells(self._read(variable, everything)) for variable in variables]
+        keys = [Labels(axis, labels, self._dims[axis] not in self._axes) for axis, labels in enumerate(self._labels)]
+        cells = [self._cells(self._read(variable, everything)) for variable in self._variables]
         return Dense(self._schema, self._shape, (*keys, *cells))
 
-    def _cells(self, values: np.ndarray) -> Cells:
-        missing = None if self._keep_nan or values.dtype.kind in "biu" else np.isnan(values)
-        return Cells(arrays.native(values), np.asarray(~missing) if missing is not None and missing.any() else None)
+    def _cells(self, read: np.ndarray) -> Cells:
+        values, missing = np.asarray(read), np.ma.getmask(read)
+        if not self._keep_nan and values.dtype.kind not in "biu":
+            missing = missing | np.isnan(values)
+        return Cells(arrays.native(values), np.asarray(~missing) if missing.any() else None)
 
-    def _read(self, variable: xarray.Variable, block: tuple[slice, ...]) -> np.ndarray:
+    def _read(self, variable: Variable, block: Block) -> np.ndarray:
+        """With the table's axes, along which a variable that lacks some is repeated."""
         spans = dict(zip(self._dims, block, strict=True))
-        piece = variable.isel({dim: spans[dim] for dim in variable.dims})
-        if variable.dims != self._dims:
-            piece = piece.set_dims({dim: span.stop - span.start for dim, span in spans.items()})
-        return np.asarray(piece.to_numpy())
+        values = variable.read(tuple(spans[dim] for dim in variable.dims))
+        if variable.dims == self._dims:
+            return values
+        values = values.transpose([variable.dims.index(dim) for dim in self._dims if dim in variable.dims])
+        for axis, (dim, span) in enumerate(spans.items()):
+            if dim not in variable.dims:
+                values = np.expand_dims(values, axis).repeat(span.stop - span.start, axis)
+        return values
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
         """Block by block, so that each chunk of a lazy variable is read once."""
-        for block in itertools.product(*self._spans()):
+        stored = [dict(zip(v.dims, v.chunks, strict=True)) for v in self._variables if v.chunks is not None]
+        chunks = [max((each.get(dim, 1) for each in stored), default=1) for dim in self._dims]
+        for block in variables.blocks(self._shape, chunks, self._cell_bytes):
             yield from self._block_batches(block)
 
-    def _block_batches(self, block: tuple[slice, ...]) -> Iterator[pa.RecordBatch]:
+    def _block_batches(self, block: Block) -> Iterator[pa.RecordBatch]:
         """Each batch is a copy. A view, held by whoever sends it, would keep this block while the next one is read."""
-        flat = [self._read(variable, block).reshape(-1) for variable in self._variables.values()]
+        flat = [self._read(variable, block).reshape(-1) for variable in self._variables]
         labels = tuple(Labels(axis, self._labels[axis][span]) for axis, span in enumerate(block))
         key_schema, kinds = pa.schema(list(self._schema)[: len(block)]), self._schema.types[len(block) :]
         grid = Dense(key_schema, tuple(span.stop - span.start for span in block), labels)
         start = 0
         for keys in (batch.columns for batch in grid.batches()) if block else [[]]:
             stop = start + (len(keys[0]) if keys else 1)
-            cells = [_flat_column(values[start:stop].copy(), not self._keep_nan) for values in flat]
-            cells = [column.cast(kind) for column, kind in zip(cells, kinds, strict=True)]
+            cells = [
+                column.convert(values[start:stop].copy(), not self._keep_nan).cast(kind)
+                for column, values, kind in zip(self._values.values(), flat, kinds, strict=True)
+            ]
             yield pa.record_batch([*keys, *cells], schema=self._schema)
             start = stop
 
-    def _spans(self) -> list[list[slice]]:
-        """Each axis cut into runs of whole chunks. Inner axes grow first, which keeps the rows near row-major order."""
-        steps = [min(self._chunk(dim), max(extent, 1)) for dim, extent in zip(self._dims, self._shape, strict=True)]
-        budget = max(1, BLOCK_BYTES // self._cell_bytes)
-        for axis in range(len(steps)):  # a chunk too large to hold is read in parts, where its store allows
-            if math.prod(steps) > 8 * budget:
-                steps[axis] = max(1, 8 * budget // math.prod(steps[:axis] + steps[axis + 1 :]))
-        for axis in reversed(range(len(steps))):
-            steps[axis] = min(steps[axis] * max(1, budget // math.prod(steps)), max(self._shape[axis], 1))
-            if steps[axis] < self._shape[axis]:
-                break
-        return [
-            [slice(start, min(start + step, extent)) for start in range(0, extent, step)]
-            for step, extent in zip(steps, self._shape, strict=True)
-        ]
-
-    def _chunk(self, dim: Hashable) -> int:
-        sizes = [1]
-        for variable in self._variables.values():
-            if variable.chunks is not None:
-                sizes += variable.chunksizes.get(dim, ())
-            elif not getattr(variable, "_in_memory", False):
-                stored = variable.encoding.get("preferred_chunks", {}).get(dim, 1)
-                sizes += stored if isinstance(stored, tuple) else [stored]
-        return int(max(sizes))
-
-    def _notes(self, dataset: xarray.Dataset, unnamed: bool) -> dict[str, Any]:
+    def _notes(self, dataset: Dataset, others: dict[str, _Column]) -> dict[str, Any]:
         """What `origins` needs to rebuild the Dataset."""
-        dims = {}
-        for dim, labels in zip(self._dims, self._labels, strict=True):
-            unlabelled = str(dim) in self._unlabelled
-            dims[str(dim)] = {"unlabelled": True} if unlabelled else _note(dataset.variables[dim]) | _order(labels)
-        variables = {}
-        for name, variable in self._variables.items():
-            role: dict[str, Any] = {"unnamed": True} if unnamed else {}
-            role = {"coordinate": [str(dim) for dim in variable.dims]} if name in dataset.coords else role
-            variables[str(name)] = _note(variable) | role
+        labels = dict(zip(self._dims, self._labels, strict=True))
+        dims = {
+            dim: self._axes[dim].note() | _order(labels[dim]) if dim in self._axes else {"unlabelled": True}
+            for dim in self._dims
+        }
+        values = {}
+        for name, column in self._values.items():
+            role: dict[str, Any] = {"unnamed": True} if dataset.unnamed else {}
+            role = {"coordinate": list(column.variable.dims)} if column.variable.is_coordinate else role
+            values[name] = column.note() | role
         extras = {}
-        for name, coordinate in dataset.coords.items():
-            fits = set(coordinate.dims) <= set(self._dims) and coordinate.size <= MAX_EXTRA_CELLS
-            if fits and name not in self._dims and name not in self._variables:
-                axes = {str(dim): pack_labels(self._labels[self._dims.index(dim)]) for dim in coordinate.dims}
-                values = pack_labels(_column(coordinate.variable))
-                extras[str(name)] = _note(coordinate.variable) | {"dims": axes, "values": values}
-        return {"attrs": pack_attrs(dataset.attrs), "dims": dims, "variables": variables, "extras": extras}
-
-
-def _note(variable: xarray.Variable) -> dict[str, Any]:
-    note: dict[str, Any] = {"attrs": pack_attrs(variable.attrs)}
-    if isinstance(variable.dtype, np.dtype) and variable.dtype.kind in "fmMUS":
-        note["dtype"] = variable.dtype.newbyteorder("=").str
-    if variable.dtype == object and (calendar := calendars.calendar_of(_sample(variable))):
-        note["calendar"] = calendar
-    return note
+        for name, column in others.items():
+            variable = column.variable
+            if variable.is_coordinate and set(variable.dims) <= set(labels) and variable.size <= MAX_EXTRA_CELLS:
+                axes = {dim: pack_labels(labels[dim]) for dim in variable.dims}
+                extras[name] = column.note() | {"dims": axes, "values": pack_labels(column.labels())}
+        return {"attrs": pack_attrs(dataset.attrs), "dims": dims, "variables": values, "extras": extras}
 
 
 def _order(labels: pa.Array) -> dict[str, str]:
+    if pa.types.is_dictionary(labels.type):
+        return {"order": pack_labels(labels.dictionary_decode())}
     if len(labels) < 2 or pc.all(pc.less(labels[:-1], labels[1:]), skip_nulls=False).as_py():
         return {}
     descends = pc.all(pc.greater(labels[:-1], labels[1:]), skip_nulls=False).as_py()
     return {"order": "descending" if descends else pack_labels(labels)}
-
-
-def _column(variable: xarray.Variable) -> pa.Array:
-    if getattr(variable.dtype, "tz", None) is not None:
-        return pa.array(variable.to_index())
-    return _flat_column(np.asarray(variable.to_numpy()).reshape(-1), nan_as_null=False)
-
-
-def _flat_column(values: np.ndarray, nan_as_null: bool) -> pa.Array:
-    if calendar := calendars.calendar_of(values):
-        values = calendars.encode(values, calendar)
-    elif values.dtype.kind == "O" and values.size and hasattr(values[0], "closed"):  # the bins of groupby_bins
-        values = values.astype(str)
-    elif values.dtype.kind == "m" and (values.astype("m8[us]") != values)[~np.isnat(values)].any():
-        raise Error("SQL's intervals are whole microseconds, and these durations are finer; round them first")
-    return to_arrow(values, nan_as_null)
-
-
-def _sample(variable: xarray.Variable) -> np.ndarray:
-    corner = {dim: slice(0, 1024 if at == variable.ndim - 1 else 1) for at, dim in enumerate(variable.dims)}
-    return np.asarray(variable.isel(corner).to_numpy()).reshape(-1)
-
-
-def _column_type(variable: xarray.Variable) -> pa.DataType:
-    known = isinstance(variable.dtype, np.dtype) and variable.dtype.kind != "O"
-    kind = _flat_column(np.empty(0, variable.dtype) if known else _sample(variable), True).type
-    return (pa.binary() if variable.dtype.kind == "S" else pa.string()) if pa.types.is_null(kind) else kind

@@ -6,11 +6,15 @@ An upload stores this as the table's attrs, under "xarray":
     variables   name -> {attrs, dtype}, for each value column; a coordinate has its own dims as `coordinate`
     dims        name -> {attrs, dtype}, with `order` unless the labels ascend, and `unlabelled` if there were none
     extras      name -> {attrs, dtype, dims, values}, for small coordinates that are not dimensions
+
+A variable of cftime dates also has its `calendar`, and `counted` if it is a count where that calendar's dates are
+usually timestamps.
 """
 
 from __future__ import annotations
 
 import base64
+import contextlib
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -75,6 +79,19 @@ def _unpack(value: Any) -> Any:
         case list():
             return [_unpack(item) for item in value]
     return value
+
+
+def calendars_of(attrs: Any) -> dict[str, str]:
+    """The calendar of each column that a table's attrs say is a count of microseconds. Any client may have set them."""
+    found: dict[str, str] = {}
+    for kind in ("dims", "variables"):
+        with contextlib.suppress(LookupError, TypeError, AttributeError):
+            found |= {name: note["calendar"] for name, note in attrs["xarray"][kind].items() if _is_counted(note)}
+    return found
+
+
+def _is_counted(note: Mapping[str, Any]) -> bool:
+    return bool(note.get("counted")) or note.get("calendar", "standard") not in calendars.TIMESTAMP_CALENDARS
 
 
 class Origins:
@@ -150,8 +167,10 @@ def _restored(values: Any, note: Mapping[str, Any]) -> Any:
     """Values in the type that they were uploaded in, where SQL has changed only their representation."""
     if not isinstance(values, np.ndarray):
         return values
-    if "calendar" in note and values.dtype.kind in "Mi":
-        return calendars.decode(values, note["calendar"])
+    # A column of another type, such as the years of its dates, has only taken the variable's name.
+    holds_dates = values.dtype in (np.int64, np.float64) if _is_counted(note) else values.dtype.kind == "M"
+    if "calendar" in note and holds_dates:
+        return calendars.from_column(values, note["calendar"])
     dtype = np.dtype(note.get("dtype", values.dtype))
     if dtype.kind in "US" and values.dtype.kind == "O" and all(isinstance(v, str | bytes) for v in values.flat):
         return values.astype(dtype.kind)

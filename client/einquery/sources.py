@@ -8,42 +8,27 @@ from __future__ import annotations
 import json
 import math
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from einquery import arrays, wire
+from einquery import arrays, datasets, variables, wire
 from einquery.dense import Dense, numpy_type
 from einquery.errors import Error
+from einquery.names import Note
+from einquery.parts import Part, Rows
 
 MAX_DENSE_BYTES = 1 << 30  # a larger array is streamed as rows, so that neither side needs a second copy of it
 BATCH_ROWS = 1 << 17
 
 
-@dataclass(frozen=True)
-class Rows:
-    schema: pa.Schema
-    batches: Iterable[pa.RecordBatch]
-    num_rows: int | None = None
-
-
-@dataclass(frozen=True)
-class Part:
-    """One table of an upload. With `member`, that is its name, and the upload's name is that of its schema."""
-
-    data: Dense | Rows
-    dims: tuple[str, ...] | None
-    member: str | None = None
-
-
-def tables(data: Any, dims: tuple[str, ...] | None, keep_nan: bool) -> list[Part]:
+def tables(data: Any, dims: tuple[str, ...] | None, keep_nan: bool, note: Note | None = None) -> list[Part]:
     if _is(data, "xarray", "Dataset") or _is(data, "xarray", "DataArray"):
-        from einquery import datasets
-
-        return datasets.tables(data, dims, keep_nan)
+        data = variables.from_xarray(data)
+    if isinstance(data, variables.Dataset):
+        return datasets.tables(data, dims, keep_nan, note)
     if isinstance(data, Dense):
         return [Part(data, dims)]
     if _is_sparse(data):
@@ -55,8 +40,6 @@ def tables(data: Any, dims: tuple[str, ...] | None, keep_nan: bool) -> list[Part
 def operand(data: Any) -> Dense:
     """An array that is sent with an einsum."""
     if _is(data, "xarray", "DataArray"):
-        from einquery import datasets
-
         return datasets.operand(data)
     if _is_sparse(data):
         raise Error("a sparse matrix cannot be sent with an einsum; upload it, and give its table's name")
@@ -128,7 +111,7 @@ def _array(array: np.ndarray, dims: tuple[str, ...] | None) -> Part:
 
     def values(start: int) -> pa.Array:
         flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
-        return to_arrow(flat[start : start + BATCH_ROWS])
+        return arrays.to_arrow(flat[start : start + BATCH_ROWS])
 
     kind = values(0).type
     schema = _keyed_schema(names, array.shape, pa.string() if pa.types.is_null(kind) else kind)
@@ -140,20 +123,6 @@ def _array(array: np.ndarray, dims: tuple[str, ...] | None) -> Part:
             yield pa.record_batch([*keys, cells], schema=schema)
 
     return Part(Rows(schema, batches(), array.size), names)
-
-
-def to_arrow(values: np.ndarray, nan_as_null: bool = False) -> pa.Array:
-    """A flat array of any element type as a column that DuckDB can store."""
-    arrays.check_real(values.dtype)
-    mask = np.ma.getmaskarray(values) if np.ma.is_masked(values) else None
-    values = arrays.native(np.asarray(values))
-    if arrays.is_half(values.dtype):
-        values = values.astype(np.float32)
-    elif values.dtype.kind in "mM" and np.datetime_data(values.dtype)[0] in ("Y", "M", "W", "D", "h", "m"):
-        values = values if values.dtype == "M8[D]" else values.astype(f"{values.dtype.kind}8[s]")
-    elif values.dtype.kind in "ST":
-        values = values.astype(object)  # Arrow would cut bytes at the first zero
-    return pa.array(values, mask=mask, from_pandas=nan_as_null or values.dtype.kind == "O")
 
 
 def _keyed_schema(dims: tuple[str, ...], shape: tuple[int, ...], value: pa.DataType) -> pa.Schema:
@@ -173,7 +142,7 @@ def _sparse(matrix: Any, dims: tuple[str, ...] | None) -> Part:
         matrix.sum_duplicates()
         keys, values = list(matrix.coords), matrix.data
     names = arrays.axis_names(dims, len(keys))
-    cells = to_arrow(values)
+    cells = arrays.to_arrow(values)
     schema = _keyed_schema(names, tuple(matrix.shape), cells.type)
     batch = pa.record_batch([*(key.astype(np.int64) for key in keys), cells], schema=schema)
     return Part(Rows(schema, [batch], len(cells)), names)
@@ -191,7 +160,7 @@ def _tabular(data: Any, dims: tuple[str, ...] | None) -> Part:
     elif _is(data, "polars", "DataFrame"):
         data = data.to_arrow()
     elif isinstance(data, np.ndarray):
-        data = pa.table({name: to_arrow(data[name].reshape(-1)) for name in data.dtype.names or ()})
+        data = pa.table({name: arrays.to_arrow(data[name].reshape(-1)) for name in data.dtype.names or ()})
     elif isinstance(data, Mapping | pa.RecordBatch):
         data = pa.table(dict(data) if isinstance(data, Mapping) else data)
     elif hasattr(data, "scanner") and hasattr(data, "schema"):  # an Arrow dataset
@@ -233,7 +202,7 @@ def _tensor_table(reader: pa.RecordBatchReader, dims: tuple[str, ...] | None) ->
     rank = len(shape) + (not others)
     axes = arrays.axis_names(given or [n for n in arrays.axis_names(None, 13) if n not in taken][:rank], rank, taken)
     extents = json.dumps(dict(zip(axes[-len(shape) :], shape, strict=False)))
-    values = [(f.name, to_arrow(sample.reshape(-1)).type) for f, sample in zip(tensors, samples, strict=True)]
+    values = [(f.name, arrays.to_arrow(sample.reshape(-1)).type) for f, sample in zip(tensors, samples, strict=True)]
     schema = pa.schema([*others, *((name, pa.int64()) for name in axes), *values], {wire.POSITIONAL: extents})
 
     def batches() -> Iterator[pa.RecordBatch]:
@@ -243,7 +212,7 @@ def _tensor_table(reader: pa.RecordBatchReader, dims: tuple[str, ...] | None) ->
                 batch = whole.slice(start, step)
                 row, *keys = np.indices((batch.num_rows, *shape)).reshape(len(shape) + 1, -1)
                 leading = [batch.column(field.name).take(row) for field in others] or [row + seen]
-                cells = [to_arrow(_from_tensors(batch.column(field.name)).reshape(-1)) for field in tensors]
+                cells = [arrays.to_arrow(_from_tensors(batch.column(field.name)).reshape(-1)) for field in tensors]
                 seen += batch.num_rows
                 yield pa.record_batch([*leading, *keys, *cells], schema=schema)
 

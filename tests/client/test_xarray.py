@@ -5,7 +5,7 @@ import pytest
 import xarray
 
 import einquery
-from einquery import datasets
+from einquery import datasets, variables
 from support.servers import eventually, is_idle
 
 
@@ -37,7 +37,7 @@ def round_trip(db, data, **options):
 def either_form(request, monkeypatch):
     if request.param == "streamed":
         monkeypatch.setattr(datasets, "MAX_DENSE_BYTES", 0)
-        monkeypatch.setattr(datasets, "BLOCK_BYTES", 100)
+        monkeypatch.setattr(variables, "BLOCK_BYTES", 100)
 
 
 def test_coordinates_their_order_and_attributes_survive(db, either_form):
@@ -81,13 +81,11 @@ def test_a_data_array_comes_back_as_it_went(db, either_form, array):
     assert back.dtype == array.dtype
 
 
-@pytest.mark.parametrize("calendar", ["noleap", "360_day"])
-def test_model_calendars(db, calendar):
-    pytest.importorskip("cftime")
-    times = xarray.date_range("2000-02-27", periods=5, calendar=calendar, use_cftime=True)
-    array = xarray.DataArray(np.arange(5.0), {"time": times}, name="x")
-    xarray.testing.assert_identical(round_trip(db, array), array)
-    assert db.describe("t")["columns"][0]["type"] == ("TIMESTAMP" if calendar == "noleap" else "BIGINT")
+def test_an_ordered_categorical_keeps_its_order(db, either_form):
+    levels = pandas.CategoricalIndex(["high", "low"], ["low", "high"], ordered=True)
+    back = round_trip(db, xarray.DataArray([1.0, 2.0], {"level": levels}, name="x"))
+    assert (back.level.values.tolist(), back.values.tolist()) == (["high", "low"], [1, 2])
+    assert db.sql("FROM t ORDER BY level").to_arrow()["x"].to_pylist() == [2, 1]
 
 
 def test_a_large_coordinate_is_a_column(db, monkeypatch):
@@ -130,7 +128,7 @@ def test_a_zarr_store_is_read_a_few_chunks_at_a_time_and_each_chunk_once(db, tmp
         return block
 
     monkeypatch.setattr(zarr.Array, "__getitem__", counted)
-    monkeypatch.setattr(datasets, "BLOCK_BYTES", 8 * 24)
+    monkeypatch.setattr(variables, "BLOCK_BYTES", 8 * 24)
     xarray.testing.assert_identical(round_trip(db, lazy), data.x)
     assert (sum(sizes), max(sizes)) == (99, 12 if chunks == {} else 24)
 

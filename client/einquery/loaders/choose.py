@@ -31,23 +31,5 @@ def group(filled: Iterable[str], wanted: str | None) -> str:
     return path
 
 
-def decoded(dataset: Any, select: Sequence[str], raw_times: bool) -> Any:
-    """The chosen variables of a Dataset that was opened raw, with the CF conventions applied."""
-    import xarray
-
-    def decode(times: bool) -> Any:
-        whole = xarray.decode_cf(dataset, decode_times=times, decode_timedelta=None if times else False)
-        return whole[arrays(whole.data_vars, select)] if select else whole
-
-    try:
-        return decode(not raw_times)
-    except (ValueError, OverflowError) as error:
-        if raw_times:
-            raise
-        decode(False)
-        cause = str(error).partition(" Try opening")[0]
-        raise Error(f"cannot decode the file's times: {cause} --raw-times keeps them as numbers") from None
-
-
 def _listing(names: Sequence[str]) -> str:
     return ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")

@@ -16,8 +16,9 @@ from typing import IO, TYPE_CHECKING, Any
 
 from einquery import names, sources
 from einquery.errors import Error, reported
-from einquery.loaders import arrow, csv, netcdf, npy, npz, parquet, safetensors, zarr
+from einquery.loaders import arrow, cf, csv, netcdf, npy, npz, parquet, safetensors, zarr
 from einquery.loaders.csv import CsvOptions
+from einquery.parts import Part
 
 if TYPE_CHECKING:
     from einquery.client import Client, Mode
@@ -70,6 +71,8 @@ def load(
     group: str | None = None,
     keep_nan: bool = False,
     raw_times: bool = False,
+    fill_as: cf.FillAs | None = None,
+    ignore_valid_range: bool = False,
     csv_options: CsvOptions = CsvOptions(),  # noqa: B008, it is frozen
     note: Callable[[str], None] = warnings.warn,
 ) -> Loaded:
@@ -82,7 +85,8 @@ def load(
         if not path.exists():
             raise Error(f"there is no file {path}", "not_found")
         kind = format or _recognise(path)
-        _check_options(kind, select, group, raw_times, csv_options)
+        decoding = cf.Options(fill_as, ignore_valid_range, raw_times)
+        _check_options(kind, select, group, decoding, csv_options)
         if kind in ("csv", "tsv"):
             file: IO[bytes] = opened.enter_context(_COMPRESSED.get(path.suffix.lower(), open)(path, "rb"))
             data: Any = csv.read(file, csv_options, tabs=kind == "tsv", note=note)
@@ -96,7 +100,7 @@ def load(
         elif kind in ("npz", "safetensors"):
             data = (npz if kind == "npz" else safetensors).read(path, select)
         else:
-            data = (netcdf if kind == "netcdf" else zarr).read(path, select, group, raw_times, opened)
+            data = (netcdf if kind == "netcdf" else zarr).read(path, select, group, decoding, note, opened)
         parts = _parts(data, keys, keep_nan, note)
         name = _default_name(path) if table is None else table
         rows = db._upload(name, parts, mode)
@@ -125,21 +129,27 @@ def _recognise(path: Path) -> str:
     return kind
 
 
-def _check_options(kind: str, select: Sequence[str], group: str | None, raw_times: bool, options: CsvOptions) -> None:
+def _check_options(
+    kind: str, select: Sequence[str], group: str | None, decoding: cf.Options, options: CsvOptions
+) -> None:
     if kind not in FORMATS:
         raise Error(f"the format {kind!r} is not one of {', '.join(FORMATS)}")
     for given, name, kinds in (
         (select, "--select applies", ("npz", "safetensors", "netcdf", "zarr")),
-        (group is not None or raw_times, "--group and --raw-times apply", ("netcdf", "zarr")),
+        (
+            group is not None or decoding != cf.Options(),
+            "--group and the options for decoding apply",
+            ("netcdf", "zarr"),
+        ),
         (options != CsvOptions(), "the options for text files apply", ("csv", "tsv")),
     ):
         if given and kind not in kinds:
             raise Error(f"{name} only to {', '.join(kinds)}, and this is {kind}")
 
 
-def _parts(data: Any, dims: tuple[str, ...] | None, keep_nan: bool, note: names.Note) -> list[sources.Part]:
+def _parts(data: Any, dims: tuple[str, ...] | None, keep_nan: bool, note: names.Note) -> list[Part]:
     if not isinstance(data, dict):
-        return sources.tables(data, dims, keep_nan)
+        return sources.tables(data, dims, keep_nan, note)
     parts = []
     for (name, array), member in zip(data.items(), names.distinct(list(data), note, "tables"), strict=True):
         try:

@@ -25,6 +25,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--group", metavar="PATH", help="the group to load, where there are several")
     add("--keep-nan", action="store_true", help="store a variable's NaN as NaN, not as NULL")
     add("--raw-times", action="store_true", help="keep times as the numbers that the file holds")
+    add("--fill-as", choices=("data", "null"), help="how to take a fill value that no attribute declares")
+    add("--ignore-valid-range", action="store_true", help="keep values outside a variable's valid range")
 
     add = parser.add_argument_group("CSV and TSV", "Each is inferred unless it is given.").add_argument
     add("--encoding", metavar="NAME", help="such as utf-8, cp1252 or shift_jis")
@@ -56,6 +58,8 @@ def run(args: argparse.Namespace) -> int:
             group=args.group,
             keep_nan=args.keep_nan,
             raw_times=args.raw_times,
+            fill_as=args.fill_as,
+            ignore_valid_range=args.ignore_valid_range,
             csv_options=loaders.CsvOptions(**given),
             note=lambda message: print(f"note: {message}", file=sys.stderr),
         )

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 import einquery
 from einquery import names, sizes
 from einquery.dense import Cells, Dense, Labels
+from einquery.origins import calendars_of
 from einquery.plain import plain_batch, plain_column, plain_schema
 from einquery_server.database.catalog.lookup import check_name
 from einquery_server.database.catalog.meta import TableMeta
@@ -94,6 +95,7 @@ def _append(
     old = session.stored_meta(table)
     if dims is not None and old.dims is not None and {*map(fold, dims)} != {*map(fold, old.dims)}:
         raise RequestError("invalid_upload", f"the table {str(table)!r} has dims {list(old.dims)}, not {dims}")
+    _check_calendars(table, old.attrs, meta.attrs)
     targets = check_table(session, table, append=True).targets
     relation = session.cursor.sql(f"FROM {table.sql}")
     for given, name in renamed.items():
@@ -109,6 +111,15 @@ def _append(
         kept = {name: kind for name, kind in old.element_types.items() if meta.element_types.get(name) == kind}
         session.set_meta(table, TableMeta(old.dims, element_types=kept, attrs=old.attrs))
     return count
+
+
+def _check_calendars(table: TableName, old: Any, new: Any) -> None:
+    """The same count of microseconds is another date in another calendar."""
+    stored, given = calendars_of(old), calendars_of(new)
+    for name in stored.keys() & given.keys():
+        if stored[name] != given[name]:
+            message = f"{name!r} of {str(table)!r} is in the {stored[name]} calendar, and the upload's in {given[name]}"
+            raise RequestError("invalid_upload", message)
 
 
 def _checked_casts(relation: duckdb.DuckDBPyRelation, table: TableName, schema: pa.Schema) -> str:

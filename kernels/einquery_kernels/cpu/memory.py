@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,35 +12,30 @@ from einquery_kernels.host import MEMORY
 from einquery_kernels.layout import Buffer
 
 
-class HostBuffer:
-    __slots__ = ("__weakref__", "_memory", "array", "dtype", "nbytes", "size")
+class SharedBuffer:
+    """Cells that `owner` accounts for, which it keeps alive."""
 
-    def __init__(self, array: np.ndarray, memory: HostMemory) -> None:
+    __slots__ = ("__weakref__", "array", "dtype", "nbytes", "owner", "size")
+
+    def __init__(self, array: np.ndarray, owner: Any) -> None:
         self.array = array
         self.dtype = array.dtype
         self.size = array.size
         self.nbytes = array.nbytes
-        self._memory = memory
+        self.owner = owner
+
+
+class HostBuffer(SharedBuffer):
+    """Its owner is the HostMemory that counts it."""
+
+    __slots__ = ()
 
     def __del__(self) -> None:
-        self._memory.release(self.nbytes)
-
-
-class SharedBuffer:
-    """A run of another buffer's cells, which it keeps alive."""
-
-    __slots__ = ("__weakref__", "_owner", "array", "dtype", "nbytes", "size")
-
-    def __init__(self, array: np.ndarray, owner: Buffer) -> None:
-        self.array = array
-        self.dtype = array.dtype
-        self.size = array.size
-        self.nbytes = array.nbytes
-        self._owner = owner
+        self.owner.release(self.nbytes)
 
 
 def cells_of(buffer: Buffer) -> np.ndarray:
-    return cast(HostBuffer, buffer).array
+    return cast(SharedBuffer, buffer).array
 
 
 class HostMemory:

@@ -93,7 +93,10 @@ class Device:
             return True
         evicted = self.resident.evict()
         if evicted and isinstance(original := evicted(), Storage) and not original.is_on_host:
-            original.to_host()
+            try:
+                original.to_host()
+            except TensorLost as error:  # not this request's tensor: it can still run elsewhere
+                raise DeviceFailed(str(error)) from error
         return evicted is not None
 
     def evict_down_to(self, nbytes: int) -> None:

@@ -12,7 +12,9 @@ from einquery_kernels.layout import Strided
 from einquery_server.runtime.run import Program
 from einquery_server.runtime.steps import FLOAT64, INT64, Gather, Operand, TopK
 from einquery_server.tensor.handle import Tensor
-from support.gpu import tune_into
+from generate.compare import assert_same
+from support.blocks import CASES, check_case, serving
+from support.gpu import open_cuda, tune_into
 from support.programs import CARDS, argument, load, mapped, opened, product, reduced, run
 
 RANDOM = np.random.default_rng(0)
@@ -203,3 +205,16 @@ def test_replays_keep_their_bits_while_their_kernels_are_tuned(tmp_path, monkeyp
         device.revision += 1  # as if the trials had found a quicker kernel
         assert {run(program, devices, a=a)[0][0].array().item() for _ in range(10)} == before
         assert len(before) == 1 and len(made) == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("folder", ["basics", "operators"])
+def test_the_sql_cases_give_the_same_rows_on_every_run(folder):
+    open_cuda().close()
+    with serving(device="cuda:0") as (_, db):
+        for case in sorted((CASES / folder).glob("*.sql")):
+            check_case(db, f"{folder}/{case.stem}")
+            query = case.read_text().split("\n-- query\n")[1]
+            first, *later = (db.sql(query, route="always").to_arrow() for _ in range(5))
+            for rows in later:
+                assert_same(rows, first, False, 1e-12)

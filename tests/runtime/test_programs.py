@@ -15,6 +15,7 @@ from einquery_server.runtime.run import Program
 from einquery_server.runtime.steps import FLOAT32, FLOAT64, INT64, Fallback, Gather, Load, Operand
 from einquery_server.stats import Stats
 from einquery_server.tensor.handle import Tensor
+from support.gpu import require_hopper
 from support.programs import CARDS, argument, has_no_number, load, mapped, opened, ops, product, reduced, run
 
 RANDOM = np.random.default_rng(0)
@@ -55,7 +56,10 @@ def test_each_run_binds_its_own_values(devices):
         (result,), steps = run(program, devices, a=a, x=x, f=np.array(number))
         np.testing.assert_allclose(result.array(), number * (a.array() @ x), atol=1e-12)
         assert [(step["op"], step.get("cached")) for step in steps] == [
-            *[("load", number % 5 > 0), ("contract", None), ("map", None), ("emit", None)]
+            ("load", number % 5 > 0),
+            ("contract", None),
+            ("map", None),
+            ("emit", None),
         ]
     assert len(devices.working[0].resident) == 1
 
@@ -123,14 +127,21 @@ def test_a_fallback_after_another_is_judged_by_the_right_values(devices):
         assert run(program, devices, x=np.array([1, 2, 0, 4.0]))[0][0].array().tolist() == [-1, -0.5, -9, -0.25]
 
 
-def test_data_that_a_quick_kernel_does_not_suit_is_still_right(devices):
+@pytest.mark.gpu
+def test_data_that_a_quick_kernel_does_not_suit_is_still_right():
     """On Hopper, float32 is split into 16-bit parts, which cannot hold so wide a range."""
-    program = Program([product(argument("a", 2048, 1024, dtype=FLOAT32), load("b", 1024, 2048, dtype=FLOAT32))])
-    b = Tensor.of(np.eye(1024, 2048, dtype=np.float32))
-    for wide in [0, 0, 0, 0, 1, 1, 0, 0] if devices.working[0].backend.info().model.startswith("NVIDIA") else [1]:
-        a = RANDOM.uniform(1, 2, (2048, 1024)).astype(np.float32)
-        a[:, ::2] *= 1e-30 if wide else 1
-        np.testing.assert_allclose(run(program, devices, a=a, b=b)[0][0].array()[:, :1024], a, rtol=1e-6)
+    program = Program([product(argument("a", 512, 256, dtype=FLOAT32), load("b", 256, 512, dtype=FLOAT32))])
+    b, attempts = Tensor.of(np.eye(256, 512, dtype=np.float32)), []
+    with opened("cuda") as devices:
+        require_hopper(devices.working[0].backend)
+        devices.working[0].backend.device.tuning = "wgmma_split"
+        for wide in [0, 0, 0, 0, 1, 1, 1, 0, 0]:
+            a = RANDOM.uniform(1, 2, (512, 256)).astype(np.float32)
+            a[:, ::2] *= 1e-30 if wide else 1
+            (result,), steps = run(program, devices, a=a, b=b)
+            np.testing.assert_allclose(result.array()[:, :256], a, rtol=1e-6)
+            attempts.append([step["kernel"].startswith("wgmma_split") for step in steps if "kernel" in step])
+    assert attempts == [*[[True]] * 4, [True, False], [False], [False], [True], [True]]
 
 
 def test_the_steps_times_add_up_to_the_runs(devices):

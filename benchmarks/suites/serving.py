@@ -1,4 +1,4 @@
-"""A shared server: small warm queries a second, how soon a worker is freed, and /healthz under load.
+"""A shared server: a small warm query's time and rate, how soon a worker is freed, and /healthz under load.
 
 The load comes from other processes, each with one request in flight at a time.
 """
@@ -21,7 +21,8 @@ import numpy as np
 from pyarrow import flight
 
 import einquery
-from benchmarks.harness import Bench, Row, once_ms
+from benchmarks.harness import Bench, Row, median_ms, once_ms
+from benchmarks.suites._flight import bare_exchange
 from einquery_server.cli.launch import HOST, LocalServer, local_server
 
 SIZE = 16
@@ -54,6 +55,8 @@ def run(bench: Bench) -> Iterator[Row]:
         for future in warming:
             future.result()
 
+        yield from _latencies(bench, db)
+
         def load(client: Callable[..., object], threads: int, duration: float) -> Callable[[], float]:
             running = [pool.submit(_repeat, client, threads, duration) for _ in range(PROCESSES)]
             return lambda: sum(each.result() for each in running)
@@ -77,6 +80,30 @@ def run(bench: Bench) -> Iterator[Row]:
             for how, abandon in (("HTTP client left", _leave), ("Flight deadline", _expire), ("timeout_s", _time_out)):
                 slowest = max(_until_free(server, abandon) for _ in range(3))
                 yield Row(f"worker freed, slowest of 3: {how}", slowest, "ms", floor=1000)
+
+
+def _latencies(bench: Bench, db: einquery.Client) -> Iterator[Row]:
+    if bench.wants(work := "a small warm kernel query, beside a bare Flight exchange"):
+        if not np.array_equal(db.sql(PRODUCT, route="always").to_numpy(), A @ B):
+            raise AssertionError("the product differs from NumPy's")
+        with bare_exchange() as exchange:
+            calls = (lambda: db.sql(PRODUCT, route="always"), exchange)
+            rounds = [[median_ms(call, warmups=3) for call in calls] for _ in range(3 if bench.quick else 20)]
+        ours, bare = map(statistics.median, zip(*rounds, strict=True))
+        yield Row(work, ours, "ms", peer="bare exchange", peer_figure=bare, floor=1 / 8, aim=1 / 2.5)
+    for shape in ((384,), (1000, 384)):
+        if bench.wants(work := f"a float32 parameter of {' x '.join(map(str, shape))}, outside the engine"):
+            vectors = np.random.default_rng(0).random(shape, np.float32)
+            yield Row(work, statistics.median(_outside_engine_ms(db, vectors) for _ in range(3)), "ms")
+
+
+def _outside_engine_ms(db: einquery.Client, vectors: np.ndarray) -> float:
+    start = time.perf_counter()
+    result = db.sql("SELECT len(?)", [vectors], route="never")
+    elapsed_ms = (time.perf_counter() - start) * 1e3
+    if result.to_numpy() != len(vectors):
+        raise AssertionError("the parameter did not arrive whole")
+    return elapsed_ms - result.stats["elapsed_ms"]
 
 
 def _repeat(client: Callable[[], Callable[[], None]], threads: int, seconds: float) -> float:

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
-import json
 import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
+import orjson
 import pyarrow as pa
 from pyarrow import flight
 
-from einquery import sources, wire
+from einquery import parameters, sources, wire
 from einquery.dense import Dense
 from einquery.display import Description, Listing, Plan
 from einquery.errors import Error, reported
+from einquery.parameters import Params
 from einquery.progress import Bar, is_interactive
 from einquery.result import Result
 from einquery.sources import Rows
@@ -26,7 +26,6 @@ from einquery.transport import CONNECT_TIMEOUT_S, Call, Transport, read_batches
 DEFAULT_URL = "grpc://127.0.0.1:8815"
 DEFAULT_STREAMS = max(1, min(6, (os.cpu_count() or 1) // 2))
 
-Params = Sequence[Any] | Mapping[str, Any] | None
 Mode = Literal["create", "replace", "append"]
 
 
@@ -159,9 +158,9 @@ class Client:
         call = Call(self._session_id)
 
         def work() -> Any:
-            with self._transport.exchange(call, command) as (writer, reader):
-                _send_arrays(writer, segments)
-                return json.loads(_read_message(reader))
+            writer, reader = self._transport.exchange(call, command)
+            _send_arrays(writer, segments)
+            return orjson.loads(_read_message(reader))
 
         return self._transport.run(call, work)
 
@@ -169,12 +168,12 @@ class Client:
         call = Call(self._session_id)
 
         def work() -> Result:
-            wishes = {"streams": self._streams, "progress": self._progress}
-            with self._transport.exchange(call, command | wishes) as (writer, reader):
-                _send_arrays(writer, segments)
-                header, _, rest = _read_message(reader).partition(b"\n")
-                reply = json.loads(header)
-                data = self._receive(call, reader, reply, rest)
+            delivery = {"streams": self._streams, "progress": self._progress}
+            writer, reader = self._transport.exchange(call, command | delivery)
+            _send_arrays(writer, segments)
+            header, _, rest = _read_message(reader).partition(b"\n")
+            reply = orjson.loads(header)
+            data = self._receive(call, reader, reply, rest)
             return Result(data, reply["stats"], reply["sources"], command["op"] == "einsum")
 
         bar = Bar("query", "%", lambda: self._query_progress(call)) if self._progress else None
@@ -209,15 +208,15 @@ class Client:
 
         def work() -> int:
             command = {"op": "upload", "name": name, "mode": mode, "temporary": temporary, "tables": tables}
-            with self._transport.exchange(call, command) as (writer, reader):
-                writer.begin(wire.SCHEMA)
-                for part, (_, segments) in zip(parts, packed, strict=True):
-                    for batch, rows in _pieces(part.data, segments):
-                        call.check()
-                        writer.write_batch(batch)
-                        call.rows_sent += rows
-                writer.write_metadata(wire.COMMIT)
-                return int(_read_message(reader))
+            writer, reader = self._transport.exchange(call, command)
+            writer.begin(wire.SCHEMA)
+            for part, (_, segments) in zip(parts, packed, strict=True):
+                for batch, rows in _pieces(part.data, segments):
+                    call.check()
+                    writer.write_batch(batch)
+                    call.rows_sent += rows
+            writer.write_metadata(wire.COMMIT)
+            return int(_read_message(reader))
 
         total = None if None in counts else sum(filter(None, counts))
         bar = Bar(name, " rows", lambda: (call.rows_sent, total)) if self._progress else None
@@ -247,25 +246,11 @@ def _end_session(transport: Transport, session_id: str, owner_pid: int) -> None:
 
 
 def _query(sql: str, params: Params, options: dict[str, Any]) -> dict[str, Any]:
-    """Parameters that JSON cannot hold, such as dates and decimals, go beside the request as Arrow."""
-    body: dict[str, Any] = {"sql": sql, "options": _plain(options)}
-    typed = []
-    if params is not None:
-        if isinstance(params, str | bytes):
-            raise Error("params must be a list or a dict")
-        values: Any = dict(params) if isinstance(params, Mapping) else list(params)
-        for key in list(values) if isinstance(values, dict) else range(len(values)):
-            value = values[key]
-            if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "mM":
-                value = values[key] = value.tolist()
-            try:
-                json.dumps(value)
-            except TypeError:
-                array = pa.array(np.array([value]) if isinstance(value, np.generic) else [value])
-                typed.append((key, base64.b64encode(wire.serialize(array)).decode()))
-                values[key] = None
-        body["params"] = values
-    return {"request": body, "typed": typed}
+    body: dict[str, Any] = {"sql": sql, "options": _plain(options)} if options else {"sql": sql}
+    if params is None:
+        return {"request": body}
+    body["params"], typed, vectors, numbers = parameters.pack(params)
+    return {"request": body, "typed": typed, "vectors": vectors, "numbers": numbers}
 
 
 def _takes_parameters(query: str) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import io
 import os
 from collections.abc import Iterator, Sequence
@@ -30,11 +31,15 @@ class Result:
         self, data: Dense | pa.Table, stats: dict[str, Any], sources: list[dict[str, Any]], is_einsum: bool
     ) -> None:
         self._data = data
-        self._origins = Origins(sources)
+        self._sources = sources
         self._is_einsum = is_einsum
         self.stats = display.Plan(stats)
 
-    @property
+    @functools.cached_property
+    def _origins(self) -> Origins:
+        return Origins(self._sources)
+
+    @functools.cached_property
     def schema(self) -> pa.Schema:
         return self._data.schema.remove_metadata()
 

@@ -7,15 +7,15 @@ import http.client
 import ipaddress
 import json
 import os
+import queue
 import re
-import secrets
 import ssl
 import threading
 import urllib.parse
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
@@ -36,8 +36,9 @@ class Call:
 
     def __init__(self, session: str | None) -> None:
         self.session = session
-        self.id = secrets.token_hex(8)
+        self.id = os.urandom(8).hex()
         self.rows_sent = 0.0
+        self.writer: flight.FlightStreamWriter | None = None
         self._cancelled = False
         self._readers: list[flight.FlightStreamReader] = []
 
@@ -55,6 +56,11 @@ class Call:
         self._cancelled = True
         for reader in list(self._readers):
             reader.cancel()
+
+    def close(self) -> None:
+        if self.writer is not None:
+            with contextlib.suppress(Exception):
+                self.writer.close()
 
 
 class Transport:
@@ -78,50 +84,43 @@ class Transport:
 
     def run(self, call: Call, work: Callable[[], T], bar: Bar | None = None) -> T:
         """Do `work`. On the main thread it is done elsewhere, since a blocked Flight call does not see Ctrl-C."""
-        self._client()
         try:
-            with self._translated():
-                if threading.current_thread() is not threading.main_thread():
-                    return work()
-                future = self._pool.submit(work)
-                while True:
-                    try:
-                        future.exception(TICK_S)
-                    except TimeoutError:
-                        if bar is not None:
-                            bar.tick()
-                    else:
-                        return future.result()
-        except BaseException:
-            call.cancel()
-            raise
+            if threading.current_thread() is threading.main_thread():
+                return self._run_elsewhere(call, work, bar)
+            try:
+                answer = work()
+            except BaseException:
+                call.cancel()  # closing alone would look like a finished upload
+                call.close()
+                raise
+            try:
+                self._pool.submit(call.close)  # the answer is whole, so the caller need not wait for the trailers
+            except RuntimeError:  # the client was closed meanwhile
+                call.close()
+            return answer
+        except (flight.FlightError, wire.WireError) as error:
+            raise self._translate(error) from None
         finally:
             if bar is not None:
                 bar.close()
 
-    @contextlib.contextmanager
     def exchange(
         self, call: Call, command: dict[str, Any]
-    ) -> Iterator[tuple[flight.FlightStreamWriter, flight.FlightStreamReader]]:
-        body = json.dumps({"einquery": wire.VERSION, "id": call.id, **command}).encode()
+    ) -> tuple[flight.FlightStreamWriter, flight.FlightStreamReader]:
+        """Start the call's exchange. Use it inside `run`, which ends it."""
+        fields = {"einquery": wire.VERSION, "id": call.id, **command}
+        numbers = fields.pop("numbers", ())
+        body = b"".join([json.dumps(fields).encode(), b"\0", *numbers]) if numbers else json.dumps(fields).encode()
         options = self._options if call.session is None else self._call_options(call.session)
-        writer, reader = self._client().do_exchange(flight.FlightDescriptor.for_command(body), options)
-        call.track(reader)
-        try:
-            yield writer, reader
-        except BaseException:
-            call.cancel()  # closing the writer alone would look like a finished upload
-            _close(writer)
-            raise
-        try:
-            self._pool.submit(_close, writer)  # the answer is whole, so the caller need not wait for the trailers
-        except RuntimeError:  # the client was closed meanwhile
-            _close(writer)
+        call.writer, reader = self._client().do_exchange(flight.FlightDescriptor.for_command(body), options)
+        return call.writer, call.track(reader)
 
     def action(self, name: str, body: dict[str, Any], timeout_s: float) -> Any:
         options = flight.FlightCallOptions(timeout=timeout_s, headers=self._headers)
-        with self._translated():
+        try:
             (reply,) = self._client().do_action(flight.Action(name, json.dumps(body).encode()), options)
+        except flight.FlightError as error:
+            raise self._translate(error) from None
         return json.loads(reply.body.to_pybytes())
 
     def gather(
@@ -145,6 +144,34 @@ class Transport:
         if missing:
             raise wire.WireError("the streams ended before all the bytes of the dense form had arrived")
 
+    def _run_elsewhere(self, call: Call, work: Callable[[], T], bar: Bar | None) -> T:
+        outcomes: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+
+        def task() -> None:
+            try:
+                outcomes.put((work(), None))
+            except BaseException as error:
+                call.cancel()
+                outcomes.put((None, error))
+            call.close()
+
+        self._client()  # raises if the connection is closed
+        try:
+            self._pool.submit(task)
+            while True:
+                try:
+                    answer, error = outcomes.get(timeout=TICK_S)
+                    break
+                except queue.Empty:
+                    if bar is not None:
+                        bar.tick()
+        except BaseException:
+            call.cancel()
+            raise
+        if error is not None:
+            raise error
+        return cast(T, answer)
+
     def _call_options(self, session: str | None) -> flight.FlightCallOptions:
         headers = self._headers if session is None else [*self._headers, (b"einquery-session", session.encode())]
         aligned = pa.ipc.IpcReadOptions(ensure_alignment=pa.ipc.Alignment.DataTypeSpecific)  # gRPC's buffers are not
@@ -164,16 +191,9 @@ class Transport:
                 )
             return self._clients[index]
 
-    @contextlib.contextmanager
-    def _translated(self) -> Iterator[None]:
-        try:
-            yield
-        except flight.FlightError as error:
-            raise self._translate(error) from None
-        except wire.WireError as error:
-            raise Error(str(error), "protocol") from None
-
-    def _translate(self, error: flight.FlightError) -> Error:
+    def _translate(self, error: flight.FlightError | wire.WireError) -> Error:
+        if isinstance(error, wire.WireError):
+            return Error(str(error), "protocol")
         with contextlib.suppress(ValueError, TypeError, KeyError):
             told = json.loads(error.extra_info)
             return Error(told["message"], told["code"], told["status"])
@@ -184,11 +204,6 @@ class Transport:
         if isinstance(error, flight.FlightUnavailableError | flight.FlightTimedOutError):
             return Error(f"cannot reach a Flight server at {self.url}: {message}", "unreachable")
         return Error(message, "cancelled" if isinstance(error, flight.FlightCancelledError) else "protocol")
-
-
-def _close(writer: flight.FlightStreamWriter) -> None:
-    with contextlib.suppress(Exception):
-        writer.close()
 
 
 def read_batches(reader: flight.MetadataRecordBatchReader) -> Iterator[pa.RecordBatch]:

@@ -9,12 +9,14 @@ from __future__ import annotations
 
 import base64
 import math
+import struct
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from einquery import ipc_sizes
 from einquery.arrays import BFLOAT16, native
 from einquery.dense import Cells, Dense, Labels, numpy_type
 
@@ -23,6 +25,7 @@ SCHEMA = pa.schema([pa.field("bytes", pa.uint8(), nullable=False)])
 BATCH_BYTES = 1 << 20
 STREAM_BYTES = 2 << 20  # of the dense form in one batch; fewer, larger batches cost the receiver fewer page faults
 MAX_RANK = 64
+VECTOR_RANK = 2  # of a parameter that is sent as raw numbers
 
 # Schema metadata keys, and the messages that are not data.
 STATS = b"einquery:stats"
@@ -33,6 +36,7 @@ SHARE = b"\0einquery:share:"
 
 _TYPE_CODES = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
 _DTYPES = {dtype.name: dtype for dtype in (*map(np.dtype, _TYPE_CODES), BFLOAT16)}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}  # NumPy spells a name out anew each time
 
 Manifest = dict[str, Any]
 
@@ -47,7 +51,9 @@ def pack(dense: Dense) -> tuple[Manifest, list[np.ndarray]]:
     segments = []
     for column in dense.columns:
         if isinstance(column, Cells):
-            columns.append({"dtype": column.values.dtype.name, "nullable": column.valid is not None})
+            columns.append(
+                {"dtype": _NAMES[column.values.dtype.newbyteorder("=")], "nullable": column.valid is not None}
+            )
             segments += [_bytes(array) for array in (column.values, column.valid) if array is not None]
         elif column.positional:
             columns.append({"axis": column.axis, "bytes": None})
@@ -114,7 +120,7 @@ class Parcel:
         try:
             columns = tuple(self._column(c, f, rest) for c, f in zip(self._columns, self._schema, strict=True))
             return Dense(self._schema, self.shape, columns, self._mask(next(rest)) if self._holes else None)
-        except (ValueError, OSError, pa.ArrowException) as error:
+        except (ValueError, OSError, struct.error, pa.ArrowException) as error:
             raise WireError(f"the dense form is not valid: {error}") from None
 
     def _column(self, column: dict[str, Any], field: pa.Field, rest: Iterator[np.ndarray]) -> Labels | Cells:
@@ -124,7 +130,10 @@ class Parcel:
             return Cells(values, self._mask(next(rest)) if column["nullable"] else None)
         extent = self.shape[column["axis"]]
         if column["bytes"] is None:
-            return Labels(column["axis"], pa.array(np.arange(extent)).cast(field.type), positional=True)
+            positions = pa.Array.from_buffers(
+                pa.int64(), extent, [None, pa.py_buffer(np.arange(extent, dtype=np.int64))]
+            )
+            return Labels(column["axis"], positions if field.type == pa.int64() else positions.cast(field.type), True)
         if column.get("raw") and pa.types.is_integer(field.type):
             raw = next(rest).view(numpy_type(field.type))
             labels = pa.Array.from_buffers(field.type, raw.size, [None, pa.py_buffer(raw)])
@@ -250,7 +259,15 @@ def serialize(array: pa.Array) -> pa.Buffer:
 
 
 def deserialize(data: Any) -> pa.Array:
-    table = pa.ipc.open_stream(pa.py_buffer(data)).read_all()
+    """The inverse of `serialize`, which never compresses."""
+    buffer = pa.py_buffer(data)
+
+    def admit(total: int, _: int) -> None:
+        if total > buffer.size:
+            raise ValueError("a serialized array may not be compressed")
+
+    ipc_sizes.check(buffer, admit)
+    table = pa.ipc.open_stream(buffer).read_all()
     if table.num_columns != 1:
         raise ValueError("an array must be serialized as one column")
     table.validate(full=True)

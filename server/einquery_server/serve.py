@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import logging
+import math
 import os
 import signal
 import socket
@@ -20,7 +22,7 @@ import uvicorn
 from einquery_kernels.backend import DeviceUnavailable
 from einquery_server import logs
 from einquery_server.api.flight import FlightServer
-from einquery_server.api.http import Workers, create_app
+from einquery_server.api.http import Connection, Workers, create_app
 from einquery_server.api.service import Service
 from einquery_server.engine import Engine
 from einquery_server.errors import StartupError
@@ -79,13 +81,14 @@ class Server:
         self._pool = Workers(settings.workers + settings.max_queue)
         config = uvicorn.Config(
             create_app(self.service, self._pool, self._flight.port),
+            http=functools.partial(Connection, settings.idle_timeout_s),  # type: ignore[arg-type]
             log_config=None,
             access_log=False,
             lifespan="off",
             ws="none",
             proxy_headers=False,
             server_header=False,
-            timeout_keep_alive=75,
+            timeout_keep_alive=math.ceil(settings.idle_timeout_s),
             timeout_graceful_shutdown=GRACE_S,
             ssl_certfile=settings.tls_cert,
             ssl_keyfile=settings.tls_key,

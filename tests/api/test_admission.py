@@ -1,5 +1,6 @@
 """The pool and its queue, cancellation, stalled clients, limits and the drain, on servers small enough to fill."""
 
+import base64
 import contextlib
 import gzip
 import io
@@ -18,8 +19,9 @@ from pyarrow import flight
 import einquery
 from einquery import wire
 from einquery.arrays import dense_from_array
+from einquery_server.api.flight import messages
 from support.servers import ARROW, ENDLESS, eventually, http_client, is_idle, query, refusal, rows, start
-from support.uploads import ipc, npy, open_exchange
+from support.uploads import exchange, ipc, npy, open_exchange
 
 LONG_STREAM = "FROM range(1_000_000_000_000)"
 LIMITS = {
@@ -222,6 +224,38 @@ def test_the_limits_hold_over_flight_too(db):
         with pytest.raises(einquery.Error, match=flag) as raised:
             call()
         assert raised.value.status == 413
+
+
+@pytest.mark.parametrize("compression", [None, "zstd"])
+def test_one_flight_batch_is_held_to_the_limit_however_it_is_sent(server, db, compression):
+    table, packing = pa.table({"n": np.zeros(30_000)}), pa.ipc.IpcWriteOptions(compression=compression)
+    with flight.connect(server.flight_url) as client:
+        with pytest.raises(flight.FlightServerError, match="--max-dense-bytes"):
+            path, options = flight.FlightDescriptor.for_path("big"), flight.FlightCallOptions(write_options=packing)
+            with client.do_put(path, table.schema, options)[0] as writer:
+                writer.write_table(table)
+        with pytest.raises(flight.FlightServerError, match="--max-dense-bytes"):
+            stream = np.frombuffer(ipc(table, compression=compression), np.uint8)
+            exchange(client, [stream], op="upload", name="big", tables=[{}])
+    assert "big" not in [each["name"] for each in db.tables()]
+
+
+@pytest.mark.parametrize(
+    "stream",
+    [
+        ipc(pa.table({"": [np.zeros(100_000)]}), compression="zstd"),
+        ipc(pa.table({"": pa.ListArray.from_arrays([0, 10**9], pa.Array.from_buffers(pa.null(), 10**9, [None]))})),
+    ],
+    ids=["compressed", "nulls"],
+)
+def test_a_parameter_is_held_to_the_limit_once_decoded(server, stream):
+    command = messages.pack("CommandPreparedStatementQuery", prepared_statement_handle=stream)
+    with flight.connect(server.flight_url) as client:
+        with pytest.raises(pa.ArrowInvalid, match="--max-request-bytes"):
+            client.do_get(flight.Ticket(command))
+        with pytest.raises(flight.FlightServerError, match="--max-request-bytes"):
+            typed = [(0, base64.b64encode(stream).decode())]
+            exchange(client, op="query", request={"sql": "SELECT ?", "params": [None]}, typed=typed)
 
 
 def test_a_named_host_is_allowed(http):

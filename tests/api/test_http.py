@@ -136,6 +136,11 @@ def test_a_large_dense_einsum_result_arrives_whole(http):
     assert len(v) == 600 * 600 and np.array_equal(v, i * j)
 
 
+def test_csv_spells_out_the_types_that_arrow_holds_as_bits(http):
+    sql = f"SELECT '{2**128 - 1}'::UHUGEINT AS u, '101'::BIT AS b"
+    assert fetch(http, sql, "text/csv").decode().split() == ["u,b", f"{2**128 - 1},101"]
+
+
 def test_csv_is_what_duckdb_writes(http, tmp_path):
     sql = """SELECT * FROM (VALUES (1, 1.0::DOUBLE, 'a,b', DATE '2020-01-02', [1, 2], true, 1.50),
         (NULL, 'nan', '', NULL, NULL, false, NULL), (-3, 1e300, 'say "hi"' || chr(10), NULL, [], NULL, -0.01),

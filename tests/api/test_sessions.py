@@ -172,6 +172,19 @@ def test_one_side_of_a_deadlock_fails_and_the_other_goes_on(db, accounts):
     assert values(db, "SELECT (SELECT count(*) FROM acc), (SELECT count(*) FROM other)") == [(2, 2)]
 
 
+def test_overlapping_writers_cannot_leave_a_row_without_its_parent(server, db):
+    db.sql("CREATE TABLE parent (id INT PRIMARY KEY); INSERT INTO parent VALUES (1)")
+    db.sql("CREATE TABLE child (id INT REFERENCES parent (id))")
+    with db.session() as session, ThreadPoolExecutor() as pool:
+        session.sql("BEGIN; INSERT INTO child VALUES (1)")
+        assert failure(db.sql, "DELETE FROM parent", timeout_s=0.1).code == "timeout"
+        deleting = pool.submit(db.sql, "DELETE FROM parent")
+        eventually(lambda: not is_idle(server))
+        session.sql("COMMIT")
+        assert deleting.exception(5).code == "constraint_violation"
+    db.sql("DROP TABLE child; DROP TABLE parent")
+
+
 def test_temporary_tables_of_one_name_do_not_wait_for_each_other(db):
     with db.session() as first, db.session() as second:
         for session in (first, second):

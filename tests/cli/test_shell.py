@@ -52,6 +52,9 @@ def test_a_session(server, tmp_path):
     with open_shell() as shell:
         enter("CREATE TABLE zephyrs AS\rSELECT 6 * 7 AS n;", "Count", " ms on duckdb")
         enter("FROM nowhere;", "does not exist")
+        enter("BEGIN;", " ms on ")
+        enter("DELETE FROM zephyrs;", "Count")
+        enter("ROLLBACK;", " ms on ")
         enter(".route sometimes", "Usage: .route auto|always|never")
 
         shell.expect_exact("einquery>")

@@ -54,6 +54,7 @@ def test_json(sql):
 
 def test_parquet_is_chosen_by_the_suffix(sql, tmp_path):
     query = "SELECT range AS i, to_days(range::INT) AS span, [range, 1] AS pair, 1.25 AS d FROM range(5)"
+    query = f"SELECT *, ['b', 'a', 'b']::ENUM('a', 'b')[] AS labels FROM ({query})"
     assert sql(query, "-o", tmp_path / "out.parquet")[0] == 0
     assert pq.read_metadata(tmp_path / "out.parquet").num_rows == 5
     assert duckdb.read_parquet(str(tmp_path / "out.parquet")).fetchall() == duckdb.sql(query).fetchall()

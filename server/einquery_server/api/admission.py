@@ -38,13 +38,14 @@ class Job:
         self._held: list[Closeable] = []
         self._waiting_since: float | None = None
         self._failure: RequestError | None = None
-        self._closed = False
+        self.closed_at: float | None = None
 
     def start(self) -> None:
         """Wait for a worker. Raises if the request is cancelled or times out first."""
-        turn = threading.Event()
-        self.on_turn(turn.set)
-        turn.wait()
+        turn = threading.Lock()  # cheaper than an Event
+        turn.acquire()
+        self.on_turn(turn.release)
+        turn.acquire()
         self.check()
 
     def on_turn(self, begin: Callable[[], object]) -> None:
@@ -67,7 +68,7 @@ class Job:
     def hold(self, resource: C) -> C:
         """Close `resource` with the job."""
         with self._lock:
-            if not self._closed:
+            if self.closed_at is None:
                 self._held.append(resource)
                 return resource
         resource.close()
@@ -91,7 +92,7 @@ class Job:
 
     def watch(self, idle_timeout_s: float) -> None:
         with self._lock:  # `has_left` must not be called once the job is closed: its Flight call may be gone
-            if self._closed:
+            if self.closed_at is not None:
                 return
             since = self._waiting_since
             if since is not None and time.monotonic() - since > idle_timeout_s:
@@ -109,9 +110,9 @@ class Job:
 
     def close(self) -> None:
         with self._lock:
-            if self._closed:
+            if self.closed_at is not None:
                 return
-            self._closed = True
+            self.closed_at = time.monotonic()
         try:
             while self._held:
                 self._held.pop().close()

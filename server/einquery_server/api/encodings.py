@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from einquery import text, wire
 from einquery_server.api.admission import Job
-from einquery_server.api.json_rows import dumps, row_chunks, small_grid
+from einquery_server.api.json_rows import RAW_TYPES, column_values, dumps, row_chunks, small_grid
 from einquery_server.api.service import too_large
 from einquery_server.api.small_results import peek
 from einquery_server.errors import RequestError
@@ -58,7 +58,7 @@ class Body(NamedTuple):
 
 def encode(result: Result, media_type: str, job: Job, settings: Settings, spreadsheet_safe: bool) -> Body:
     if media_type == CSV:
-        return Body(text.csv_chunks(result.schema, result.batches(), spreadsheet_safe))
+        return Body(text.csv_chunks(*spelled_out(result), spreadsheet_safe))
     if media_type == JSON:
         pieces = _json(result, job, settings)
         return Body(pieces, sum(map(len, pieces)))
@@ -68,6 +68,20 @@ def encode(result: Result, media_type: str, job: Job, settings: Settings, spread
 
 def arrow_stream(schema: pa.Schema, batches: Iterable[pa.RecordBatch], compression: str | None = None) -> Iterator[Any]:
     return (buffer for buffers, _ in wire.ipc_stream(schema, batches, compression) for buffer in buffers)
+
+
+def spelled_out(result: Result) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    """The rows, with text in place of the columns that reach Arrow as raw bits and would be taken for other values."""
+    raw = {at: sql_type for at, sql_type in enumerate(result.types or []) if sql_type in RAW_TYPES}
+    schema = pa.schema(field.with_type(pa.string()) if at in raw else field for at, field in enumerate(result.schema))
+
+    def spell(batch: pa.RecordBatch) -> pa.RecordBatch:
+        for at, sql_type in raw.items():
+            texts = [None if value is None else str(value) for value in column_values(batch.column(at), sql_type)]
+            batch = batch.set_column(at, schema.field(at), pa.array(texts, pa.string()))
+        return batch
+
+    return schema, map(spell, result.batches())
 
 
 def _json(result: Result, job: Job, settings: Settings) -> list[bytes]:

@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 from einquery.dense import Dense, Labels, numpy_type
 from einquery.text import as_text, is_text
 
+RAW_TYPES = ("BIT", "UHUGEINT")  # these reach Arrow as their bits
 EXACT = 2**53  # a double holds every integer up to here
 CELLS_AT_ONCE = 1 << 14  # few enough that other threads are not kept from the interpreter
 _SPECIAL = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
@@ -33,7 +34,7 @@ def row_chunks(batches: Iterable[pa.RecordBatch], types: list[str]) -> Iterator[
         step = max(1, CELLS_AT_ONCE // max(1, batch.num_columns))
         for start in range(0, batch.num_rows if batch.num_columns else 0, step):
             pairs = zip((batch if batch.num_rows <= step else batch.slice(start, step)).columns, types, strict=True)
-            rows = orjson.dumps(list(zip(*(_column(column, kind) for column, kind in pairs), strict=True)))
+            rows = orjson.dumps(list(zip(*(column_values(column, kind) for column, kind in pairs), strict=True)))
             yield rows[1:-1] if first else b"," + rows[1:-1]
             first = False
 
@@ -47,7 +48,7 @@ def small_grid(dense: Dense, types: list[str]) -> bytes | None:
     for column, kind, sql_type in zip(dense.columns, dense.schema.types, types, strict=True):
         if isinstance(column, Labels):
             run = math.prod(dense.shape[column.axis + 1 :])
-            cycle = [label for label in _column(column.values, sql_type) for _ in range(run)]
+            cycle = [label for label in column_values(column.values, sql_type) for _ in range(run)]
             columns.append(cycle * (size // len(cycle)))
         elif column.valid is None and (pa.types.is_floating(kind) or pa.types.is_integer(kind)):
             columns.append(_numbers(column.values.astype(numpy_type(kind), copy=False).reshape(-1)))
@@ -56,8 +57,7 @@ def small_grid(dense: Dense, types: list[str]) -> bytes | None:
     return orjson.dumps(list(zip(*columns, strict=True)))[1:-1]
 
 
-def _column(column: pa.Array, sql_type: str) -> list[Any]:
-    """Two of DuckDB's types reach Arrow as their raw bits."""
+def column_values(column: pa.Array, sql_type: str) -> list[Any]:
     if sql_type == "UHUGEINT" and pa.types.is_decimal(column.type):
         return [None if value is None else _whole(int(value) % 2**128) for value in column.to_pylist()]
     if sql_type == "BIT" and pa.types.is_binary(column.type):  # the first byte counts the bits of padding

@@ -16,6 +16,7 @@ import pyarrow as pa
 
 import einquery
 from einquery.display import Sheet
+from einquery.plain import plain_batch, plain_schema
 from einquery.text import as_text, csv_chunks, is_numeric
 from einquery_server.api import json_rows
 from einquery_server.cli import CommandError
@@ -88,6 +89,9 @@ def _write_parquet(result: einquery.Result, file: IO[bytes]) -> None:
     """Through DuckDB, as pyarrow's writer refuses intervals and unions."""
     with tempfile.TemporaryDirectory() as folder, duckdb.connect() as local:
         path = Path(folder, "result.parquet")
-        local.from_arrow(result.to_arrow()).write_parquet(str(path))
+        table = result.to_arrow()
+        schema = plain_schema(table.schema)  # DuckDB misreads a dictionary inside a list or a struct
+        rows = pa.Table.from_batches([plain_batch(batch, schema) for batch in table.to_batches()], schema)
+        local.from_arrow(rows).write_parquet(str(path))
         with path.open("rb") as written:
             shutil.copyfileobj(written, file)

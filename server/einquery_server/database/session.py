@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from einquery_server.context import Context
 from einquery_server.database.catalog.entries import Entry, Part, PartName, edited
+from einquery_server.database.catalog.foreign_keys import Ties, known_ties, read_ties
 from einquery_server.database.catalog.meta import NO_META, TableMeta, write_meta
 from einquery_server.database.catalog.versions import Changes, State
 from einquery_server.database.failures import read_only
@@ -299,6 +300,15 @@ class Session:
     @property
     def user_macros(self) -> frozenset[str]:
         return frozenset(self.part("macros"))
+
+    def foreign_key_ties(self) -> Ties:
+        """It needs no snapshot. Of an open transaction's own changes it may know nothing."""
+        if (ties := known_ties(self.database.versions.state.parts.get("triggers"))) is not None:
+            return ties
+        with self.database.cursor() as cursor:
+            begin, rollback = self.database.begin_read_only, self.database.rollback
+            state = self.database.versions.pin(lambda: cursor.execute(begin), lambda: cursor.execute(rollback))
+            return read_ties(cursor, state.parts.get("triggers"))
 
     def part(self, name: PartName) -> Any:
         assert self._state is not None, "no snapshot is pinned"

@@ -12,6 +12,7 @@ from pyarrow import flight
 
 from einquery_server.api.admission import Job
 from einquery_server.api.flight.errors import driver_error, flight_error
+from einquery_server.api.flight.stuck import StuckCalls
 from einquery_server.api.service import Service, Visit
 from einquery_server.errors import RequestError
 from einquery_server.requests import Options
@@ -23,7 +24,8 @@ _PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-proto")
 class Call(flight.ServerMiddleware):
     """As a context manager, it turns any exception into the error that the client gets."""
 
-    def __init__(self, service: Service, operation: str, headers: dict[str, list[Any]]) -> None:
+    def __init__(self, service: Service, stuck: StuckCalls, operation: str, headers: dict[str, list[Any]]) -> None:
+        self._stuck = stuck
         self._headers = {name: values[0] for name, values in headers.items() if isinstance(values[0], str)}
         self._cookies = headers.get("cookie", ())
         self._reply_headers: dict[str, str] | None = None
@@ -33,6 +35,15 @@ class Call(flight.ServerMiddleware):
         self.context: Any = None
         self.is_flight_sql = False
         self.on_completion: Callable[[], None] | None = None
+        self.parent_job: Job | None = None  # of the request whose result this call carries a share of
+
+    @property
+    def job(self) -> Job | None:
+        return self.visit.job or self.parent_job
+
+    def attach(self, context: Any) -> None:
+        self.context = context
+        self._stuck.add(self, context.peer())
 
     def __enter__(self) -> Self:
         return self
@@ -88,6 +99,7 @@ class Call(flight.ServerMiddleware):
     def call_completed(self, exception: Any) -> None:
         """gRPC frees the call's context after this, so the job, which polls it, must be closed here at the latest."""
         self.context = None
+        self._stuck.discard(self)
         if self.visit.job is not None:
             self.visit.job.close()
         if self.on_completion is not None:
@@ -96,11 +108,11 @@ class Call(flight.ServerMiddleware):
 
 
 class Calls(flight.ServerMiddlewareFactory):
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, service: Service, stuck: StuckCalls) -> None:
+        self._service, self._stuck = service, stuck
 
     def start_call(self, info: flight.CallInfo, headers: dict[str, list[Any]]) -> Call:
-        call = Call(self._service, info.method.name.lower(), headers)
+        call = Call(self._service, self._stuck, info.method.name.lower(), headers)
         try:
             with call:
                 call.authenticate()

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import base64
 import dataclasses
+import math
 import secrets
+import struct
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
@@ -28,11 +30,14 @@ from einquery_server.api.json_rows import dumps
 from einquery_server.api.service import Service, Visit, too_large
 from einquery_server.api.small_results import WHOLE_BYTES, peek
 from einquery_server.errors import RequestError
-from einquery_server.requests import ArrayOperand, EinsumRequest, Mode, QueryRequest
+from einquery_server.requests import ArrayOperand, Count, EinsumRequest, Mode, QueryRequest
 from einquery_server.results import Result
+from einquery_server.settings import Settings
 
 MAX_STREAMS = 16
 
+VectorType = Annotated[str, Field(pattern=r"^(\|b1|[<|][iu][1248]|<f[248])$")]
+VectorShape = Annotated[list[Count], Field(max_length=wire.VECTOR_RANK)]
 Numbered = tuple[pa.RecordBatch, bytes]
 
 
@@ -46,21 +51,23 @@ class Command(BaseModel):
     einquery: Literal[1]
     op: Literal["query", "einsum", "explain_query", "explain_einsum", "upload", "tables", "describe", "drop", "devices"]
     id: Annotated[str, Field(pattern=r"^[0-9a-f]{1,64}$")] | None = None
-    request: dict[str, Any] = {}
-    typed: list[tuple[int | str, str]] = []
-    arrays: list[wire.Manifest] = []
+    request: dict[str, Any] = Field(default_factory=dict)
+    typed: list[tuple[int | str, str]] = Field(default_factory=list)
+    vectors: list[tuple[int | str, VectorType, VectorShape]] = Field(default_factory=list)
+    arrays: list[wire.Manifest] = Field(default_factory=list)
     streams: int = Field(1, ge=1)
     progress: bool = False
     name: str = ""
     mode: Mode = "create"
     temporary: bool = False
-    tables: list[Table] = []
+    tables: list[Table] = Field(default_factory=list)
+    numbers: bytes = b""  # those of `vectors`, which follow the JSON after a zero byte
 
 
 class Exchanges:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._shares: dict[bytes, Iterator[Numbered]] = {}  # by ticket, while the result's own call lasts
+        self._shares: dict[bytes, tuple[Job, Iterator[Numbered]]] = {}  # by ticket, while the result's own call lasts
 
     def serve(self, call: Call, descriptor: flight.FlightDescriptor, reader: Any, writer: Any) -> None:
         command = self._parse(descriptor.command or b"", call.visit)
@@ -75,8 +82,8 @@ class Exchanges:
                 call.visit.job.close()
             writer.write_metadata(answer)
 
-    def share(self, ticket: bytes) -> flight.FlightDataStream:
-        batches = self._shares.pop(ticket, None)
+    def share(self, call: Call, ticket: bytes) -> flight.FlightDataStream:
+        call.parent_job, batches = self._shares.pop(ticket, (None, None))
         if batches is None:
             raise RequestError("not_found", "that part of a result was already fetched, or its call has ended", 404)
         return flight.GeneratorStream(wire.SCHEMA, batches)
@@ -84,11 +91,13 @@ class Exchanges:
     def _parse(self, text: bytes, visit: Visit) -> Command:
         if len(text) > self._service.settings.max_request_bytes:
             raise too_large("the request", self._service.settings, "max_request_bytes")
+        text, _, numbers = text.partition(b"\0")
         try:
             fields = pydantic_core.from_json(text)
         except ValueError as error:
             raise RequestError("invalid_request", f"the command is not JSON: {error}") from None
         command = Command.model_validate(fields)
+        command.numbers = numbers
         visit.operation, visit.id = command.op.partition("_")[0], command.id or visit.id
         return command
 
@@ -107,8 +116,9 @@ class Exchanges:
 
     def _receive(self, call: Call, command: Command, reader: Any) -> tuple[Job, QueryRequest | EinsumRequest]:
         if command.op.endswith("query"):
-            query = _with_typed_params(QueryRequest.model_validate(command.request), command.typed)
-            return call.start(query.options, command.progress), query
+            query = QueryRequest.model_validate(command.request)
+            job = call.start(query.options, command.progress)
+            return job, _with_params(query, command, self._service.settings)
         settings = self._service.settings
         request = EinsumRequest.model_validate(command.request)
         if len(command.arrays) > settings.max_einsum_operands:
@@ -161,7 +171,7 @@ class Exchanges:
         shares = max(1, min(streams, MAX_STREAMS, size // wire.STREAM_BYTES))
         own, *others = _shares(segments, shares)
         parked = {secrets.token_hex(16): batches for batches in others}
-        self._shares.update({ticket.encode(): batches for ticket, batches in parked.items()})
+        self._shares.update({ticket.encode(): (job, batches) for ticket, batches in parked.items()})
         try:
             begin(reply(dense=manifest, tickets=list(parked), piece_bytes=wire.STREAM_BYTES), wire.SCHEMA)
             for batch, number in own:
@@ -224,8 +234,7 @@ def _receive_table(
         if uploads.has_distinct_labels(dense):
             return dense
         return pa.RecordBatchReader.from_batches(dense.schema, dense.batches())
-    with uploads.parsing("the rows"):
-        rows = pa.ipc.open_stream(pa.PythonFile(_Bytes(incoming, meter.settings.max_dense_bytes), "r"))
+    rows = meter.stream(_Bytes(incoming).read)
 
     def batches() -> Iterator[pa.RecordBatch]:
         yield from rows
@@ -237,15 +246,11 @@ def _receive_table(
 class _Bytes:
     """Batches of bytes as a file, for which running out is an error."""
 
-    closed = False
-
-    def __init__(self, incoming: Incoming, longest: int) -> None:
-        self._incoming, self._longest = incoming, longest
+    def __init__(self, incoming: Incoming) -> None:
+        self._incoming = incoming
         self._rest = np.empty(0, np.uint8)
 
     def read(self, size: int) -> bytes:
-        if size > self._longest:
-            raise ValueError(f"one batch has {size:,} bytes, which is over --max-dense-bytes")
         pieces = []
         while size > 0:
             if not self._rest.size:
@@ -280,11 +285,17 @@ def _operand(dense: Dense) -> Dense | np.ndarray:
     return cells[0].values
 
 
-def _with_typed_params(request: QueryRequest, typed: list[tuple[int | str, str]]) -> QueryRequest:
+def _with_params(request: QueryRequest, command: Command, settings: Settings) -> QueryRequest:
+    """Puts in place the parameters that came as Arrow, or as raw numbers."""
     params: Any = request.params
-    for key, encoded in typed:
-        try:
-            (params[key],) = parameters.from_arrow(wire.deserialize(base64.b64decode(encoded)))
-        except (pa.ArrowException, OSError, ValueError, TypeError, LookupError, OverflowError) as error:
-            raise RequestError("invalid_request", f"cannot read parameter {key}: {error}") from None
+    start = 0
+    try:
+        for key, encoded in command.typed:
+            (column,) = parameters.read_table(base64.b64decode(encoded), settings).columns
+            (params[key],) = parameters.from_arrow(column)
+        for key, dtype, shape in command.vectors:
+            array = np.frombuffer(command.numbers, dtype, math.prod(shape), start).reshape(shape)
+            params[key], start = parameters.from_array(array), start + array.nbytes
+    except (pa.ArrowException, OSError, ValueError, TypeError, LookupError, OverflowError, struct.error) as error:
+        raise RequestError("invalid_request", f"cannot read parameter {key}: {error}") from None
     return request

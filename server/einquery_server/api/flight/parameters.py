@@ -11,11 +11,28 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
+from einquery import ipc_sizes, sizes
+from einquery_server.api.service import too_large
 from einquery_server.database.sql.parameter_types import ANY_NUMBER
 from einquery_server.errors import RequestError
+from einquery_server.settings import Settings
 
 _EXACT = 2**53  # a double holds every integer below this
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+
+
+def read_table(stream: bytes, settings: Settings) -> pa.Table:
+    """Parameters from an IPC stream, which may be compressed or encoded, but must be no larger than a request."""
+    ipc_sizes.check(pa.py_buffer(stream), lambda total, _: check_size(total, settings))
+    table = pa.ipc.open_stream(stream).read_all()
+    table.validate(full=True)
+    check_size(sum(map(sizes.decoded_bytes, table.to_batches())), settings)
+    return table
+
+
+def check_size(size: int, settings: Settings) -> None:
+    if size > settings.max_request_bytes:
+        raise too_large("the size of the parameters", settings, "max_request_bytes")
 
 
 def from_arrow(column: pa.Array | pa.ChunkedArray, field: pa.Field | None = None) -> list[Any]:

@@ -17,6 +17,7 @@ from einquery_server.api.flight import messages, rows, sql
 from einquery_server.api.flight.calls import Call, Calls, Handshake
 from einquery_server.api.flight.exchange import Exchanges
 from einquery_server.api.flight.incoming import Incoming
+from einquery_server.api.flight.stuck import StuckCalls
 from einquery_server.api.json_rows import dumps
 from einquery_server.api.service import Service, version
 from einquery_server.database import quote
@@ -40,7 +41,13 @@ class FlightServer(flight.FlightServerBase):
         self._http_port = http_port
         self._exchanges = Exchanges(service)
         self._sql = sql.FlightSql(service)
-        super().__init__(location, Handshake(), certificates or None, middleware={"call": Calls(service)})
+        self._stuck = StuckCalls(service.settings.idle_timeout_s)
+        super().__init__(location, Handshake(), certificates or None, middleware={"call": Calls(service, self._stuck)})
+        self._stuck.start(self.port)
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        self._stuck.stop()
 
     def do_exchange(self, context: Any, descriptor: flight.FlightDescriptor, reader: Any, writer: Any) -> None:
         with _serving(context) as call:
@@ -51,7 +58,7 @@ class FlightServer(flight.FlightServerBase):
             data = ticket.ticket
             if data.startswith(wire.SHARE):
                 call.visit.operation = "share"
-                return self._exchanges.share(data.removeprefix(wire.SHARE))
+                return self._exchanges.share(call, data.removeprefix(wire.SHARE))
             if _is_flight_sql(call, data):
                 return self._sql.get(call, data)
             request = QueryRequest(sql=_text(data, "the ticket"), options=call.options())
@@ -142,7 +149,7 @@ class FlightServer(flight.FlightServerBase):
 
 def _serving(context: Any) -> Call:
     call: Call = context.get_middleware("call")
-    call.context = context
+    call.attach(context)
     return call
 
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 from pyarrow import flight
 
+from einquery import sizes
 from einquery_server.api import uploads
 from einquery_server.api.access import require_write
 from einquery_server.api.admission import Job
@@ -21,7 +22,7 @@ from einquery_server.api.flight import catalogue, jdbc_types, messages, paramete
 from einquery_server.api.flight.calls import Call
 from einquery_server.api.flight.connections import Connections
 from einquery_server.api.flight.incoming import Incoming
-from einquery_server.api.service import Service, too_large
+from einquery_server.api.service import Service
 from einquery_server.database import quote
 from einquery_server.errors import RequestError
 from einquery_server.requests import Mode, Options, QueryRequest
@@ -41,6 +42,7 @@ _IF_EXISTS: dict[int, Mode] = {1: "create", 2: "append", 3: "replace"}
 _COMMIT, _ROLLBACK = 1, 2
 _INVALID_NAME, _INVALID_VALUE = 1, 2
 _CLOSED = 1
+_ROWS_AT_ONCE = 4096
 _HAS_TRANSACTIONS = 8  # the one thing that ADBC asks as it connects
 # JDBC takes a statement with no result schema for an update, and would drop its rows. It reads the real one later.
 _SOME_ROWS = pa.schema([("result", pa.null())])
@@ -68,7 +70,7 @@ class FlightSql:
         name, command = messages.unpack(data)
         if name in catalogue.SCHEMAS:
             return catalogue.schema_of(name, command)
-        sql, transaction, _ = _statement(name, command)
+        sql, transaction, _ = self._statement(name, command)
         schema = self._engine.prepare(sql, self._connections.start_look(call, transaction).context).schema
         return _for_driver(call, schema or pa.schema([]))
 
@@ -80,7 +82,7 @@ class FlightSql:
             job = self._connections.start_look(call)
             table = catalogue.Catalogue(call, job).listing(name, command)
             return rows.stream(call, job, table.schema, table.to_batches())
-        sql, transaction, bound = _statement(name, command)
+        sql, transaction, bound = self._statement(name, command)
         job, options = self._connections.start(call, transaction, sql), self._connections.options(call)
         first, *others = (QueryRequest(sql=sql, params=params, options=options) for params in bound or [None])
         result = self._service.compute(first, job)
@@ -104,7 +106,7 @@ class FlightSql:
         name, command = messages.unpack(data)
         if name == "CommandStatementIngest":
             return messages.encode("DoPutUpdateResult", record_count=self._ingest(call, command, reader))
-        statement = _statement(name, command)
+        statement = self._statement(name, command)
         if name == "CommandPreparedStatementQuery":
             handle = self._bind(call, statement, reader)
             return messages.encode("DoPutPreparedStatementResult", prepared_statement_handle=handle)
@@ -121,7 +123,7 @@ class FlightSql:
             return []
         connections.offer_cookie(call)
         if kind == "CreatePreparedStatement":
-            return [self._prepare(call, _statement(*messages.unpack(body)))]
+            return [self._prepare(call, self._statement(*messages.unpack(body)))]
         if kind == "BeginTransaction":
             return [messages.pack("ActionBeginTransactionResult", transaction_id=connections.begin_transaction(call))]
         if kind == "EndTransaction":
@@ -138,6 +140,17 @@ class FlightSql:
             return [messages.encode("GetSessionOptionsResult", session_options=entries)]
         connections.close(call)
         return [messages.encode("CloseSessionResult", status=_CLOSED)]
+
+    def _statement(self, name: str, command: Any) -> _Statement:
+        if hasattr(command, "query"):
+            return _Statement(command.query, command.transaction_id, [])
+        if not hasattr(command, "prepared_statement_handle"):
+            raise messages.unsupported(f"{name}, in this call,")
+        with uploads.parsing("the prepared statement's handle"):
+            bound = parameters.read_table(command.prepared_statement_handle, self._service.settings)
+            facts = bound.schema.metadata or {}
+            sql = facts.get(b"sql", b"").decode()
+            return _Statement(sql, facts.get(b"transaction", b""), _parameter_rows(sql, bound))
 
     def _prepare(self, call: Call, statement: _Statement) -> bytes:
         job = self._connections.start_look(call, statement.transaction)
@@ -158,9 +171,8 @@ class FlightSql:
             batches, size = [], 0
             for batch in uploads.Meter(settings).rows(incoming.schema, incoming, "the parameters"):
                 batches.append(batch)
-                size += max(batch.get_total_buffer_size(), batch.num_rows * batch.num_columns)
-                if size > settings.max_request_bytes:
-                    raise too_large("the size of the parameters", settings, "max_request_bytes")
+                size += max(batch.get_total_buffer_size(), sizes.decoded_bytes(batch))
+                parameters.check_size(size, settings)
             return _handle(statement, pa.Table.from_batches(batches, incoming.schema))
 
     def _update(self, call: Call, job: Job, sql: str, params: Any = None) -> int:
@@ -176,11 +188,18 @@ class FlightSql:
             if not incoming.schema.names:
                 return self._update(call, job, sql)
             batches = uploads.Meter(self._service.settings).rows(incoming.schema, incoming, "the parameters")
-            each = (row for batch in batches for row in _parameter_rows(sql, batch))
+            each = (row for batch in batches for piece in self._pieces(batch) for row in _parameter_rows(sql, piece))
             head = list(itertools.islice(each, 2))
             if len(head) == 1:  # it may be a script, which a batch may not
                 return self._update(call, job, sql, head[0])
             return self._engine.execute_many(sql, itertools.chain(head, each), job.context)
+
+    def _pieces(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+        """Python's values take many times the room of Arrow's, so only some rows of parameters are made at once."""
+        for piece, size in sizes.pieces(batch):
+            if piece.num_rows == 1:
+                parameters.check_size(size, self._service.settings)
+            yield from (piece.slice(start, _ROWS_AT_ONCE) for start in range(0, piece.num_rows, _ROWS_AT_ONCE))
 
     def _ingest(self, call: Call, command: Any, reader: Any) -> int:
         require_write(call.visit.read_only and not command.temporary)
@@ -232,19 +251,6 @@ def _handle(statement: _Statement, bound: pa.Table) -> bytes:
     with pa.ipc.new_stream(sink, bound.schema.with_metadata(facts)) as writer:
         writer.write_table(bound)
     return bytes(sink.getvalue())
-
-
-def _statement(name: str, command: Any) -> _Statement:
-    if hasattr(command, "query"):
-        return _Statement(command.query, command.transaction_id, [])
-    if not hasattr(command, "prepared_statement_handle"):
-        raise messages.unsupported(f"{name}, in this call,")
-    with uploads.parsing("the prepared statement's handle"):
-        bound = pa.ipc.open_stream(command.prepared_statement_handle).read_all()
-        bound.validate(full=True)
-        facts = bound.schema.metadata or {}
-        sql = facts.get(b"sql", b"").decode()
-        return _Statement(sql, facts.get(b"transaction", b""), _parameter_rows(sql, bound))
 
 
 def _parameter_rows(sql: str, batch: pa.Table | pa.RecordBatch) -> list[Any]:

@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from einquery_server.api.http.connection import STATE_KEY
 from einquery_server.api.json_rows import dumps
 from einquery_server.api.service import Service, Visit
 from einquery_server.errors import RequestError
@@ -30,7 +31,8 @@ class Guard:
             return await self._app(scope, receive, send)
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
         scope["visit"] = visit = Visit(self._service, "http", "other", headers.get("x-request-id"))
-        status = 0
+        status, connection = 0, scope["state"][STATE_KEY]
+        connection.request_began()
 
         async def send_tagged(message: Message) -> None:
             nonlocal status
@@ -56,6 +58,7 @@ class Guard:
             if not status:
                 await error_response(error)(scope, receive, send_tagged)
         finally:
+            connection.request_ended()
             visit.operation = getattr(scope.get("route"), "name", visit.operation)
             visit.finish(status)
 
@@ -64,6 +67,8 @@ def error_response(error: RequestError, headers: dict[str, str] | None = None) -
     headers = dict(headers or {})
     if error.status in (429, 503):
         headers["Retry-After"] = str(RETRY_AFTER_S)
+    if error.code == "stalled":
+        headers["Connection"] = "close"
     if error.status == 401:
         headers["WWW-Authenticate"] = "Bearer"
     body = dumps({"error": {"code": error.code, "message": error.message}})

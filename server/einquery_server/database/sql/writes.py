@@ -61,8 +61,8 @@ def claimed_names(session: Session, statements: Iterable[Statement]) -> frozense
             if statement.verb != "create" and definition.kind == "table" and is_private(session, definition.name):
                 continue
             names.update(definition.name[-1:], [fold(definition.new_name)] if definition.new_name else [])
-            if definition.kind in ("index", "trigger", "column"):  # its table is named further on
-                names.update(statement.mentions.names)
+            if definition.kind in ("index", "trigger", "column") or _may_tie(statement):
+                names.update(statement.mentions.names)  # its table is named further on
     return with_triggered(session, names)
 
 
@@ -76,7 +76,7 @@ def is_private(session: Session, name: tuple[str, ...]) -> bool:
 
 
 def with_triggered(session: Session, written: Iterable[str]) -> frozenset[str]:
-    """These names, and those that their triggers write."""
+    """These names, those that their triggers write, and the tables tied to any of them by a foreign key."""
     names = set(written)
     part = session.database.versions.state.parts.get("triggers")
     own_view = session.in_transaction or "triggers" in session.temporaries.parts
@@ -88,7 +88,8 @@ def with_triggered(session: Session, written: Iterable[str]) -> frozenset[str]:
         fired = {target[-1] for sql in bodies.get(pending.pop(), ()) for target in body_mentions(sql).targets}
         pending += fired - names
         names |= fired
-    return frozenset(names)
+    ties = session.foreign_key_ties() if names else {}
+    return frozenset(names).union(*(ties.get(name, ()) for name in names))
 
 
 @contextlib.contextmanager
@@ -109,10 +110,16 @@ def recording(session: Session, statement: Statement, reach: Reach) -> Iterator[
             yield
     else:
         yield
+    if definition is not None and not definition.temporary and _may_tie(statement):
+        session.changed_parts(["triggers"])  # the foreign keys are read again with them
     if statement.verb in ("set", "reset"):
         session.temporaries.rebind()
     if definition is None or definition.kind == "table":
         _note_rows(session, statement, reach)
+
+
+def _may_tie(statement: Statement) -> bool:
+    return "references" in statement.mentions.names
 
 
 def _note_rows(session: Session, statement: Statement, reach: Reach) -> None:

@@ -6,33 +6,19 @@ import io
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import orjson
 import pyarrow as pa
 import pyarrow.parquet
 
 from einquery.text import as_text, csv_chunks
-from einquery_server.api.json_rows import row_chunks
+from einquery_server.api.encodings import spelled_out
 from einquery_server.results import Result
 
 MEDIA_TYPES = {"csv": "text/csv", "parquet": "application/vnd.apache.parquet"}
 
-_RAW_TYPES = ("BIT", "UHUGEINT")  # these reach Arrow as their bits, which a reader would take for other values
-
 
 def file_chunks(result: Result, kind: str) -> Iterator[Any]:
-    raw = {at: sql_type for at, sql_type in enumerate(result.types or []) if sql_type in _RAW_TYPES}
-    schema = pa.schema(field.with_type(pa.string()) if at in raw else field for at, field in enumerate(result.schema))
-    batches = (_spell_out(batch, raw) for batch in result.batches())
+    schema, batches = spelled_out(result)
     return csv_chunks(schema, batches, spreadsheet_safe=True) if kind == "csv" else _parquet_chunks(schema, batches)
-
-
-def _spell_out(batch: pa.RecordBatch, raw: dict[int, str]) -> pa.RecordBatch:
-    """The batch with these columns as the text that the page shows for them."""
-    for at, sql_type in raw.items():
-        rows = orjson.loads(b"[%b]" % b"".join(row_chunks([batch.select([at])], [sql_type])))
-        texts = pa.array([None if value is None else str(value) for (value,) in rows], pa.string())
-        batch = batch.set_column(at, batch.schema.names[at], texts)
-    return batch
 
 
 class _Sink(io.RawIOBase):

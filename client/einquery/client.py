@@ -185,13 +185,13 @@ class Client:
             if "tickets" not in reply:
                 return pa.ipc.open_stream(rest).read_all()
             return pa.Table.from_batches(list(read_batches(reader)), reader.schema)
-        parcel = wire.Parcel(reply["dense"])
-        segments = parcel.allocate()
+        layout = wire.DenseLayout(reply["dense"])
+        segments = layout.allocate()
         if "tickets" in reply:
             self._transport.gather(call, reader, reply["tickets"], wire.pieces(segments, reply["piece_bytes"]))
         else:
             wire.fill_from(segments, rest)
-        return parcel.unpack(segments)
+        return layout.unpack(segments)
 
     def _query_progress(self, call: Call) -> tuple[float, float | None]:
         with contextlib.suppress(Error):

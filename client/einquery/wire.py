@@ -74,8 +74,8 @@ def pack(dense: Dense) -> tuple[Manifest, list[np.ndarray]]:
     return manifest, segments
 
 
-class Parcel:
-    """A dense form that is about to arrive. Checks its manifest, and knows its size before allocating anything."""
+class DenseLayout:
+    """The segments that a manifest describes. It checks the manifest, and knows their size before allocating any."""
 
     def __init__(self, manifest: Manifest) -> None:
         try:

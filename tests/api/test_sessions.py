@@ -70,6 +70,14 @@ def test_what_a_session_makes_lasts_and_only_it_sees_it(server, db):
     assert open_sessions(server) == 0
 
 
+def test_a_pivot_can_be_repeated_over_new_values(db):
+    with db.session() as session:
+        session.sql("CREATE TEMP TABLE sales (shop TEXT, n INT)")
+        for count, shop in enumerate("ab", 1):
+            session.sql("INSERT INTO sales VALUES (?, 1)", [shop])
+            assert values(session, "PIVOT sales ON shop USING sum(n)") == [(1,) * count]
+
+
 def test_options_belong_to_a_call_and_not_to_its_session(db):
     with db.session() as session:
         assert values(session, "SELECT hour(to_timestamp(0))", timezone="Asia/Tokyo") == [(9,)]

@@ -54,7 +54,7 @@ class Service:
         return self.engine.readiness()
 
 
-class Visit:
+class RequestRecord:
     """One request, from its arrival to its line in the log."""
 
     def __init__(self, service: Service, protocol: str, operation: str, offered_id: str | None = None) -> None:

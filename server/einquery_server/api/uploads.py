@@ -103,20 +103,20 @@ def _check_names(schema: pa.Schema) -> None:
         fields += map(kind.field, range(kind.num_fields))
 
 
-def open_parcel(manifest: wire.Manifest, settings: Settings) -> wire.Parcel:
+def read_layout(manifest: wire.Manifest, settings: Settings) -> wire.DenseLayout:
     with parsing("the array"):
-        parcel = wire.Parcel(manifest)
-    if parcel.nbytes > settings.max_dense_bytes:
-        raise too_large(f"a dense array of shape {parcel.shape}", settings, "max_dense_bytes")
-    return parcel
+        layout = wire.DenseLayout(manifest)
+    if layout.nbytes > settings.max_dense_bytes:
+        raise too_large(f"a dense array of shape {layout.shape}", settings, "max_dense_bytes")
+    return layout
 
 
-def receive_dense(parcel: wire.Parcel, arriving: Iterator[pa.RecordBatch]) -> Dense:
+def receive_dense(layout: wire.DenseLayout, arriving: Iterator[pa.RecordBatch]) -> Dense:
     """A dense form that is what it claims to be: a key column for each axis, and cells of their columns' types."""
     with parsing("the array"):
-        segments = parcel.allocate()
+        segments = layout.allocate()
         wire.fill(segments, arriving)
-        dense = parcel.unpack(segments)
+        dense = layout.unpack(segments)
         _check_names(dense.schema)
         axes = [column.axis for column in dense.columns if isinstance(column, Labels)]
         if sorted(axes) != list(range(len(dense.shape))) or len(axes) == len(dense.columns):

@@ -13,7 +13,7 @@ from pyarrow import flight
 from einquery_server.api.admission import Job
 from einquery_server.api.flight.errors import driver_error, flight_error
 from einquery_server.api.flight.stuck import StuckCalls
-from einquery_server.api.service import Service, Visit
+from einquery_server.api.service import RequestRecord, Service
 from einquery_server.errors import RequestError
 from einquery_server.requests import Options
 
@@ -30,8 +30,8 @@ class Call(flight.ServerMiddleware):
         self._cookies = headers.get("cookie", ())
         self._reply_headers: dict[str, str] | None = None
         self.service = service
-        self.visit = Visit(service, "flight", operation, self._headers.get("x-request-id"))
-        self.visit.session = self._headers.get("einquery-session")
+        self.record = RequestRecord(service, "flight", operation, self._headers.get("x-request-id"))
+        self.record.session = self._headers.get("einquery-session")
         self.context: Any = None
         self.is_flight_sql = False
         self.on_completion: Callable[[], None] | None = None
@@ -39,7 +39,7 @@ class Call(flight.ServerMiddleware):
 
     @property
     def job(self) -> Job | None:
-        return self.visit.job or self.parent_job
+        return self.record.job or self.parent_job
 
     def attach(self, context: Any) -> None:
         self.context = context
@@ -53,7 +53,7 @@ class Call(flight.ServerMiddleware):
             return
         if self.context is not None and isinstance(failure, flight.FlightError | OSError | pa.ArrowException):
             failure = RequestError("cancelled", "the client left", 499) if self.context.is_cancelled() else failure
-        error = self.visit.fail(failure)
+        error = self.record.fail(failure)
         if not self.is_flight_sql:
             raise flight_error(error) from None
         if self.context is not None:
@@ -78,10 +78,10 @@ class Call(flight.ServerMiddleware):
         """A handshake may give the token as a password, with any user name. It is given back as a bearer token."""
         authorization = self._headers.get("authorization")
         scheme, _, credentials = (authorization or "").partition(" ")
-        if self.visit.operation == "handshake" and scheme.lower() == "basic":
+        if self.record.operation == "handshake" and scheme.lower() == "basic":
             authorization = f"Bearer {_password(credentials) if self.service.settings.token else 'none'}"
             self._reply_headers = {"authorization": authorization}
-        self.visit.read_only = self.service.access.is_read_only(authorization)
+        self.record.read_only = self.service.access.is_read_only(authorization)
 
     def options(self, defaults: Mapping[str, Any] = {}) -> Options:
         """Clients that send only SQL give their options as headers: `einquery-route`, `einquery-timeout-s`."""
@@ -89,7 +89,7 @@ class Call(flight.ServerMiddleware):
         return Options.model_validate({**defaults, **given})
 
     def start(self, options: Options | None = None, track_progress: bool = False) -> Job:
-        job = self.visit.admit(options, self.context.is_cancelled, track_progress)
+        job = self.record.admit(options, self.context.is_cancelled, track_progress)
         job.start()
         return job
 
@@ -100,11 +100,11 @@ class Call(flight.ServerMiddleware):
         """gRPC frees the call's context after this, so the job, which polls it, must be closed here at the latest."""
         self.context = None
         self._stuck.discard(self)
-        if self.visit.job is not None:
-            self.visit.job.close()
+        if self.record.job is not None:
+            self.record.job.close()
         if self.on_completion is not None:
             self.on_completion()
-        self.visit.finish(200 if exception is None else 499)
+        self.record.finish(200 if exception is None else 499)
 
 
 class Calls(flight.ServerMiddlewareFactory):
@@ -117,7 +117,7 @@ class Calls(flight.ServerMiddlewareFactory):
             with call:
                 call.authenticate()
         except flight.FlightError:
-            call.visit.finish()
+            call.record.finish()
             raise
         return call
 

@@ -98,7 +98,7 @@ class Catalogue:
     def listing(self, name: str, command: Any) -> pa.Table:
         call, schema = self._call, schema_of(name, command)
         if name == "CommandGetSqlInfo":
-            facts = list(command.info), call.service.settings, call.visit.read_only, not call.is_adbc
+            facts = list(command.info), call.service.settings, call.record.read_only, not call.is_adbc
             return server_info.server_info(*facts, lambda: [word for (word,) in self._select(_KEYWORDS)])
         rows = self._rows(name, command)
         return pa.Table.from_pylist([dict(zip(schema.names, row, strict=True)) for row in rows], schema)

@@ -98,7 +98,7 @@ class Connections:
         """The id is the same for each of a connection's transactions, since ADBC reuses prepared statements."""
         connection = self._find(call, b"", create=True)
         if connection is None and ((connection := self._on_same_socket(call)) is None or connection.manual_commit):
-            connection = _Connection(secrets.token_hex(16), call.visit.read_only)
+            connection = _Connection(secrets.token_hex(16), call.record.read_only)
             with self._lock:
                 self._by_key[connection.key] = connection
             self._sockets.used_by(call.peer, connection.key, for_the_first_time=True)
@@ -155,13 +155,13 @@ class Connections:
             return connection
         if cookie is not None and create:
             with self._lock:
-                self._by_key.setdefault(cookie, _Connection(cookie, call.visit.read_only))
+                self._by_key.setdefault(cookie, _Connection(cookie, call.record.read_only))
         return None if cookie is None else self._get(cookie, call)
 
     def _get(self, key: str, call: Call) -> _Connection | None:
         with self._lock:
             connection = self._by_key.get(key)
-        return connection if connection is not None and connection.read_only == call.visit.read_only else None
+        return connection if connection is not None and connection.read_only == call.record.read_only else None
 
     def _on_same_socket(self, call: Call) -> _Connection | None:
         known = call.is_adbc and call.cookie(COOKIE) is None
@@ -170,7 +170,7 @@ class Connections:
     def _admit(self, call: Call, connection: _Connection, options: Options | None) -> Job:
         with connection.lock:
             connection.calls += 1
-            call.visit.session = connection.session
+            call.record.session = connection.session
         call.on_completion = lambda: self._leave(connection)
         return call.start(options)
 

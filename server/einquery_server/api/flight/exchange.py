@@ -27,7 +27,7 @@ from einquery_server.api.flight import parameters
 from einquery_server.api.flight.calls import Call
 from einquery_server.api.flight.incoming import Incoming
 from einquery_server.api.json_rows import dumps
-from einquery_server.api.service import Service, Visit, too_large
+from einquery_server.api.service import RequestRecord, Service, too_large
 from einquery_server.api.small_results import WHOLE_BYTES, peek
 from einquery_server.errors import RequestError
 from einquery_server.requests import ArrayOperand, Count, EinsumRequest, Mode, QueryRequest
@@ -70,7 +70,7 @@ class Exchanges:
         self._shares: dict[bytes, tuple[Job, Iterator[Numbered]]] = {}  # by ticket, while the result's own call lasts
 
     def serve(self, call: Call, descriptor: flight.FlightDescriptor, reader: Any, writer: Any) -> None:
-        command = self._parse(descriptor.command or b"", call.visit)
+        command = self._parse(descriptor.command or b"", call.record)
         if command.op == "upload":
             writer.write_metadata(dumps(self._upload(call, command, reader)))
         elif command.op in ("query", "einsum"):
@@ -78,8 +78,8 @@ class Exchanges:
             self._send(self._service.compute(request, job), job, command.streams, reader, writer)
         else:
             answer = dumps(self._answer(call, command, reader))
-            if call.visit.job is not None:
-                call.visit.job.close()
+            if call.record.job is not None:
+                call.record.job.close()
             writer.write_metadata(answer)
 
     def share(self, call: Call, ticket: bytes) -> flight.FlightDataStream:
@@ -88,7 +88,7 @@ class Exchanges:
             raise RequestError("not_found", "that part of a result was already fetched, or its call has ended", 404)
         return flight.GeneratorStream(wire.SCHEMA, batches)
 
-    def _parse(self, text: bytes, visit: Visit) -> Command:
+    def _parse(self, text: bytes, record: RequestRecord) -> Command:
         if len(text) > self._service.settings.max_request_bytes:
             raise too_large("the request", self._service.settings, "max_request_bytes")
         text, _, numbers = text.partition(b"\0")
@@ -98,7 +98,7 @@ class Exchanges:
             raise RequestError("invalid_request", f"the command is not JSON: {error}") from None
         command = Command.model_validate(fields)
         command.numbers = numbers
-        visit.operation, visit.id = command.op.partition("_")[0], command.id or visit.id
+        record.operation, record.id = command.op.partition("_")[0], command.id or record.id
         return command
 
     def _answer(self, call: Call, command: Command, reader: Any) -> Any:
@@ -110,7 +110,7 @@ class Exchanges:
             return engine.explain(request, job.context)
         context = call.start().context
         if command.op == "drop":
-            require_write(call.visit.read_only and context.session is None)
+            require_write(call.record.read_only and context.session is None)
             return engine.drop(command.name, context)
         return engine.tables(context) if command.op == "tables" else engine.describe(command.name, context)
 
@@ -123,14 +123,14 @@ class Exchanges:
         request = EinsumRequest.model_validate(command.request)
         if len(command.arrays) > settings.max_einsum_operands:
             raise too_large("the number of operands", settings, "max_einsum_operands")
-        parcels = [uploads.open_parcel(manifest, settings) for manifest in command.arrays]
-        if sum(max(parcel.cells, *parcel.shape, 0) for parcel in parcels) > settings.max_inline_cells:
+        layouts = [uploads.read_layout(manifest, settings) for manifest in command.arrays]
+        if sum(max(layout.cells, *layout.shape, 0) for layout in layouts) > settings.max_inline_cells:
             raise too_large("the number of cells sent with the einsum", settings, "max_inline_cells")
-        if sum(parcel.nbytes for parcel in parcels) > settings.max_dense_bytes:
+        if sum(layout.nbytes for layout in layouts) > settings.max_dense_bytes:
             raise too_large("the size of the arrays sent with the einsum", settings, "max_dense_bytes")
         job = call.start(request.options)
         arriving = _patiently(read_batches(reader), job)
-        arrays = [_operand(uploads.receive_dense(parcel, arriving)) for parcel in parcels]
+        arrays = [_operand(uploads.receive_dense(layout, arriving)) for layout in layouts]
         operands = list(request.operands)
         for at, operand in enumerate(operands):
             if isinstance(operand, ArrayOperand):
@@ -187,7 +187,7 @@ class Exchanges:
                 self._shares.pop(ticket.encode(), None)
 
     def _upload(self, call: Call, command: Command, reader: Any) -> int:
-        require_write(call.visit.read_only and not command.temporary)
+        require_write(call.record.read_only and not command.temporary)
         members = [table.member for table in command.tables if table.member is not None]
         if len(command.tables) != max(1, len(members)):
             raise RequestError("invalid_request", "an upload is one table, or several that are each a named member")
@@ -196,13 +196,13 @@ class Exchanges:
             raise RequestError("invalid_request", message)
         engine, settings = self._service.engine, self._service.settings
         meter = uploads.Meter(settings)
-        parcels = [None if t.dense is None else uploads.open_parcel(t.dense, settings) for t in command.tables]
-        meter.add(sum(parcel.nbytes for parcel in parcels if parcel))
+        layouts = [None if t.dense is None else uploads.read_layout(t.dense, settings) for t in command.tables]
+        meter.add(sum(layout.nbytes for layout in layouts if layout))
         job = call.start()
         with Incoming(call, job, reader, needs_commit=True) as incoming:
             tables = (
-                (_receive_table(parcel, incoming, meter, table is command.tables[-1]), table.dims)
-                for table, parcel in zip(command.tables, parcels, strict=True)
+                (_receive_table(layout, incoming, meter, table is command.tables[-1]), table.dims)
+                for table, layout in zip(command.tables, layouts, strict=True)
             )
             if members:
                 return engine.upload_all(command.name, members, tables, command.mode, job.context)
@@ -222,14 +222,14 @@ def _shares(segments: list[np.ndarray], count: int) -> list[Iterator[Numbered]]:
 
 
 def _receive_table(
-    parcel: wire.Parcel | None, incoming: Incoming, meter: uploads.Meter, is_last: bool
+    layout: wire.DenseLayout | None, incoming: Incoming, meter: uploads.Meter, is_last: bool
 ) -> Dense | pa.RecordBatchReader:
     def finish() -> None:
         if is_last and next(incoming, None) is not None:  # which raises unless the client has committed
             raise RequestError("invalid_upload", "more bytes arrived than the upload declared")
 
-    if parcel is not None:
-        dense = uploads.receive_dense(parcel, incoming)
+    if layout is not None:
+        dense = uploads.receive_dense(layout, incoming)
         finish()
         if uploads.has_distinct_labels(dense):
             return dense

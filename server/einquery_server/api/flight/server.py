@@ -57,7 +57,7 @@ class FlightServer(flight.FlightServerBase):
         with _serving(context) as call:
             data = ticket.ticket
             if data.startswith(wire.SHARE):
-                call.visit.operation = "share"
+                call.record.operation = "share"
                 return self._exchanges.share(call, data.removeprefix(wire.SHARE))
             if _is_flight_sql(call, data):
                 return self._sql.get(call, data)
@@ -71,7 +71,7 @@ class FlightServer(flight.FlightServerBase):
             if descriptor.path is None:
                 _is_flight_sql(call, descriptor.command)
                 return writer.write(self._sql.put(call, descriptor.command or b"", reader))
-            require_write(call.visit.read_only)
+            require_write(call.record.read_only)
             name, job = _table_name(descriptor), call.start()
             with Incoming(call, job, reader, needs_commit=False) as incoming:
                 data = uploads.Meter(self._service.settings).rows(incoming.schema, incoming, "the rows")
@@ -118,21 +118,21 @@ class FlightServer(flight.FlightServerBase):
                 return iter(self._sql.action(call, action.type, body))
             if action.type not in ACTIONS:
                 raise RequestError("unsupported", f"there is no action {action.type[:100]!r}")
-            call.visit.operation = action.type.removeprefix("einquery.")
-            return iter([dumps(self._act(call, call.visit.operation, body))])
+            call.record.operation = action.type.removeprefix("einquery.")
+            return iter([dumps(self._act(call, call.record.operation, body))])
 
     def _act(self, call: Call, action: str, body: bytes) -> Any:
         service = self._service
         if action == "hello":
             return {"version": version(), "http_port": self._http_port}
         if action == "open_session":
-            return {"id": service.engine.open_session(call.visit.admit().context)}
+            return {"id": service.engine.open_session(call.record.admit().context)}
         try:
             given = str(json.loads(body)["id"])
         except (ValueError, TypeError, KeyError, RecursionError):
             raise RequestError("invalid_request", 'the body must be {"id": ...}') from None
         if action == "end_session":
-            service.end_session(given, call.visit.read_only)
+            service.end_session(given, call.record.read_only)
             return {"id": given}
         job = service.gate.find(given)
         return job and job.context.progress()

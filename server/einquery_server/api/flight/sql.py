@@ -202,7 +202,7 @@ class FlightSql:
             yield from (piece.slice(start, _ROWS_AT_ONCE) for start in range(0, piece.num_rows, _ROWS_AT_ONCE))
 
     def _ingest(self, call: Call, command: Any, reader: Any) -> int:
-        require_write(call.visit.read_only and not command.temporary)
+        require_write(call.record.read_only and not command.temporary)
         wanted = command.table_definition_options
         mode, may_create = _IF_EXISTS.get(wanted.if_exists, "create"), wanted.if_not_exist == _CREATE_IF_MISSING
         place = (command.catalog, command.schema or "main") if command.catalog else (command.schema or "main",)

@@ -102,10 +102,10 @@ def _add_tables(app: FastAPI, service: Service, pool: Workers) -> None:
     @app.put("/v1/tables/{name:path}", openapi_extra=openapi.FILE_BODY)
     async def upload(request: Request, name: str, parameters: Annotated[UploadParameters, Query()]) -> Response:
         """Store a file as a table: all of it, or nothing."""
-        visit = request.scope["visit"]
-        require_write(visit.read_only and not parameters.temporary)
+        record = request.scope["record"]
+        require_write(record.read_only and not parameters.temporary)
         upload = files.Upload(request, parameters)
-        job = visit.admit()
+        job = record.admit()
         try:
             spooled = await files.spool(request, job, settings)
         except BaseException:
@@ -122,8 +122,8 @@ def _add_tables(app: FastAPI, service: Service, pool: Workers) -> None:
     @app.delete("/v1/tables/{name:path}")
     async def drop(request: Request, name: str) -> Response:
         """Drop a table, and free its tensors."""
-        visit = request.scope["visit"]
-        require_write(visit.read_only and visit.session is None)
+        record = request.scope["record"]
+        require_write(record.read_only and record.session is None)
 
         def work(job: Job) -> dict[str, Any]:
             engine.drop(name, job.context)
@@ -134,7 +134,7 @@ def _add_tables(app: FastAPI, service: Service, pool: Workers) -> None:
     @app.get("/v1/backup", response_class=Response, responses={200: {"content": {"application/octet-stream": {}}}})
     async def backup(request: Request) -> Response:
         """A consistent copy of the database, as a DuckDB file."""
-        require_write(request.scope["visit"].read_only)
+        require_write(request.scope["record"].read_only)
 
         def body(job: Job) -> Body:
             file = job.hold(engine.backup(job.context))
@@ -153,7 +153,7 @@ def _add_sessions(app: FastAPI, service: Service, pool: Workers) -> None:
     @app.delete("/v1/sessions/{id}")
     async def end_session(request: Request, id: str) -> Response:
         """End a session: roll its transaction back, and drop its temporary tables."""
-        await asyncio.to_thread(service.end_session, id, request.scope["visit"].read_only)
+        await asyncio.to_thread(service.end_session, id, request.scope["record"].read_only)
         return _json({"id": id})
 
 
@@ -203,7 +203,7 @@ def _json(value: Any, status: int = 200, headers: dict[str, str] | None = None) 
 async def _routing_error(request: Request, error: Any) -> Response:
     code = "method_not_allowed" if error.status_code == 405 else "not_found"
     message = f"there is no route {request.method} {request.scope['path'][:200]}; /docs lists them"
-    return error_response(request.scope["visit"].fail(RequestError(code, message, error.status_code)), error.headers)
+    return error_response(request.scope["record"].fail(RequestError(code, message, error.status_code)), error.headers)
 
 
 async def _any_error(request: Request, error: Exception) -> Response:
@@ -211,4 +211,4 @@ async def _any_error(request: Request, error: Exception) -> Response:
 
 
 async def _parameter_error(request: Request, error: Any) -> Response:
-    return error_response(request.scope["visit"].fail(invalid(error.errors())))
+    return error_response(request.scope["record"].fail(invalid(error.errors())))

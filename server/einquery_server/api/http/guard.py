@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from einquery_server.api.http.connection import STATE_KEY
 from einquery_server.api.json_rows import dumps
-from einquery_server.api.service import Service, Visit
+from einquery_server.api.service import RequestRecord, Service
 from einquery_server.errors import RequestError
 
 OPEN_PATHS = frozenset({"/healthz", "/readyz", "/", "/docs", "/openapi.json"})  # these hold no data
@@ -30,7 +30,7 @@ class Guard:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
-        scope["visit"] = visit = Visit(self._service, "http", "other", headers.get("x-request-id"))
+        scope["record"] = record = RequestRecord(self._service, "http", "other", headers.get("x-request-id"))
         status, connection = 0, scope["state"][STATE_KEY]
         connection.request_began()
 
@@ -38,29 +38,29 @@ class Guard:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                tags = [(b"x-request-id", visit.id.encode()), (b"x-content-type-options", b"nosniff")]
+                tags = [(b"x-request-id", record.id.encode()), (b"x-content-type-options", b"nosniff")]
                 message["headers"] = [*message.get("headers", ()), *tags]
             await send(message)
 
         try:
             if scope["path"] not in OPEN_PATHS and not scope["path"].startswith(OPEN_PREFIX):
                 self._service.access.check_site(headers)
-                visit.read_only = self._service.access.is_read_only(headers.get("authorization"))
-                visit.session = headers.get("einquery-session")
+                record.read_only = self._service.access.is_read_only(headers.get("authorization"))
+                record.session = headers.get("einquery-session")
             if scope["method"] == "POST" and (endpoint := self._direct.get(scope["path"])):
-                visit.operation = endpoint.__name__
+                record.operation = endpoint.__name__
                 await (await endpoint(Request(scope, receive)))(scope, receive, send_tagged)
             else:
                 await self._app(scope, receive, send_tagged)
         except Exception as failure:
-            error = visit.fail(failure)
+            error = record.fail(failure)
             # Once a body has begun, leaving it unfinished drops the connection, which every client sees as a failure.
             if not status:
                 await error_response(error)(scope, receive, send_tagged)
         finally:
             connection.request_ended()
-            visit.operation = getattr(scope.get("route"), "name", visit.operation)
-            visit.finish(status)
+            record.operation = getattr(scope.get("route"), "name", record.operation)
+            record.finish(status)
 
 
 def error_response(error: RequestError, headers: dict[str, str] | None = None) -> Response:

@@ -92,7 +92,7 @@ class Work(Response):
         self._turn = asyncio.Lock()  # which is granted in order
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        job = scope["visit"].job or scope["visit"].admit(self._options)
+        job = scope["record"].job or scope["record"].admit(self._options)
         loop = asyncio.get_running_loop()
         watchers: list[asyncio.Task[None]] = []  # most requests end before they need one
         timer = loop.call_later(WATCH_AFTER_S, lambda: watchers.append(loop.create_task(_watch_client(receive, job))))

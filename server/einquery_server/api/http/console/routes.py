@@ -71,7 +71,7 @@ def _add_tasks(router: APIRouter, service: Service, pool: Workers) -> None:
     async def start(request: Request, body: Callable[[Task, Job], Body], media_type: str = JSON) -> Response:
         chunks = body_chunks(request, service.settings, "the request", "max_request_bytes")
         task = Task.model_validate_json(b"".join([chunk async for chunk in chunks]))
-        request.scope["visit"].admit(task.request.options, track_progress=True)
+        request.scope["record"].admit(task.request.options, track_progress=True)
         return Work(pool, lambda job: body(task, job), media_type)
 
     def run_again(task: Task, job: Job) -> Result:

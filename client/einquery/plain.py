@@ -95,6 +95,8 @@ def _field(old: pa.Field, name: str, kind: pa.DataType) -> pa.Field:
 
 
 def _members(kind: pa.DataType, arrays: list[pa.Array]) -> list[pa.Field]:
+    if any("\0" in field.name for field in kind):
+        raise ValueError("the name of one of its fields holds a NUL character")
     named = names.distinct([field.name or f"element{at}" for at, field in enumerate(kind, 1)])
     return [_field(field, name, array.type) for field, name, array in zip(kind, named, arrays, strict=True)]
 

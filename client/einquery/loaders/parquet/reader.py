@@ -19,6 +19,7 @@ Admit = Callable[[int, int], None]  # given the least that a file decodes to, an
 
 _BUFFER_BYTES = 1 << 16
 _MOST_ROWS = 1 << 16
+_MOST_BYTES = 2**31 - 1  # that Arrow's offsets reach
 _FOOTER_GROWTH = 32  # parsed, a footer takes about this many times its bytes
 _PHYSICAL_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 12, "BYTE_ARRAY": 4}
 _NANOSECOND_RANGE = (2**63 - 1) // 1000  # in microseconds from 1970
@@ -84,8 +85,8 @@ def _plan(
         rows = max(1, min(_MOST_ROWS, group[3]))
         size = sum(chunk.batch_bytes(rows) for chunk in chunks)
         if size > piece_bytes:
-            room = max(piece_bytes, 2 * sum(chunk.batch_bytes(1) for chunk in chunks))
-            while size > room:
+            room = min(max(piece_bytes, 2 * sum(chunk.batch_bytes(1) for chunk in chunks)), _MOST_BYTES)
+            while size > room and rows > 1:
                 rows //= 2
                 size = sum(chunk.batch_bytes(rows) for chunk in chunks)
         admit(total, sum(chunk.page_bytes for chunk in chunks) + size)

@@ -43,6 +43,8 @@ class Categories:
 
 
 def _enum(name: str, earlier: dict[str, dict[str, None]]) -> str:
+    if any("\0" in category for category in earlier):
+        raise RequestError("invalid_upload", f"a category of the column {name!r} holds a NUL, which an ENUM cannot")
     try:
         return f"ENUM({', '.join(map(literal, graphlib.TopologicalSorter(earlier).static_order()))})"
     except graphlib.CycleError as error:

@@ -1,4 +1,4 @@
-"""Uploads: an array's time beside DuckDB storing the same rows, and the client's memory for a large Zarr store.
+"""Uploads: an array's time beside DuckDB storing the same rows, and the memory that large and inflating files take.
 
 Both databases are files in a temporary folder. DuckDB starts with the rows already made, as an Arrow table.
 """
@@ -6,6 +6,7 @@ Both databases are files in a temporary folder. DuckDB starts with the rows alre
 from __future__ import annotations
 
 import importlib.util
+import io
 import multiprocessing
 import re
 import tempfile
@@ -14,8 +15,10 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import httpx
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet
 
 import einquery
 from benchmarks.harness import Bench, Row, median_ms
@@ -35,6 +38,29 @@ def run(bench: Bench) -> Iterator[Row]:
             yield _array(db, folder, 2048 if bench.quick else 4096)
         if bench.wants("Zarr"):
             yield from _zarr(db, server.flight_url, f"{folder}/store.zarr", 4 if bench.quick else 61)
+    if bench.wants("Parquet") and Path("/proc/self/status").exists():
+        yield from _inflating(bench)
+
+
+def _inflating(bench: Bench) -> Iterator[Row]:
+    """Tiny files that decode to far more than the server's limits."""
+    word = pa.DictionaryArray.from_arrays(np.zeros(1 << 16, "i1"), ["x" * 10_000])
+    for name, column in (("one long list", pa.array([np.zeros(1 << 25, "i1")])), ("one word repeated", word)):
+        file = io.BytesIO()
+        pyarrow.parquet.write_table(pa.table({"c": column}), file, compression="zstd", store_schema=False)
+        limits = "--max-upload-bytes", "100MB", "--max-dense-bytes", "100MB"
+        with local_server("--device", bench.device, *limits) as server:
+            before = _peak_mb(server.process.pid)
+            response = httpx.put(f"{server.http_url}/v1/tables/t", content=file.getvalue(), timeout=60, trust_env=False)
+            if response.status_code != 413:
+                raise AssertionError(f"the file was not refused: {response.text}")
+            growth = _peak_mb(server.process.pid) - before
+        yield Row(f"Parquet of {name}, server's growth before refusing", growth, "MB", floor=300)
+
+
+def _peak_mb(process: int | str) -> float:
+    (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process}/status").read_text())
+    return int(kilobytes) * 1024 / 1e6
 
 
 def _array(db: einquery.Client, folder: str, size: int) -> Row:
@@ -87,5 +113,4 @@ def _upload_store(url: str, path: str) -> float:
     warnings.simplefilter("ignore")
     with einquery.connect(url, progress=False) as db:
         db.upload("store", xarray.open_zarr(path))
-    (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return int(kilobytes) * 1024 / 1e6
+    return _peak_mb("self")

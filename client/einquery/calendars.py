@@ -21,6 +21,7 @@ _IS_COUNT = "typeof(t) = 'BIGINT'"
 _DAYS = "(make_timestamp(t::BIGINT)::DATE - DATE '1970-01-01')"
 _LABEL = "t::TIMESTAMP"
 _REFORM_DAY, _REFORM_SHIFT = -141_427, 13  # 1582-10-15 as days since 1970; the Julian calendar's lag in 1970
+_JULIAN_YEAR_1 = -719_177  # its first day, as days since 1970
 _IS_STANDARD = "calendar IN ('standard', 'gregorian')"
 
 
@@ -39,7 +40,7 @@ def _julian_date(days: str) -> str:
 def _julian_year(days: str) -> str:
     """It has no year 0."""
     year = f"year({_julian_date(days)}) + 4 * {_cycles(days, 1461)}"
-    return f"{year} - ({days} < -719177)::INTEGER"
+    return f"{year} - ({days} < {_JULIAN_YEAR_1})::INTEGER"
 
 
 def _refusal(kind: str) -> str:
@@ -47,6 +48,14 @@ def _refusal(kind: str) -> str:
     return f"('a ' || typeof(t) || ' is no time of a calendar named ' || calendar)::{kind}"
 
 
+def _part(name: str, of_360_days: str) -> str:
+    """A year of 360 days has no stand-in."""
+    others = f"{name}(cf_stand_in(t, calendar))"
+    return f"(CASE WHEN calendar = '360_day' AND {_IS_COUNT} THEN {of_360_days} ELSE {others} END)::INTEGER"
+
+
+_DAYS_LEFT_OUT = f"""(CASE WHEN NOT {_IS_STANDARD} THEN 0
+    WHEN cf_stand_in(t, calendar) BETWEEN '1582-10-15' AND '1582-12-31' THEN 10 ELSE 0 END)"""  # by the reform
 _OLD_DAYS = f"({_DAYS} - {_REFORM_SHIFT})"
 _IS_JULIAN_LEAP = f"(year({_LABEL}) + (year({_LABEL}) < 0)::INTEGER) % 4 = 0"
 _MACROS = {
@@ -70,20 +79,9 @@ _MACROS = {
             THEN make_date(2001 - ({_IS_JULIAN_LEAP})::INTEGER, month({_LABEL}), day({_LABEL}))
         WHEN calendar IN {TIMESTAMP_CALENDARS} THEN {_LABEL}::DATE
         ELSE {_refusal("DATE")} END""",
-    **{
-        f"cf_{part}": f"""(CASE WHEN calendar = '360_day' AND {_IS_COUNT} THEN {_day_in_cycle(_DAYS, 360)}{of_360} + 1
-            ELSE {part}(cf_stand_in(t, calendar)){correction} END)::INTEGER"""
-        for part, of_360, correction in (
-            ("month", " // 30", ""),
-            ("day", " % 30", ""),
-            # The standard calendar left out ten days of October 1582.
-            (
-                "dayofyear",
-                "",
-                f" - 10 * ({_IS_STANDARD} AND cf_stand_in(t, calendar) BETWEEN '1582-10-15' AND '1582-12-31')::INTEGER",
-            ),
-        )
-    },
+    "cf_month": _part("month", f"{_day_in_cycle(_DAYS, 360)} // 30 + 1"),
+    "cf_day": _part("day", f"{_day_in_cycle(_DAYS, 30)} + 1"),
+    "cf_dayofyear": _part("dayofyear", f"{_day_in_cycle(_DAYS, 360)} + 1") + f" - {_DAYS_LEFT_OUT}",
 }
 
 

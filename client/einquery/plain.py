@@ -108,9 +108,8 @@ def _empty(kind: pa.DataType) -> pa.Array:
     if types.is_dictionary(kind):
         return pa.DictionaryArray.from_arrays(_empty(kind.index_type), _empty(kind.value_type), ordered=kind.ordered)
     buffers = [None, *[pa.py_buffer(bytes(8))] * (kind.num_buffers - 1)]
-    return pa.Array.from_buffers(
-        kind, 0, buffers, children=[_empty(kind.field(at).type) for at in range(kind.num_fields)]
-    )
+    children = [_empty(kind.field(at).type) for at in range(kind.num_fields)]
+    return pa.Array.from_buffers(kind, 0, buffers, children=children)
 
 
 def _validity(array: pa.Array) -> pa.Buffer | None:
@@ -151,10 +150,8 @@ def _list(array: pa.Array) -> pa.Array:
         items = _take(array.values, pa.array(np.repeat(shifts, lengths[lengths > 0]) + np.arange(offsets[-1])))
     if types.is_map(kind):
         kind = pa.map_(items.type[0].with_name("key").with_nullable(False), items.type[1].with_name("value"))
-        items, offsets = (
-            pa.StructArray.from_arrays([items.field(0), items.field(1)], fields=list(kind.field(0).type)),
-            offsets.astype("i4"),
-        )
+        items = pa.StructArray.from_arrays([items.field(0), items.field(1)], fields=list(kind.field(0).type))
+        offsets = offsets.astype(np.int32)
     else:
         kind = pa.large_list(_field(kind.value_field, "item", items.type))
     return pa.Array.from_buffers(kind, len(array), [_validity(array), pa.py_buffer(offsets)], children=[items])

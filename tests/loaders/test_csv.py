@@ -128,6 +128,7 @@ def test_an_ambiguous_file_is_refused_until_the_named_option_settles_it(content,
     [
         ("", "no rows"),
         ("a,b\n1,2\n3,4,5\n6,7\n", "line 3 has 3 fields"),
+        ("a,b\n1,2\n" + "," * 30_000 + "\n", "over the limit of 20,000"),
         ("1,2\n3,4,5\n6,7\n", "line 2 has 3 fields"),
         ('a,b\n"x\ny",1\n"p\nq"\n', "line 4 has 1 fields"),
         ('a,b\n"x\ny",1\n"p"q,2\n', "quotes in line 4"),

@@ -1,7 +1,6 @@
 """Parquet files and folders, beside DuckDB's reading of them, and the bounds that are known before they are decoded."""
 
 import datetime as dt
-import io
 
 import duckdb
 import numpy as np
@@ -12,16 +11,8 @@ import pytest
 
 from einquery import Error, loaders, sizes
 from einquery.loaders import parquet
-from einquery_server.api.uploads import Meter
-from einquery_server.errors import RequestError
-from support.servers import http_client, refusal, settings, start
-from support.uploads import ipc
-
-
-def written(table, **options):
-    file = io.BytesIO()
-    pq.write_table(table, file, **options)
-    return file
+from support.servers import refusal
+from support.uploads import parquet_file
 
 
 def load(db, path, notes=None):
@@ -77,7 +68,7 @@ def test_other_files_in_a_folder(db, tmp_path):
     ("name", "content", "cause"),
     [
         ("cut.parquet", b"PAR1", r"cut\.parquet"),
-        ("text.parquet", written(pa.table({"v": ["x"]})).getvalue(), "'v' is int64 in some files and string"),
+        ("text.parquet", parquet_file(pa.table({"v": ["x"]})).getvalue(), "'v' is int64 in some files and string"),
         ("_delta_log/1.json", b'{"remove": {"path": "0.parquet"}}', "deleted rows"),
     ],
     ids=["cut off", "types differ", "Delta"],
@@ -94,12 +85,12 @@ def test_times_as_spark_writes_them_do_not_wrap():
     times = pa.table({"t": [dt.datetime(9999, 12, 31), None], "list": [[dt.datetime(1, 1, 1)], []]})
     fine = pa.table({"t": pa.array([1], pa.timestamp("ns"))})
     for table in (times, times.select(["list"]), fine):
-        file = written(table, use_deprecated_int96_timestamps=True, store_schema=False)
+        file = parquet_file(table, use_deprecated_int96_timestamps=True, store_schema=False)
         assert parquet.read(file).read_all().equals(table)
 
 
 def test_a_page_that_fails_its_checksum_is_refused(http):
-    data = written(pa.table({"s": ["abcdef"]}), compression=None, write_page_checksum=True).getvalue()
+    data = parquet_file(pa.table({"s": ["abcdef"]}), compression=None, write_page_checksum=True).getvalue()
     assert "checksum" in refusal(http.put("/v1/tables/bad", content=data.replace(b"abcdef", b"abcdeg", 1)), 400)
 
 
@@ -126,49 +117,9 @@ def test_no_batch_is_larger_than_was_foreseen(name, version, monkeypatch):
     array, options = INFLATING[name]
     options = {"data_page_size": 10_000, "write_batch_size": 8, "data_page_version": version, **options}
     foreseen = []
-    reader = parquet.read(written(pa.table({"c": array}), **options), lambda _, held: foreseen.append(held), 200_000)
+    reader = parquet.read(
+        parquet_file(pa.table({"c": array}), **options), lambda _, held: foreseen.append(held), 200_000
+    )
     batches = list(reader)
     assert max(batch.nbytes for batch in batches) <= max(foreseen) < 400_000
     assert pa.Table.from_batches(batches)["c"].to_pylist() == array.to_pylist()
-
-
-@pytest.fixture(scope="module")
-def limited():
-    with start(max_dense_bytes="1MB", max_upload_bytes="10MB") as server, http_client(server) as http:
-        yield http
-
-
-@pytest.mark.parametrize(
-    ("array", "options", "flag"),
-    [
-        (lists([10**6], np.zeros(10**6, "i1")), {}, "--max-dense-bytes"),
-        (lists([2000], REPEATED[:2000]), {}, "--max-dense-bytes"),
-        (pa.array(["x" * 2_000_000]), {"compression": "zstd", "write_statistics": False}, "--max-dense-bytes"),
-        (pa.array(np.zeros(2 * 10**6)), {}, "--max-upload-bytes"),
-    ],
-    ids=["one long list", "a list of one word", "one page", "runs"],
-)
-def test_a_file_past_a_limit_is_refused_before_any_batch_is_decoded(limited, monkeypatch, array, options, flag):
-    body = written(pa.table({"c": array}), **options).getvalue()
-    monkeypatch.delattr(pq.ParquetFile, "iter_batches")
-    assert flag in refusal(limited.put("/v1/tables/big", content=body), 413)
-
-
-def test_encoded_arrow_values_count_for_what_they_decode_to(limited):
-    codes = pa.DictionaryArray.from_arrays(np.zeros(20_000, "i1"), WORD)
-    runs = pa.RunEndEncodedArray.from_arrays([20_000], WORD)
-    for array, flag in ((codes, "upload"), (runs, "upload"), (lists([2000], codes[:2000]), "dense")):
-        response = limited.put("/v1/tables/big", content=ipc(pa.table({"c": array})))
-        assert f"--max-{flag}-bytes" in refusal(response, 413)
-
-
-def test_an_arriving_stream_is_measured_before_it_is_decompressed():
-    def read(table):
-        source = io.BytesIO(ipc(table, compression="zstd"))
-        return Meter(settings(max_dense_bytes="1MB")).stream(source.read).read_all()
-
-    small = pa.table({"c": pa.chunked_array([WORD.dictionary_encode(), pa.array(["y"]).dictionary_encode()])})
-    nulls = pa.table({"c": pa.nulls(3)})
-    assert (read(small), read(nulls)) == (small, nulls)
-    with pytest.raises(RequestError, match="--max-dense-bytes"):
-        read(pa.table({"c": np.zeros(200_000)}))

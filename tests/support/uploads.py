@@ -5,6 +5,7 @@ import json
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet
 from pyarrow import flight
 
 from einquery import wire
@@ -15,6 +16,12 @@ def ipc(table, writer=pa.ipc.new_stream, compression=None):
     with writer(sink, table.schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as stream:
         stream.write_table(table)
     return sink.getvalue()
+
+
+def parquet_file(table, **options):
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(table, file, **options)
+    return file
 
 
 def npy(array):

@@ -136,7 +136,7 @@ def _fitted(row: pyarrow.csv.InvalidRow, dialect: Dialect) -> tuple[str, int]:
         return row.text + dialect.delimiter * -surplus, row.actual_columns
     if surplus <= MAX_COLUMNS:
         kept, *dropped = row.text.rsplit(dialect.delimiter, surplus)
-        if {field.strip() for field in dropped} <= {"", 2 * dialect.quote}:
+        if {field.strip() for field in dropped} <= {"", 2 * dialect.quote} and kept[-1:] != (dialect.escape or None):
             return kept, row.expected_columns
     return dialect.delimiter * (row.expected_columns - 1), row.actual_columns
 

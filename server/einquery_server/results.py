@@ -3,26 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import pyarrow as pa
 
 from einquery.dense import Dense
-from einquery_server.context import Context
 from einquery_server.stats import Stats
 
 Rows = TypeVar("Rows", bound=Iterable[pa.RecordBatch])
-Rerun = Callable[[Stats, Context], "Result | None"]
-"""Runs a request again by a short cut. None if it must take the usual path this time."""
-
-
-class Answer(NamedTuple):
-    """A result that kernels made all of."""
-
-    early: Dense
-
-    def whole(self) -> Dense:
-        return self.early
 
 
 class Result:
@@ -43,7 +31,6 @@ class Result:
         self.types = types  # DuckDB's name for each column's type, when DuckDB made the rows
         self.sources: list[dict[str, Any]] = []  # the dims and attrs of the uploaded tables that the query names
         self.rows_changed = 0  # by all the request's statements
-        self.rerun: Rerun | None = None  # holds for as long as the state of the database does
         self._batches = batches
         self._release: Callable[[], None] | None = None
 
@@ -52,14 +39,8 @@ class Result:
         return cls(table.schema, table.to_batches(), stats, types=types)
 
     @classmethod
-    def of_answer(cls, answer: Answer, stats: Stats, rerun: Rerun | None = None) -> Self:
-        return cls.of_dense(answer.whole(), stats, rerun)
-
-    @classmethod
-    def of_dense(cls, dense: Dense, stats: Stats, rerun: Rerun | None = None) -> Self:
-        result = cls(dense.schema, dense.batches(), stats, answer=dense)
-        result.rerun = rerun
-        return result
+    def of_dense(cls, dense: Dense, stats: Stats) -> Self:
+        return cls(dense.schema, dense.batches(), stats, answer=dense)
 
     @classmethod
     def of_count(cls, count: int, stats: Stats) -> Self:

@@ -11,6 +11,8 @@ class Stats:
         self._started = time.perf_counter()
         self.steps: list[dict[str, Any]] = []
         self.declined: list[str] = []
+        self.planned = False  # whether the request had to make a plan
+        self.planning_ms = 0.0  # choosing a route, finding or making a plan, and binding it
 
     def step(self, op: str, device: str, **details: Any) -> dict[str, Any]:
         """Add a step. The caller may fill in more of it, such as `elapsed_ms`, once it has run."""
@@ -23,7 +25,13 @@ class Stats:
             self.declined.append(reason)
 
     def to_json(self) -> dict[str, Any]:
-        return {"elapsed_ms": milliseconds_since(self._started), "steps": self.steps, "declined": self.declined}
+        return {
+            "elapsed_ms": milliseconds_since(self._started),
+            "planned": self.planned,
+            "planning_ms": round(self.planning_ms, 3),
+            "steps": self.steps,
+            "declined": self.declined,
+        }
 
 
 def milliseconds_since(start: float) -> float:

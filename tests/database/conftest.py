@@ -9,9 +9,9 @@ import pytest
 from einquery.dense import Cells, Dense, Labels
 from einquery_server.context import Context
 from einquery_server.engine import Engine
+from einquery_server.engine.route import Route
 from einquery_server.errors import RequestError
 from einquery_server.requests import Options, QueryRequest
-from einquery_server.results import Answer
 from einquery_server.settings import Settings
 
 
@@ -61,13 +61,6 @@ def dense(array):
     return Dense(schema, array.shape, (*labels, Cells(array)))
 
 
-class Detour:
-    """A routed query whose rows DuckDB has already computed."""
-
-    def __init__(self, sql, dense=None):
-        self.sql, self.answer, self.rerun = lambda: sql, dense and Answer(dense), None
-
-
 class StandInRouter:
     """Sends each query that calls `sum` on a detour through a temporary table, as the real router would."""
 
@@ -77,22 +70,25 @@ class StandInRouter:
         self.detour = None
         self._names = itertools.count()
 
-    def select(self, session, sql, params, options, stats, explain=False):
+    def select(self, session, sql, params, options, stats, explain=False, sources=None):
         self.look(session, sql)
         if options.route == "never" or "sum(" not in sql:
-            return None
+            return Route()
         self.routed.append(sql)
         if self.detour is not None:
             return self.detour
         name = f"_einquery_{next(self._names)}"
         session.cursor.execute(f"CREATE TEMP TABLE {name} AS {sql}", params)
-        return Detour(f"SELECT * FROM {name}")
+        return Route(sql=lambda: f"SELECT * FROM {name}")
 
-    def streamed(self, session, sql, params, options, rows, seconds):
-        pass
+    def parse(self, sql, parse):
+        return parse()
+
+    def from_resident(self, state, asked, context):
+        return None
 
     def detour_through(self, sql, array=None):
-        self.detour = Detour(sql, None if array is None else dense(array))
+        self.detour = Route(None if array is None else dense(array), lambda: sql)
 
     def invalidate(self, tables):
         self.invalidated.append(None if tables is None else sorted(map(str, tables)))

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import einquery
-from einquery_server.frontend.declined import NoRoom
-from einquery_server.frontend.terms import Axis, Index, Substitution
+from einquery_server.graph.axes import Axis, Index
+from einquery_server.graph.declined import NoRoom
+from einquery_server.graph.terms import Substitution
 
 PRODUCT = "SELECT i, j, SUM(a.v * b.v) AS s FROM a JOIN b USING (k) GROUP BY i, j"
 

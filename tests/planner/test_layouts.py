@@ -6,15 +6,12 @@ import pytest
 import xarray as xr
 
 import einquery
-from einquery_server.engine.route import resources
+from einquery_server.engine.route import request
 from einquery_server.tensor import load, scatter, source, sparsity
-from support.servers import eventually, start
+from support.servers import start
+from support.statements import first_run, scans
 
 PRODUCT = "SELECT i, j, SUM(a.v * b.v) AS v FROM a JOIN b USING (k) GROUP BY i, j"
-
-
-def scans(stats):
-    return sorted(step["tensor"] for step in stats["steps"] if step["op"] == "load" and step["device"] == "duckdb")
 
 
 @pytest.mark.parametrize(
@@ -107,21 +104,6 @@ def test_the_host_budget_evicts_and_refuses_nothing():
         assert any("memory" in reason for reason in outer.stats["declined"])
 
 
-def test_auto_leaves_tiny_and_sparse_inputs_to_duckdb(cpu_twins):
-    cpu_twins.grid("a", i=6, k=8)
-    cpu_twins.grid("b", k=8, j=3)
-    assert "small" in cpu_twins.check(PRODUCT, route="auto")["declined"][0]
-    cpu_twins.run(
-        "CREATE OR REPLACE TABLE a AS SELECT i, (i * 7) % 3001 AS k, 1e0 AS v FROM range(6000) t(i) UNION ALL "
-        "SELECT i, i % 3001, 2 FROM range(6000) t(i)"
-    )
-    cpu_twins.run("CREATE OR REPLACE TABLE b AS SELECT k, i AS j, v FROM a")
-    assert "sparse" in cpu_twins.check(PRODUCT, route="auto")["declined"][0]
-    cpu_twins.grid("a", i=90, k=90)
-    cpu_twins.grid("b", k=90, j=90)
-    assert cpu_twins.kernels(PRODUCT, route="auto") == ["contract"]
-
-
 def test_explain_shows_the_fold_and_runs_nothing(http, cpu_twins):
     cpu_twins.grid("a", n=2, i=6, k=8)
     cpu_twins.grid("b", n=2, k=8, j=3)
@@ -183,67 +165,11 @@ def test_a_plan_reused_over_new_values_sees_them(twins, sql):
         twins.check(sql)
 
 
-def test_auto_loads_a_large_table_in_the_background_once_it_is_in_demand(cpu_twins):
-    cpu_twins.grid("wide", i=600, k=600)
-    sql = "SELECT k, SUM(v) FROM wide GROUP BY k"
-    assert "repeated use" in cpu_twins.check(sql, route="auto")["declined"][0]
-
-    def routed():
-        stats = cpu_twins.check(sql, route="auto")
-        assert scans(stats) == []
-        return not stats["declined"]
-
-    eventually(routed, seconds=60)
-
-
-def test_auto_does_not_wait_for_another_column_of_a_resident_table(cpu_twins):
-    cpu_twins.grid("wide", i=600, k=600)
-    cpu_twins.run("CREATE OR REPLACE TABLE wider AS SELECT *, -v AS w FROM wide")
-    assert cpu_twins.kernels("SELECT k, SUM(v) FROM wider GROUP BY k")
-    assert cpu_twins.kernels("SELECT k, AVG(v) FROM wider GROUP BY k", route="auto")
-
-    def routed():
-        stats = cpu_twins.check("SELECT k, SUM(w) FROM wider GROUP BY k", route="auto")
-        assert scans(stats) == []
-        return not stats["declined"]
-
-    assert not routed()
-    eventually(routed, seconds=60)
-
-
-def test_auto_loads_a_table_once_a_formula_has_streamed_as_many_rows(cpu_twins):
-    db, cells = cpu_twins.db, "SELECT i, k, (i - k) / 500 AS v FROM range({}) a(i), range(500) b(k) ORDER BY i, k"
-    db.sql(f"CREATE TABLE long AS {cells.format(2000)}", route="never")
-    for sql in ["FROM long"] * 3 + ["SELECT i, k, exp(v) FROM long WHERE i < 300"] * 3:
-        assert db.sql(sql).to_arrow().num_rows >= 150_000
-    assert scans(db.sql("SELECT SUM(v) FROM long", route="always").stats) == ["long"]
-    db.sql(f"CREATE OR REPLACE TABLE long AS {cells.format(600)}", route="never")
-
-    def routed():
-        result = db.sql("SELECT i, k, exp(v) AS v FROM long")
-        expected = np.exp(np.subtract.outer(np.arange(600), np.arange(500)) / 500).ravel()
-        np.testing.assert_allclose(result.to_arrow()["v"].to_numpy(), expected)
-        return any("kernel" in step for step in result.stats["steps"])
-
-    eventually(routed, seconds=60)
-
-
-def test_auto_loads_a_table_once_a_long_aggregate_has_cost_as_much(cpu_twins, monkeypatch):
-    monkeypatch.setattr("einquery_server.engine.route.admit._USES_BEFORE_PRELOAD", 10**9)
-    monkeypatch.setattr("einquery_server.frontend.cost.ROWS_LOADED_A_SECOND", 1e12)
-    cpu_twins.grid("pooled", i=1200, k=1000)
-    sql = "SELECT i, k // 8 AS c, MAX(v) FROM pooled GROUP BY ALL"
-    for _ in range(2):
-        assert not cpu_twins.kernels(sql, route="auto")
-    eventually(lambda: cpu_twins.db.describe("pooled")["resident"], seconds=60)
-    cpu_twins.check(sql, route="auto")
-
-
 def test_auto_makes_no_large_sparse_grid_for_a_smaller_join(cpu_twins, monkeypatch):
-    monkeypatch.setattr(resources, "_SMALL_GRID", 1000)
+    monkeypatch.setattr(request, "_SMALL_GRID", 1000)
     for name, keys in (("a", "ik"), ("b", "kj")):
         cpu_twins.grid(name, **dict.fromkeys(keys, 400), where=f"hash({', '.join(keys)}) % 100 = 0")
-    stats = cpu_twins.check(PRODUCT, route="auto")
+    stats = cpu_twins.check(first_run(PRODUCT), route="auto")
     assert scans(stats) == []
     assert "too sparse" in stats["declined"][0]
     assert "contract" in cpu_twins.kernels(PRODUCT)
@@ -256,7 +182,7 @@ def test_auto_declines_a_sparse_table_without_placing_its_rows(cpu_twins, monkey
     keys = "hash(n % 2000, 1) % 200 AS i, hash(n % 2000, 2) % 200 AS j, hash(n, 3) % 150 AS k"
     cpu_twins.run(f"CREATE OR REPLACE TABLE a AS SELECT {keys}, n::DOUBLE AS v FROM range(20000) t(n)")
     cpu_twins.grid("b", k=150)
-    stats = cpu_twins.check(PRODUCT, route="auto")
+    stats = cpu_twins.check(first_run(PRODUCT), route="auto")
     assert "too sparse" in stats["declined"][0]
     assert not placed
 
@@ -277,7 +203,7 @@ def test_a_sample_shows_that_a_large_table_is_too_sparse(cpu_twins, sampled, kin
     keys = ", ".join(f"(hash(n, '{key}') % 200)::{kind} AS {key}" for key in "ijk")
     cpu_twins.run(f"CREATE OR REPLACE TABLE a AS SELECT {keys}, n::DOUBLE AS v FROM range(20000) t(n)")
     cpu_twins.run(f"CREATE OR REPLACE TABLE b AS SELECT n::{kind} AS k, n::DOUBLE AS v FROM range(200) t(n)")
-    stats = cpu_twins.check(PRODUCT.replace("FROM a", f"FROM {table}"), route="auto")
+    stats = cpu_twins.check(first_run(PRODUCT.replace("FROM a", f"FROM {table}")), route="auto")
     assert "too sparse" in stats["declined"][0]
     assert sampled == []
 
@@ -293,7 +219,7 @@ def test_a_sample_shows_that_a_large_table_is_too_sparse(cpu_twins, sampled, kin
 @pytest.mark.parametrize("extra", ["", ", 0 AS rowid", ", 1 AS rowid"])
 def test_a_sample_declines_nothing_that_the_whole_table_allows(cpu_twins, sampled, monkeypatch, i, j, k, extra):
     create = f"CREATE OR REPLACE TABLE a AS SELECT {i} AS i, {j} AS j, {k} AS k, n::DOUBLE AS v {extra}"
-    monkeypatch.setattr(resources, "_SMALL_GRID", 1000)
+    monkeypatch.setattr(request, "_SMALL_GRID", 1000)
     outcomes = []
     for least in (1, 1 << 40):
         monkeypatch.setattr(sparsity, "_LEAST_ROWS", least)
@@ -321,7 +247,7 @@ def test_auto_lets_duckdb_finish_the_little_that_follows_a_top_k(cpu_twins, othe
     cpu_twins.grid("c", j=50, n=others)
     best = f"{PRODUCT} QUALIFY row_number() OVER (PARTITION BY i ORDER BY SUM(a.v * b.v) DESC, j) = 1"
     sql = f"WITH best AS ({best}) SELECT n, SUM(best.v * c.v) FROM best JOIN c USING (j) GROUP BY n"
-    steps = cpu_twins.check(sql, route=route)["steps"]
+    steps = cpu_twins.check(first_run(sql), route=route)["steps"]
     assert "top_k" in [step["op"] for step in steps]
     assert 1 + sum("computes" in step for step in steps) == stages
 

@@ -51,6 +51,7 @@ class Session:
         self.temporaries = Temporaries()
         self.prepared: dict[str, Statement] = {}
         self.stream: pa.RecordBatchReader | None = None  # a result that is still being read from the cursor
+        self.on_close: list[Callable[[], None]] = []
         self._on_commit = on_commit
         self._state: State | None = None
         self._pinned_at = 0.0
@@ -108,6 +109,8 @@ class Session:
     def close(self) -> None:
         if not self._closed:
             self._closed = True
+            for release in self.on_close:
+                release()
             self.context.attach(None)
             try:
                 self.end_stream()

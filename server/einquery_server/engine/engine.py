@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, BinaryIO, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 
@@ -27,7 +27,6 @@ from einquery_server.database.storage.backup import write_backup
 from einquery_server.database.storage.ingest import store
 from einquery_server.engine import tables
 from einquery_server.engine.explain import column_types, explain_sql
-from einquery_server.engine.repeats import Repeats, key_of
 from einquery_server.engine.route import Router
 from einquery_server.engine.script import Script, parse
 from einquery_server.engine.sessions import Sessions
@@ -39,7 +38,6 @@ from einquery_server.settings import Settings
 from einquery_server.stats import Stats
 
 log = logging.getLogger(__name__)
-R = TypeVar("R", QueryRequest, EinsumRequest)
 
 # Interrupting DuckDB ends the transaction, which a client that only stops reading a result does not mean to do.
 _GRACE_S = 1.0
@@ -48,7 +46,6 @@ _GRACE_S = 1.0
 class Engine:
     def __init__(self, settings: Settings) -> None:
         self._database = Database(settings)
-        self._repeats = Repeats(self._database.versions.state)
         self._sessions = Sessions(settings, self._connect)
         self._counts: tables.Counts = {}
         try:
@@ -58,10 +55,10 @@ class Engine:
             raise
 
     def query(self, request: QueryRequest, context: Context) -> Result:
-        return self._repeated(request, context, self._query)
+        return self._from_resident(request, context) or self._query(request, context, Stats())
 
     def einsum(self, request: EinsumRequest, context: Context) -> Result:
-        return self._repeated(request, context, self._einsum)
+        return self._from_resident(request, context) or self._einsum(request, context, Stats())
 
     def execute_many(self, sql: str, rows: Iterable[Params], context: Context) -> int:
         """Run one statement for each row of parameters, all in one transaction. Returns the rows changed."""
@@ -181,19 +178,12 @@ class Engine:
         finally:
             self._database.close()
 
-    def _repeated(self, request: R, context: Context, run: Callable[[R, Context, Stats], Result]) -> Result:
-        if context.session is not None:  # its names may mean other tables, and its snapshot may be older
-            return run(request, context, Stats())
-        stats, key, repeats, versions = Stats(), key_of(request), self._repeats, self._database.versions
+    def _from_resident(self, request: QueryRequest | EinsumRequest, context: Context) -> Result | None:
+        """Not in a session, whose names may mean other tables, and whose snapshot may be older."""
         context.limit(request.options.timeout_s)
-        if repeats.state is not (state := versions.state):
-            repeats = self._repeats = Repeats(state)
-        if self._database.failure is None and (result := repeats.run(key, context, stats)):
-            return result
-        result = run(request, context, stats)
-        if versions.state is state:
-            repeats.remember(key, result)
-        return result
+        state = self._database.versions.state
+        usable = context.session is None and state.settled and self._database.failure is None
+        return self._router.from_resident(state, request, context) if usable else None
 
     def _query(self, request: QueryRequest, context: Context, stats: Stats) -> Result:
         session = self._open(context, request.options)

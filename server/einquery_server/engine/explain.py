@@ -9,7 +9,7 @@ from einquery_server.database import Session
 from einquery_server.database.sql import policy, writes
 from einquery_server.database.sql.parameters import Params, deal, split
 from einquery_server.database.sql.statements import Statement
-from einquery_server.engine.route import Routed, Router
+from einquery_server.engine.route import Route, Router
 from einquery_server.engine.script import only_statement
 from einquery_server.requests import QueryRequest
 from einquery_server.stats import Stats
@@ -27,9 +27,9 @@ def explain_sql(session: Session, router: Router, request: QueryRequest, stats: 
     session.begin(writable=writes.may_write(session, statement) and not session.context.read_only)
     policy.check(session, statement, params)
     if statement.is_select:
-        routed = router.select(session, statement.text, params, request.options, stats, explain=True)
-        stats.step(*(("sql", "duckdb") if routed is None or routed.answer is None else ("emit", "cpu")))
-        return _columns(_bind(session, statement, statement.text, params, routed))
+        route = router.select(session, statement.text, params, request.options, stats, explain=True)
+        stats.step(*(("sql", "duckdb") if route.answer is None else ("emit", "cpu")))
+        return _columns(_bind(session, statement, statement.text, params, route))
     if statement.embedded is not None:
         query, inner = statement.embedded.query, split(statement, params)[0]
         _bind(session, statement, query, inner, router.select(session, query, inner, request.options, stats, True))
@@ -45,9 +45,9 @@ def column_types(session: Session, schema: pa.Schema) -> Columns:
     return [{"name": name, "type": str(kind)} for name, kind in zip(schema.names, types, strict=True)]
 
 
-def _bind(session: Session, statement: Statement, sql: str, params: Params, routed: Routed | None) -> Relation:
-    if routed is not None and "einsum" in statement.mentions.calls:  # DuckDB cannot bind that by itself
-        return session.cursor.sql(routed.sql())
+def _bind(session: Session, statement: Statement, sql: str, params: Params, route: Route) -> Relation:
+    if route.sql and "einsum" in statement.mentions.calls:  # DuckDB cannot bind that by itself
+        return session.cursor.sql(route.sql())
     return session.cursor.sql(sql, params=params)
 
 

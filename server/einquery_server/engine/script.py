@@ -22,7 +22,7 @@ from einquery_server.database.sql.parameters import Params, deal, split
 from einquery_server.database.sql.statements import Statement
 from einquery_server.database.sql.writes import BEGIN_VERBS, COMMIT_VERBS, ROLLBACK_VERBS, TRANSACTION_VERBS
 from einquery_server.engine.commit_log import CommitLog
-from einquery_server.engine.route import Routed, Router
+from einquery_server.engine.route import Route, Router
 from einquery_server.errors import RequestError
 from einquery_server.requests import Options
 from einquery_server.results import Result
@@ -30,9 +30,6 @@ from einquery_server.stats import Stats, milliseconds_since
 
 _CONFLICT_RETRIES = 8
 _AGGREGATES = frozenset({"sum", "avg", "mean", "count", "min", "max"})
-
-Ended = Callable[[int, float], None] | None
-"""Is told the number of rows and the request's seconds so far, once a long result has been read."""
 
 
 class Script:
@@ -46,7 +43,8 @@ class Script:
         The result is the one that DuckDB gives: that of the last statement to return rows, else the last statement's.
         """
         session = self._session
-        statements = parse(session, sql, runs_now=True)
+        parser = partial(session.database.parser.parse, session.cursor, sql, runs_now=True)
+        statements = _screened(session, self._router.parse(sql, parser))
         dealt = deal(statements, params)
         last_query = max((index for index, each in enumerate(statements) if each.is_select), default=-1)
         result, rows, log = Result.empty(self._stats), None, CommitLog(len(statements))
@@ -76,8 +74,6 @@ class Script:
             )
         if rows is not None and not writes.returns_rows(session, statements[-1]):
             result = rows
-        if len(statements) > 1:
-            result.rerun = None
         result.rows_changed = self._rows_changed
         return result
 
@@ -200,53 +196,54 @@ class Script:
             with writes.recording(session, statement, reach):
                 return self._run(statement.parsed, params, statement, stream=reads)
         inner, outer = split(statement, params)
-        routed = self._router.select(session, statement.embedded.query, inner, self._options, self._stats)
-        if routed is not None:
-            try:
-                return self._write_routed(statement, routed, outer, reach)
-            except DUCKDB_ERRORS as error:
-                routed = self._fall_back(error, statement.embedded.query, inner)
-                reach = policy.check(session, statement, params)
-        if routed is not None:
-            return self._write_routed(statement, routed, outer, reach)
-        with writes.recording(session, statement, reach):
-            return self._run(statement.parsed, params, statement)
+        route = self._router.select(session, statement.embedded.query, inner, self._options, self._stats)
+        try:
+            return self._write_routed(statement, route, params if route.sql is None else outer, reach)
+        except DUCKDB_ERRORS as error:
+            if route.sql is None:
+                raise
+            route = self._fall_back(error, statement.embedded.query, inner)
+        reach = policy.check(session, statement, params)
+        return self._write_routed(statement, route, params if route.sql is None else outer, reach)
 
-    def _write_routed(self, statement: Statement, routed: Routed, params: Params, reach: policy.Reach) -> Result:
+    def _write_routed(self, statement: Statement, route: Route, params: Params, reach: policy.Reach) -> Result:
         session, embedded, definition = self._session, statement.embedded, statement.definition
         assert embedded is not None
         with writes.recording(session, statement, reach):
-            result = self._run(embedded.around(routed.sql()), params, statement)
-        if routed.answer is not None and embedded.fills_new_table and definition and not definition.if_clause:
+            result = self._run(embedded.around(route.sql()) if route.sql else statement.parsed, params, statement)
+        route.finished()
+        if route.answer is not None and embedded.fills_new_table and definition and not definition.if_clause:
             table = session.resolve(definition.name)
             if table is not None and not table.temporary and table.key in session.changes.tables:
-                session.changes.stored[table.key] = routed.answer.whole()
+                session.changes.stored[table.key] = route.answer
         return result
 
     def _select(self, statement: Statement, params: Params, reach: policy.Reach) -> Result:
         sources = _sources(self._session, reach)  # first: any other use of the cursor would end the stream
-        routed = self._router.select(self._session, statement.text, params, self._options, self._stats)
+        route = self._router.select(self._session, statement.text, params, self._options, self._stats, sources=sources)
         try:
-            result = self._answer(routed, statement, params)
+            result = self._answer(route, statement, params)
         except DUCKDB_ERRORS as error:
-            if routed is None:
+            if route.sql is None:
                 raise
-            routed = self._fall_back(error, statement.text, params)
+            route = self._fall_back(error, statement.text, params)
             policy.check(self._session, statement, params)
-            result = self._answer(routed, statement, params)
+            result = self._answer(route, statement, params)
         result.sources = sources
         return result
 
-    def _answer(self, routed: Routed | None, statement: Statement, params: Params) -> Result:
-        if routed is None:
-            ended = partial(self._router.streamed, self._session, statement.text, params, self._options)
-            return self._stream(statement.parsed, params, ended)
-        if routed.answer is None:
-            return self._stream(routed.sql(), None)
-        self._stats.step("emit", "cpu", rows=routed.answer.early.num_rows)
-        return Result.of_answer(routed.answer, self._stats, routed.rerun)
+    def _answer(self, route: Route, statement: Statement, params: Params) -> Result:
+        if route.answer is not None:
+            route.finished()
+            self._stats.step("emit", "cpu", rows=route.answer.num_rows)
+            return Result.of_dense(route.answer, self._stats)
+        started, step = time.perf_counter(), self._stats.step("sql", "duckdb")
+        sql, params = (route.sql(), None) if route.sql else (statement.parsed, params)
+        result = self._read(start_reading(self._session.cursor, sql, params), ended=route.finished)
+        step["elapsed_ms"] = milliseconds_since(started)
+        return result
 
-    def _fall_back(self, error: BaseException, sql: str, params: Params) -> Routed | None:
+    def _fall_back(self, error: BaseException, sql: str, params: Params) -> Route:
         """DuckDB failed over the kernels' result. Let it run the statement as written, to give its own answer."""
         if self._session.in_user_transaction:
             raise error
@@ -255,17 +252,12 @@ class Script:
         never = self._options.model_copy(update={"route": "never"})
         return self._router.select(self._session, sql, params, never, self._stats)
 
-    def _stream(self, sql: duckdb.Statement | str, params: Params, ended: Ended = None) -> Result:
-        started, step = time.perf_counter(), self._stats.step("sql", "duckdb")
-        result = self._read(start_reading(self._session.cursor, sql, params), ended=ended)
-        step["elapsed_ms"] = milliseconds_since(started)
-        return result
-
-    def _read(self, rows: Rows, stream: bool = True, ended: Ended = None) -> Result:
+    def _read(self, rows: Rows, stream: bool = True, ended: Callable[[], None] = lambda: None) -> Result:
         """Read as far as the second batch, so that early errors come before any rows do."""
         types, reader = rows
         head = list(itertools.islice(reader, 2 if stream else None))
         if not stream or len(head) < 2:
+            ended()
             return Result(reader.schema, head, self._stats, types=types)
         self._session.stream = reader
         return Result(reader.schema, _rest(head, reader, self._session.context, ended), self._stats, types=types)
@@ -289,9 +281,12 @@ class Script:
         return result
 
 
-def parse(session: Session, sql: str, runs_now: bool = False) -> tuple[Statement, ...]:
+def parse(session: Session, sql: str) -> tuple[Statement, ...]:
+    return _screened(session, session.database.parser.parse(session.cursor, sql))
+
+
+def _screened(session: Session, statements: tuple[Statement, ...]) -> tuple[Statement, ...]:
     """The whole script is parsed and screened before any of it runs."""
-    statements = session.database.parser.parse(session.cursor, sql, runs_now)
     for statement in statements:
         policy.check_statement(statement)
         if session.context.read_only and writes.checkpoints(statement):
@@ -307,19 +302,16 @@ def only_statement(session: Session, sql: str, purpose: str) -> Statement:
 
 
 def _rest(
-    head: list[pa.RecordBatch], reader: pa.RecordBatchReader, context: Context, ended: Ended
+    head: list[pa.RecordBatch], reader: pa.RecordBatchReader, context: Context, ended: Callable[[], None]
 ) -> Iterator[pa.RecordBatch]:
-    rows = sum(batch.num_rows for batch in head)
     try:
         while head:
             yield head.pop(0)
         for batch in reader:
             context.check()
-            rows += batch.num_rows
             yield batch
         context.check()
-        if ended is not None:
-            ended(rows, context.elapsed_s)
+        ended()
     except DUCKDB_ERRORS as error:
         raise request_error(error, context) from error
 

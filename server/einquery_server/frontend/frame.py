@@ -8,16 +8,13 @@ from enum import Enum
 
 import numpy as np
 
-from einquery_server.frontend import terms
-from einquery_server.frontend.declined import Declined
 from einquery_server.frontend.sql.expressions import Expr
 from einquery_server.frontend.sql.relations import Leaf, Relation
 from einquery_server.frontend.sql.types import SqlType
-from einquery_server.frontend.terms import TRUE, Axis, Position, Substitution, Term
-from einquery_server.runtime.steps import Step
+from einquery_server.graph.axes import Axis, Position, cells, index, union
+from einquery_server.graph.declined import Declined
+from einquery_server.graph.terms import EXACT_IN_FLOAT64, TRUE, Substitution, Term, conjuncts
 from einquery_server.tensor.grid import Labels
-
-EXACT_IN_FLOAT64 = 2**53
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +49,7 @@ class Numeric:
 
     @property
     def axes(self) -> tuple[Axis, ...]:
-        return terms.union([self.value.axes, self.valid.axes])
+        return union([self.value.axes, self.valid.axes])
 
     @property
     def magnitude(self) -> int:
@@ -68,7 +65,20 @@ class Numeric:
         return replace(self, value=substitution.term(self.value), valid=substitution.term(self.valid), origin=origin)
 
 
-Column = Labelled | Numeric
+@dataclass(frozen=True, eq=False)
+class Parametric:
+    """A column that holds one value, which each run works out from its arguments."""
+
+    type: SqlType
+    expr: Expr
+    name: str = ""
+    axes: tuple[Axis, ...] = ()
+
+    def substitute(self, substitution: Substitution) -> Parametric:
+        return self
+
+
+Column = Labelled | Numeric | Parametric
 
 
 class RowOrder(Enum):
@@ -84,12 +94,12 @@ class Frame:
     masks: tuple[Term, ...] = ()
     order: RowOrder = RowOrder.FREE
     density: float = 1  # an estimate of the share of cells that are rows
-    guards: tuple[Step, ...] = ()  # scalars; if one is positive, DuckDB might raise an error, and must decide
+    guards: tuple[Term, ...] = ()  # scalars; if one is positive, DuckDB might raise an error, and must decide
     computed: bool = False  # whether kernels do any work for it
 
     @property
     def rows(self) -> float:
-        return terms.cells(self.axes) * self.density
+        return cells(self.axes) * self.density
 
     @property
     def has_picked_labels(self) -> bool:
@@ -110,9 +120,9 @@ class Frame:
             if not len(positions):
                 raise Declined("no row passes its joins and filters")
             if len(positions) == 1:
-                mapping[axis] = terms.index((), positions[0])
+                mapping[axis] = index((), positions[0])
             elif len(positions) < axis.extent or (positions != axis.table).any():
-                mapping[axis] = terms.index([Axis(axis.name, len(positions))], positions)
+                mapping[axis] = index([Axis(axis.name, len(positions))], positions)
         if not mapping:
             return self
         return self.substitute(mapping, (new for axis in self.axes for new in mapping.get(axis, axis).axes))
@@ -123,7 +133,7 @@ class Frame:
         return self.substitute(fresh, fresh.values())
 
     def masked(self, condition: Term, share: float) -> Frame:
-        masks = tuple(dict.fromkeys([*self.masks, *terms.conjuncts(condition)]))
+        masks = tuple(dict.fromkeys([*self.masks, *conjuncts(condition)]))
         return replace(self, masks=masks, density=self.density * share)
 
 

@@ -1,91 +1,129 @@
-"""What every rule may use while one statement is planned."""
+"""What every rule may use while one statement is planned, and the record of what the plan takes for granted."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 from einquery_kernels.backend import Precision
-from einquery_kernels.formula import Reduction
-from einquery_server.frontend import terms
-from einquery_server.frontend.declined import Declined, LeftToDuckDB, NoRoom
-from einquery_server.frontend.frame import Column, Labelled, Numeric
+from einquery_server.frontend.frame import Column, Labelled, Numeric, Parametric
 from einquery_server.frontend.scratch import Scratch
 from einquery_server.frontend.sql import expressions as e
-from einquery_server.frontend.terms import MAX_HOST_CELLS, TRUE, Axis, Const, Position, Read, Term
-from einquery_server.frontend.views import host_cells, is_on_host
-from einquery_server.runtime.steps import Load, Step
+from einquery_server.frontend.sql import unparse
+from einquery_server.frontend.sql.parameters.arguments import ARGUMENTS
+from einquery_server.frontend.sql.parameters.given import Fixed, Numbers
+from einquery_server.frontend.sql.parameters.scalars import Scalar
+from einquery_server.graph.axes import FIRST, MAX_HOST_CELLS, Axis, Index, Position, cells, extents, table_over, union
+from einquery_server.graph.declined import Declined, LeftToDuckDB, NoRoom
+from einquery_server.graph.inputs import Given, Input, constant, host_cells, is_on_host, widened
+from einquery_server.graph.terms import BOOL, EXACT_IN_FLOAT64, FLOAT64, INT64, TRUE, Const, const, read
+from einquery_server.graph.variables import Environment, Unmet, Variable
+from einquery_server.graph.windows import Window
+from einquery_server.stats import milliseconds_since
 from einquery_server.tensor.grid import Labels
-from einquery_server.tensor.handle import Tensor
 from einquery_server.tensor.host import from_numbers
 
-
-@dataclass(frozen=True)
-class Reduced:
-    """What a step is the sum or the maximum of, over the cells that pass the masks."""
-
-    reduction: Reduction
-    term: Term
-    masks: tuple[Term, ...]
-    kept: tuple[Axis, ...]  # the step's axes
-    over: tuple[Axis, ...]
+T = TypeVar("T")
+_FEW_LABELS = 1 << 16
+_CLOCKS = {"now", "today", "current_date", "get_current_timestamp", "transaction_timestamp", "current_localtimestamp"}
 
 
 @dataclass
 class Planner:
     scratch: Scratch
+    env: Environment  # of the request that is being planned for
     timezone: str
     precision: Precision
     volatile_functions: frozenset[str]
     check: Callable[[], None]  # raises if the request has been cancelled
     max_cells: int  # of any one array
     max_host_cells: int = MAX_HOST_CELLS  # of a table of positions or labels
-    evaluated: list[str] = field(default_factory=list)  # the expressions over cell values that DuckDB computed
+    generic: bool = True  # whether to plan for other arguments and values too, or to make the most of these
 
-    inspected: set[Tensor] = field(default_factory=set)  # tensors whose values, not just layouts, shaped the plan
-    reductions: dict[Step, Reduced] = field(default_factory=dict)  # for rules that look through several
-    corrected: set[Step] = field(default_factory=set)  # the `Fallback` steps that only make a variance of 0 exact
+    assumptions: dict[Variable[Any], None] = field(default_factory=dict)  # in the order in which a run checks them
+    evaluated: list[dict[str, Any]] = field(default_factory=list)  # what DuckDB computed from values, as steps
+    generalised: bool = False  # whether `generic` has made a difference
+    inputs: dict[Hashable, Input] = field(default_factory=dict)
+    windows: dict[Variable[Any], tuple[Window, Given]] = field(default_factory=dict)
+    _numbers: dict[Scalar, tuple[Given, tuple[int, int]]] = field(default_factory=dict)
 
-    def require_room(self, cells: int, what: str, on_host: bool = False) -> None:
-        if cells > (min(self.max_cells, self.max_host_cells) if on_host else self.max_cells):
+    def assume(self, variable: Variable[T]) -> T:
+        """A variable's value in this request. The plan serves only runs in which it evaluates too."""
+        value = self.env[variable]
+        self.assumptions[variable] = None
+        return value
+
+    def require_room(self, count: int, what: str, on_host: bool = False) -> None:
+        if count > (min(self.max_cells, self.max_host_cells) if on_host else self.max_cells):
             raise NoRoom(
-                f"{what} would take a dense array of {cells:,} cells, which is more than memory or time allows"
+                f"{what} would take a dense array of {count:,} cells, which is more than memory or time allows"
             )
 
-    def inspect(self, term: Term) -> None:
-        self.inspected.update(source.step.source for source in term.reads if isinstance(source.step, Load))
+    def scalar(self, expr: e.Expr) -> tuple[Scalar, Any] | None:
+        """An expression that reads no column, and its value, unless that is unusual, as NULL is."""
+        self.scratch.check_round_trip(expr, ())
+        try:
+            value = self.assume(scalar := Scalar.of(expr))
+        except Unmet:
+            return None
+        self.generalised = True
+        return scalar, value
 
-    def note(self, result: Term, reduction: Reduction, term: Term, masks: Sequence[Term], over: Sequence[Axis]) -> None:
-        if isinstance(result, Read) and result is not term and result.at == result.axes:
-            self.reductions[result.step] = Reduced(reduction, term, tuple(masks), result.axes, tuple(over))
+    def given(self, expr: e.Expr) -> tuple[Given, tuple[int, int]] | None:
+        """A number or a vector that the arguments give, with the bounds that its integers keep."""
+        element = expr.type.element or expr.type
+        if not (element.is_numeric and (found := self.scalar(expr))) or not np.size(found[1]):
+            return None
+        scalar, value = found
+        if scalar not in self._numbers:
+            dtype = BOOL if element.id == "BOOLEAN" else INT64 if element.is_exact else FLOAT64
+            bounds = (int(np.min(value)), int(np.max(value))) if element.is_exact else (0, 0)
+            if max(map(abs, bounds)) >= EXACT_IN_FLOAT64 or (not np.ndim(value) and not np.isfinite(value)):
+                return None
+            if element.is_exact:
+                least, greatest = widened(bounds, dtype)
+                bounds = max(least, element.range[0]), min(greatest, element.range[1])
+            self.assume(numbers := Numbers(scalar, np.shape(value), dtype, bounds if element.is_exact else None))
+            axes = tuple(Axis("element", extent) for extent in numbers.shape)
+            self._numbers[scalar] = Given(axes, dtype, numbers, magnitude=max(map(abs, bounds))), bounds
+        return self._numbers[scalar]
 
     def numeric(self, column: Column) -> Numeric:
         """A column as kernels read it."""
         if isinstance(column, Numeric):
             if column.dictionary is not None:
-                raise LeftToDuckDB
+                raise LeftToDuckDB("what is computed from a key that a top-k, MIN or MAX has picked runs in DuckDB")
             return column
         if not column.type.is_numeric:
             raise Declined(f"kernels compute on numbers, and {column.name or 'an operand'} is {column.type.sql}")
+        if isinstance(column, Parametric):
+            if found := self.given(column.expr):
+                return Numeric(column.type, read(found[0], ()), TRUE, found[1], (column.expr, {}))
+            column = self.labelled(column)
         try:
             numbers, valid = column.labels.numbers
         except OverflowError:
             raise Declined(f"{column.name or 'an operand'} has values past 64 bits; cast it to DOUBLE") from None
         bounds = numbers.bounds if column.type.is_exact else (0, 0)
         origin = e.Ref(column.type, (), 0), {0: column}
-        if not column.axes and (not column.type.is_exact or max(map(abs, bounds)) <= 2**53):
+        if not column.axes and (not column.type.is_exact or max(map(abs, bounds)) <= EXACT_IN_FLOAT64):
             at = int(column.at.table)
-            known = terms.const(valid is None or valid.data[at])
-            return Numeric(column.type, terms.const(numbers.data[at]), known, bounds, origin, column.name)
-        is_valid = TRUE if valid is None else terms.read_tensor(valid, [column.at])
-        return Numeric(column.type, terms.read_tensor(numbers, [column.at]), is_valid, bounds, origin, column.name)
+            known = const(valid is None or valid.data[at])
+            return Numeric(column.type, const(numbers.data[at]), known, bounds, origin, column.name)
+        is_valid = TRUE if valid is None else constant(valid, [column.at])
+        return Numeric(column.type, constant(numbers, [column.at]), is_valid, bounds, origin, column.name)
 
     def labelled(self, column: Column) -> Labelled:
         """A column as planning knows it. It cannot know what kernels have yet to compute."""
         if isinstance(column, Labelled):
             return column
+        if isinstance(column, Parametric):
+            return self.evaluate(column.expr, {})
         if column.origin:
             return self.evaluate(*column.origin)
         if not is_known(column):
@@ -93,10 +131,9 @@ class Planner:
                 "a computed value is used as a key, or in a function that kernels lack; store it in a table first"
             )
         axes = column.axes
-        self.require_room(terms.cells(axes), f"using {column.name or 'a value'} as a key", on_host=True)
-        self.inspect(column.value)
+        self.require_room(cells(axes), f"using {column.name or 'a value'} as a key", on_host=True)
         values, valid = (
-            np.broadcast_to(t.value if isinstance(t, Const) else host_cells(t, axes), terms.extents(axes)).ravel()
+            np.broadcast_to(t.value if isinstance(t, Const) else host_cells(t, axes), extents(axes)).ravel()
             for t in (column.value, column.valid)
         )
         arrow_type = self.scratch.arrow_type(column.type, self.timezone)
@@ -104,36 +141,60 @@ class Planner:
         return Labelled(column.type, Labels(labels), every_cell(axes), column.name, is_key=not axes)
 
     def evaluate(self, expr: e.Expr, columns: Mapping[int, Column] | Sequence[Column]) -> Labelled:
-        """Have DuckDB compute an expression once for each combination of the labels that it reads."""
+        """Have DuckDB compute an expression once for each combination of the labels that it reads.
+
+        The plan then holds only for the present values of any arguments in it.
+        """
         if isinstance(expr, e.Ref):
             return self.labelled(columns[expr.index])
-        if volatile := {part.name for part in e.walk(expr) if isinstance(part, e.Call)} & self.volatile_functions:
-            raise Declined(f"{min(volatile)}() is volatile; store the rows that use it in a table first")
+        expr = self.with_values(expr)
+        self.require_steady(expr)
         numbers = e.refs(expr)
         if not numbers:
-            return Labelled(expr.type, Labels(self.scratch.constant(expr, self.timezone)), terms.FIRST)
+            return Labelled(expr.type, Labels(self.scratch.constant(expr, self.timezone)), FIRST)
         inputs = [self.labelled(columns[number]) for number in numbers]
-        first, axes = inputs[0], terms.union(column.axes for column in inputs)
+        first, started = inputs[0], time.perf_counter()
         if len(inputs) == 1 and _only_widens(expr):
             labels = first.labels.values.cast(self.scratch.arrow_type(expr.type, self.timezone))
             return Labelled(expr.type, Labels(labels), first.at, first.name, first.is_key)
-        if len(inputs) == 1 and len(first.labels) <= terms.cells(axes):
-            at, arrays = first.at, [first.labels.values]
-        else:
-            self.require_room(terms.cells(axes), "an expression that kernels lack", on_host=True)
-            at = every_cell(axes)
-            arrays = [column.labels.values.take(terms.table_over(column.at, axes).ravel()) for column in inputs]
-        types = [column.type for column in inputs]
-        labels = self.scratch.evaluate(e.renumber(expr, numbers.index), arrays, types, self.timezone)
-        is_key = all(column.is_key for column in inputs)
-        if not is_key:
-            self.evaluated.append(f"an expression of {', '.join(c.name or 'a value' for c in inputs)}")
+        at, arrays = self.combinations(inputs)
+        labels = self.scratch.evaluate(e.renumber(expr, numbers.index), arrays, [c.type for c in inputs], self.timezone)
+        is_key = all(column.is_key and not pa.types.is_nested(column.labels.values.type) for column in inputs)
+        if not is_key or (len(inputs) > 1 and len(labels) > _FEW_LABELS):
+            what = f"an expression of {', '.join(column.name or 'a value' for column in inputs)}"
+            self.evaluated.append({"computes": what, "rows": len(labels), "elapsed_ms": milliseconds_since(started)})
         return Labelled(expr.type, Labels(labels), at, first.name, is_key)
+
+    def with_values(self, expr: e.Expr) -> e.Expr:
+        """An expression with this request's arguments written in. The plan then holds only for those."""
+        return e.transform(expr, self._fixed)
+
+    def combinations(self, columns: Sequence[Labelled]) -> tuple[Position, list[pa.Array]]:
+        """Rows that hold every combination of the columns' labels, and which row each cell has."""
+        axes = union(column.axes for column in columns)
+        if len(columns) == 1 and len(columns[0].labels) <= cells(axes):
+            return columns[0].at, [columns[0].labels.values]
+        width = sum(max(1, column.labels.values.nbytes // (8 * len(column.labels))) for column in columns)
+        self.require_room(cells(axes) * max(1, width - len(columns)), "an expression that kernels lack", on_host=True)
+        return every_cell(axes), [column.labels.values.take(table_over(column.at, axes).ravel()) for column in columns]
+
+    def require_steady(self, expr: e.Expr) -> None:
+        if volatile := {part.name for part in e.walk(expr) if isinstance(part, e.Call)} & self.volatile_functions:
+            raise Declined(f"{min(volatile)}() is volatile; store the rows that use it in a table first")
+
+    def _fixed(self, expr: e.Expr) -> e.Expr | None:
+        if isinstance(expr, e.Parameter):
+            sql = self.env[ARGUMENTS][expr.name].sql
+            self.assume(Fixed(expr.name, sql))
+            return e.Verbatim(expr.type, (), sql)
+        if isinstance(expr, e.Call) and expr.name in _CLOCKS:  # from a macro, so this plan is not kept
+            return e.Verbatim(expr.type, (), self.env[ARGUMENTS].computed(unparse.expression(expr)))
+        return None
 
 
 def is_known(column: Column) -> bool:
     """Whether planning can learn the column's values without running a kernel."""
-    if isinstance(column, Labelled) or column.origin:
+    if not isinstance(column, Numeric) or column.origin:
         return True
     if column.dictionary is not None:
         return False
@@ -144,7 +205,7 @@ def every_cell(axes: Sequence[Axis]) -> Position:
     """The position that numbers a grid's cells in row-major order."""
     if len(axes) == 1:
         return axes[0]
-    return terms.Index(tuple(axes), np.arange(terms.cells(axes)).reshape(terms.extents(axes)))
+    return Index(tuple(axes), np.arange(cells(axes)).reshape(extents(axes)))
 
 
 def _only_widens(expr: e.Expr) -> bool:

@@ -6,17 +6,19 @@ import functools
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import duckdb
 import numpy as np
 import pyarrow as pa
 
 from einquery_server.database import literal
-from einquery_server.frontend.declined import Declined
 from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql import unparse
 from einquery_server.frontend.sql.trees.bound_plan import Unbound, bind
 from einquery_server.frontend.sql.types import BIGINT, SqlType
+from einquery_server.graph.declined import Declined
+from einquery_server.graph.variables import Variable
 from einquery_server.tensor.host import one_array, to_numbers
 from einquery_server.tensor.source import encode
 
@@ -32,7 +34,7 @@ class Scratch:
         self.constant = functools.lru_cache(4096)(self._constant)
         self.arrow_type = functools.lru_cache(1024)(self._arrow_type)
         self.type_names = functools.lru_cache(1024)(self._duckdb_types)
-        self._check = functools.lru_cache(4096)(self._check_round_trip)
+        self.check_round_trip = functools.lru_cache(4096)(self._check_round_trip)
         self._lock = threading.Lock()  # a connection takes one caller at a time, even to make a cursor
         self._warming = threading.Thread(target=self._warm_up, name="warm-up")
         self._warming.start()
@@ -55,8 +57,21 @@ class Scratch:
         self._connection.close()
 
     def evaluate(self, expr: e.Expr, inputs: Sequence[pa.Array], types: Sequence[SqlType], timezone: str) -> pa.Array:
-        self._check(expr, tuple(types))
-        return self._select(unparse.expression(expr), inputs, types, timezone)
+        self.check_round_trip(expr, tuple(types))
+        return self.select(unparse.expression(expr), inputs, types, timezone)
+
+    def row(self, sql: str, params: list[Any], timezone: str = "UTC") -> tuple[Any, ...]:
+        try:
+            return self._cursor(timezone).execute(sql, params).fetchall()[0]
+        except duckdb.Error as error:
+            raise Declined(f"DuckDB refuses one of its arguments ({first_line(error)})") from None
+
+    def value(self, text: str, timezone: str) -> pa.Array:
+        """An expression that reads no column, in an array of one."""
+        try:
+            return self._cursor(timezone).sql(f"SELECT {text}").to_arrow_table().column(0).combine_chunks()
+        except duckdb.Error as error:
+            raise Declined(f"an expression fails ({first_line(error)})") from None
 
     def classes(self, labels: pa.Array, sql_type: SqlType) -> np.ndarray:
         """Small numbers that are equal where SQL's grouping holds the labels to be."""
@@ -86,7 +101,7 @@ class Scratch:
         order = f"{'DESC' if descending else 'ASC'} NULLS {'FIRST' if nulls_first else 'LAST'}"
         numbered = [labels, pa.array(np.arange(len(labels)))]
         types = [sql_type, BIGINT]
-        ranked = self._select(f"dense_rank() OVER (ORDER BY c0 {order}) - 1", numbered, types, "UTC", "ORDER BY c1")
+        ranked = self.select(f"dense_rank() OVER (ORDER BY c0 {order}) - 1", numbered, types, "UTC", "ORDER BY c1")
         return np.asarray(ranked.to_numpy())
 
     def frames(
@@ -102,7 +117,7 @@ class Scratch:
             call = e.WindowCall(
                 BIGINT, (place,), name, partition=(), window_order=order, frame=frame, ignore_nulls=False
             )
-            found = self._select(unparse.expression(call), inputs, types, timezone, f"ORDER BY c{place.index}")
+            found = self.select(unparse.expression(call), inputs, types, timezone, f"ORDER BY c{place.index}")
             return np.asarray(found.fill_null(if_empty).to_numpy())
 
         return edge("min", count), edge("max", -1)
@@ -151,7 +166,7 @@ class Scratch:
                     f"{', '.join(sorted({str(call[0]) for call in calls}))} cannot be evaluated apart from the query"
                 )
 
-    def _select(
+    def select(
         self, text: str, inputs: Sequence[pa.Array], types: Sequence[SqlType], timezone: str, tail: str = ""
     ) -> pa.Array:
         return one_array(self._query(text, inputs, types, timezone, tail))
@@ -166,7 +181,7 @@ class Scratch:
             cursor.register("labels", table)
             return cursor.sql(query).to_arrow_table().column(0)
         except duckdb.Error as error:
-            reason = str(error).partition("\n")[0]
+            reason = first_line(error)
             raise Declined(
                 f"an expression fails on some rows, which the query may or may not reach ({reason})"
             ) from None
@@ -183,3 +198,23 @@ class Scratch:
             local.timezone = timezone
         cursor: duckdb.DuckDBPyConnection = local.cursor
         return cursor
+
+
+class InZone(NamedTuple):
+    """The scratch database, as one request sees it."""
+
+    scratch: Scratch
+    timezone: str
+
+    def value(self, text: str) -> pa.Array:
+        return self.scratch.value(text, self.timezone)
+
+    def select(self, text: str, inputs: Sequence[pa.Array], types: Sequence[SqlType]) -> pa.Array:
+        return self.scratch.select(text, inputs, types, self.timezone)
+
+
+SCRATCH: Variable[InZone] = Variable()
+
+
+def first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]

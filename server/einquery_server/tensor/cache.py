@@ -1,83 +1,59 @@
-"""What is kept in host memory between requests: tensors, and the plans that read them."""
+"""The tensors that are kept in host memory between requests."""
 
 from __future__ import annotations
 
 import threading
-from collections import OrderedDict
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable
+
+from cachetools import LRUCache
 
 from einquery_server.database import TableName
 from einquery_server.tensor.load import Tensors
 
-_MAX_ENTRIES = 4096
-
-
-@dataclass
-class _Entry:
-    value: Any
-    tables: frozenset[TableName]
-    nbytes: int
+Key = tuple[TableName, int]  # a table and one of its versions
+_OVERHEAD = 1024  # bytes; a table of which only the row count is known takes room too
 
 
 class Cache:
-    """Least recently used entries go first. A plan goes with the tensors that it reads, since it keeps them alive."""
+    """The least recently used table goes first."""
 
     def __init__(self, budget: int) -> None:
-        self.budget = budget
-        self.nbytes = 0
         self.evictions = 0
-        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._entries: LRUCache[Key, Tensors] = LRUCache(budget, lambda tensors: tensors.nbytes + _OVERHEAD)
         self._lock = threading.RLock()
 
-    def tensors(self, table: TableName, version: int) -> Tensors:
+    @property
+    def nbytes(self) -> int:
+        return int(self._entries.currsize) - _OVERHEAD * len(self._entries)
+
+    def tensors(self, key: Key) -> Tensors:
         with self._lock:
-            if (table, version) not in self._entries:
-                self.put((table, version), Tensors(), [table], 0)
-            found: Tensors = self.get((table, version)) or Tensors()
+            if (found := self._entries.get(key)) is None:
+                self.put(key, found := Tensors())
             return found
 
     def resident(self, table: TableName) -> Tensors | None:
-        """The tensors of the newest version that has any."""
+        """The tensors of a stored table's newest version that has any."""
         with self._lock:
-            found = [
-                (key[1], entry.value)
-                for key, entry in self._entries.items()
-                if isinstance(key, tuple) and key[0] == table and entry.value.grids
-            ]
-        return max(found, key=lambda pair: pair[0])[1] if found else None
+            newest = sorted((key for key in self._entries if key[0] == table), key=lambda key: -key[1])
+            return next((self._entries[key] for key in newest if self._entries[key].grids), None)
 
-    def holds(self, key: Hashable) -> bool:
-        return key in self._entries
-
-    def get(self, key: Hashable, *also_used: Hashable) -> Any:
+    def put(self, key: Key, tensors: Tensors) -> None:
+        """Add an entry, or note that it has grown. One that is over the budget is not kept."""
         with self._lock:
-            if key not in self._entries:
-                return None
-            for used in filter(self._entries.__contains__, (*also_used, key)):
-                self._entries.move_to_end(used)
-            return self._entries[key].value
+            self._entries.pop(key, None)
+            before = len(self._entries)
+            if self._entries.getsizeof(tensors) <= self._entries.maxsize:
+                self._entries[key] = tensors
+            self.evictions += before + 1 - len(self._entries)
 
-    def put(self, key: Hashable, value: Any, tables: Iterable[TableName], nbytes: int) -> None:
-        """Add an entry, or note that it has grown. It may be evicted at once."""
+    def drop(self, keys: Iterable[Key]) -> None:
         with self._lock:
-            self._drop([key] if key in self._entries else [])
-            self._entries[key] = _Entry(value, frozenset(tables), nbytes)
-            self.nbytes += nbytes
-            while self._entries and (self.nbytes > self.budget or len(self._entries) > _MAX_ENTRIES):
-                oldest, entry = next(iter(self._entries.items()))
-                self.evictions += 1
-                if isinstance(entry.value, Tensors):
-                    self.invalidate(entry.tables)
-                else:
-                    self._drop([oldest])
+            for key in list(keys):
+                self._entries.pop(key, None)
 
     def invalidate(self, tables: Iterable[TableName] | None) -> None:
+        """Drop every version of these tables; of all tables, if None."""
         written = None if tables is None else frozenset(tables)
         with self._lock:
-            self._drop([key for key, entry in self._entries.items() if written is None or entry.tables & written])
-
-    def _drop(self, keys: list[Hashable]) -> None:
-        for key in keys:
-            self.nbytes -= self._entries.pop(key).nbytes
+            self.drop(key for key in self._entries if written is None or key[0] in written)

@@ -30,6 +30,13 @@ class Labels:
     def __len__(self) -> int:
         return len(self.values)
 
+    def equals(self, other: Labels) -> bool:
+        """To the bit, so that 0.0 is not -0.0 and NaN is NaN."""
+        a, b = self.values, other.values
+        if a.type == b.type and pa.types.is_floating(a.type):
+            a, b = (values.view(f"int{values.type.bit_width}") for values in (a, b))
+        return self is other or (not pa.types.is_nested(a.type) and bool(a.equals(b)))
+
     @cached_property
     def ascending(self) -> bool:
         """Whether they are integers, each greater than the last."""

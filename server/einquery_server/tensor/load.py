@@ -75,13 +75,14 @@ class Tensors:
                 return grid
         return None
 
-    def holds(self, columns: Mapping[str, Role], every_key: bool = False) -> bool:
+    def holding(self, columns: Mapping[str, Role], every_key: bool = False) -> Grid | None:
+        """A grid that has all of these columns already."""
         grid = self.find(columns, every_key)
-        return grid is not None and all(name in grid.keys or name in grid.values for name in columns)
+        return grid if grid is not None and all(name in grid.keys or name in grid.values for name in columns) else None
 
     def load(self, source: Source, columns: Mapping[str, Role], max_cells: int, every_key: bool = False) -> Grid:
         """A grid with every one of the columns. With `every_key`, no two keys share an axis."""
-        if self.holds(columns, every_key) and (grid := self.find(columns, every_key)):
+        if grid := self.holding(columns, every_key):
             return grid
         with self._lock:
             fresh: dict[str, Raw] = {}

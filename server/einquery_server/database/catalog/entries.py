@@ -138,10 +138,14 @@ class Builtins:
 def read_builtins(cursor: Cursor) -> Builtins:
     # `+` and `hour` have overloads for TIMESTAMPTZ that are marked as consistent only within a query, because they
     # depend on the time zone. That does not make them volatile. `age` is the one such name that also reads the clock.
+    # `error` is marked as volatile only so that it is never folded.
     rows = _rows(
         cursor,
         """SELECT function_name,
-            bool_or(stability = 'VOLATILE') OR NOT bool_or(stability = 'CONSISTENT') OR function_name = 'age',
+            function_name <> 'error' AND (
+                bool_or(stability = 'VOLATILE') OR NOT bool_or(stability = 'CONSISTENT') OR function_name = 'age'
+                OR bool_or(contains(macro_definition, 'current_timestamp'))
+            ),
             bool_or(function_type = 'table'), bool_or(function_type = 'pragma')
         FROM duckdb_functions() WHERE internal GROUP BY function_name""",
     )

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import re
-import threading
-from collections import OrderedDict
 from dataclasses import dataclass
 
 import duckdb
@@ -20,8 +18,6 @@ _MODIFIERS = frozenset({"or", "replace", "temp", "temporary", "local", "global",
 _WRITES = words("insert update delete merge truncate copy")
 _SILENT = words("set reset deallocate vacuum analyze analyse begin start commit end rollback abort")
 _NOT_PLAIN = re.compile(rb"[;?$]|pivot", re.IGNORECASE)  # a PIVOT may become several statements
-_CACHE_BYTES = 8 << 20
-_CACHE_ENTRIES = 4096
 
 
 @dataclass(frozen=True)
@@ -72,31 +68,13 @@ class Statement:
 
 
 class Parser:
-    """Splits scripts, and remembers the latest."""
+    """Splits scripts."""
 
     def __init__(self, max_bytes: int, max_depth: int) -> None:
         self._max_bytes, self._max_depth = max_bytes, max_depth
-        self._cache: OrderedDict[tuple[str, bool], tuple[Statement, ...]] = OrderedDict()
-        self._cached_bytes = 0
-        self._lock = threading.Lock()
 
     def parse(self, cursor: duckdb.DuckDBPyConnection, sql: str, runs_now: bool = False) -> tuple[Statement, ...]:
         """With `runs_now`, a plain SELECT's syntax is left for DuckDB to check as it runs it, which saves a parse."""
-        key = sql, runs_now
-        with self._lock:
-            if (statements := self._cache.get(key)) is not None:
-                self._cache.move_to_end(key)
-                return statements
-        statements = self._parse(cursor, sql, runs_now)
-        with self._lock:
-            if len(sql) <= _CACHE_BYTES // 8 and key not in self._cache:
-                self._cache[key] = statements
-                self._cached_bytes += len(sql)
-            while self._cached_bytes > _CACHE_BYTES or len(self._cache) > _CACHE_ENTRIES:
-                self._cached_bytes -= len(self._cache.popitem(last=False)[0][0])
-        return statements
-
-    def _parse(self, cursor: duckdb.DuckDBPyConnection, sql: str, runs_now: bool) -> tuple[Statement, ...]:
         try:
             size = len(sql.encode())
         except UnicodeEncodeError:

@@ -1,6 +1,6 @@
-"""Decides what of a request runs on kernels, and runs that part."""
+"""Prepared statements: what of a request runs on kernels, its plans, and the choice between kernels and DuckDB."""
 
+from einquery_server.engine.route.plan import Route
 from einquery_server.engine.route.router import Router
-from einquery_server.engine.route.statement_plan import Routed
 
-__all__ = ["Routed", "Router"]
+__all__ = ["Route", "Router"]

@@ -2,67 +2,97 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
+import time
 from collections import Counter
-from collections.abc import Hashable, Iterable
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from einquery.dense import Dense
 from einquery_kernels.backend import OutOfMemory
 from einquery_server.context import Context
 from einquery_server.database import Session, TableName
+from einquery_server.database.catalog.versions import State
+from einquery_server.database.sql.parameters import Params
+from einquery_server.database.sql.statements import Statement
 from einquery_server.engine.route.describe import describe_table, summarise
 from einquery_server.engine.route.einsum import run_einsum
-from einquery_server.engine.route.resources import Request, Resources
-from einquery_server.engine.route.select import Params, Selects
-from einquery_server.engine.route.statement_plan import Routed
+from einquery_server.engine.route.plan import Route
+from einquery_server.engine.route.request import NeedsSession, Request
+from einquery_server.engine.route.resources import Resources
+from einquery_server.engine.route.select import Select, Sources, select_resident
+from einquery_server.engine.route.statements import Statements
 from einquery_server.errors import RequestError
-from einquery_server.frontend.declined import Declined
-from einquery_server.requests import EinsumRequest, Options
+from einquery_server.frontend.sql.parameters.template import Template
+from einquery_server.requests import EinsumRequest, Options, QueryRequest
 from einquery_server.results import Result
 from einquery_server.settings import Settings
-from einquery_server.stats import Stats
+from einquery_server.stats import Stats, milliseconds_since
 from einquery_server.tensor.adopt import grid_of
 from einquery_server.tensor.load import Tensors
+
+_STATEMENT_SHARE = 4  # prepared statements may hold this many times less than the tensors' budget
 
 
 class Router:
     def __init__(self, settings: Settings) -> None:
         self._resources = Resources(settings)
-        self._selects = Selects()
+        self._statements = Statements(max(self._resources.host_memory // _STATEMENT_SHARE, 16 << 20))
         self._counts: Counter[str] = Counter(routed=0, declined=0, tensor_hits=0, tensor_misses=0)
         self._lock = threading.Lock()
 
-    def select(
-        self, session: Session, sql: str, params: Params, options: Options, stats: Stats, explain: bool = False
-    ) -> Routed | None:
-        """Run on kernels what they should do of a SELECT. None leaves all of it to DuckDB."""
-        steps, declined = len(stats.steps), len(stats.declined)
-        request = Request(self._resources, session, options, stats, explain)
-        routed = self._selects.route(request, sql, params)
-        if routed and routed.answer and request.plan_keys:
-            routed = replace(routed, rerun=partial(self._rerun, request.plan_keys, options))
-        if routed or len(stats.declined) > declined:
-            self._count(routed is not None, stats.steps[steps:])
-        return routed
+    def parse(self, sql: str, parse: Callable[[], tuple[Statement, ...]]) -> tuple[Statement, ...]:
+        """What `parse` gives, or gave for the same text."""
+        if len(sql) > self._resources.settings.max_sql_bytes // 16:
+            return parse()
+        template = Template.of(sql)
+        prepared = self._statements.prepare(template.shape, len(sql), template.tokens)
+        if (script := prepared.script) is None or script[0] != sql:
+            script = prepared.script = sql, parse()
+        return script[1]
 
-    def streamed(self, session: Session, sql: str, params: Params, options: Options, rows: int, seconds: float) -> None:
-        """Note that DuckDB alone has given a long result, which kernels might give sooner next time."""
-        if options.route == "auto" and session.catalog_version is not None:
-            self._selects.streamed(Request(self._resources, session, options, Stats()), sql, params, rows, seconds)
+    def select(
+        self,
+        session: Session,
+        sql: str,
+        params: Params,
+        options: Options,
+        stats: Stats,
+        explain: bool = False,
+        sources: Sources | None = None,
+    ) -> Route:
+        """Run on kernels what they should do of a SELECT. With `sources`, `from_resident` may serve it next time."""
+        request = Request(self._resources, session, options, stats, session.context, explain)
+        steps, declined, started = len(stats.steps), len(stats.declined), time.perf_counter()
+        route = Select(self._statements, request, sql, params).route(sources)
+        self._note(stats, steps, started, "routed" if route.sql else "declined" * (len(stats.declined) > declined))
+        return route
 
     def einsum(self, session: Session, einsum: EinsumRequest, stats: Stats, explain: bool = False) -> Result:
         """With `into`, the result includes beta times that table. With `explain`, only its schema counts."""
-        request = Request(self._resources, session, einsum.options, stats, explain)
-        try:
-            answer = run_einsum(request, einsum)
-        except OutOfMemory as error:
-            raise RequestError("too_large", f"this einsum needs more than host_memory allows: {error}", 413) from None
-        self._count(True, stats.steps)
-        rerun = partial(self._rerun, request.plan_keys, einsum.options) if request.plan_keys else None
-        return Result.of_answer(answer, stats, rerun)
+        return self._einsum(Request(self._resources, session, einsum.options, stats, session.context, explain), einsum)
+
+    def from_resident(self, state: State, asked: QueryRequest | EinsumRequest, context: Context) -> Result | None:
+        """The answer, if a plan can give it from tensors that are resident, with no cursor and no snapshot.
+
+        Opening those takes longer than a small program does. The state says which tensors are the newest.
+        """
+        stats, started = Stats(), time.perf_counter()
+        request = Request(self._resources, state, asked.options, stats, context)
+        if isinstance(asked, EinsumRequest):
+            with contextlib.suppress(NeedsSession):
+                return self._einsum(request, asked) if asked.into is None else None
+            return None
+        if asked.options.route == "never" or 4 * len(asked.sql) > self._resources.settings.max_sql_bytes:
+            return None
+        if (found := select_resident(self._statements, request, asked.sql, asked.params)) is None:
+            return None
+        self._note(stats, 0, started, "routed")
+        stats.step("emit", "cpu", rows=found[0].num_rows)
+        result = Result.of_dense(found[0], stats)
+        result.sources = found[1]
+        return result
 
     def invalidate(self, tables: Iterable[TableName] | None) -> None:
         """Drop the tensors of tables that have been written; of all tables, if None."""
@@ -73,14 +103,16 @@ class Router:
         if (grid := grid_of(table.name, dense)) is not None:
             tensors = Tensors()
             tensors.grids, tensors.rows = [grid], grid.rows
-            self._resources.cache.put((table, version), tensors, [table], tensors.nbytes)
+            self._resources.cache.put((table, version), tensors)
 
     def describe(self, session: Session, table: TableName) -> dict[str, Any]:
-        return describe_table(Request(self._resources, session, Options(route="always"), Stats()), table)
+        return describe_table(
+            Request(self._resources, session, Options(route="always"), Stats(), session.context), table
+        )
 
     def resident(self, table: TableName) -> dict[str, Any]:
         """What `describe` gives, if that needs no scan."""
-        tensors = self._resources.cache.resident(table)
+        tensors = None if table.temporary else self._resources.cache.resident(table)
         return summarise(self._resources, tensors.grids[0], tensors) if tensors else {}
 
     def devices(self) -> list[dict[str, Any]]:
@@ -88,11 +120,6 @@ class Router:
 
     def readiness(self) -> dict[str, Any]:
         return self._resources.devices.readiness()
-
-    def stamp(self) -> tuple[object, ...]:
-        """Changes when a tensor or a plan comes or goes, or a device fails."""
-        cache, devices = self._resources.cache, self._resources.devices.all
-        return cache.nbytes, cache.evictions, [(device.evictions, device.failure) for device in devices]
 
     def counters(self) -> dict[str, float]:
         cache, devices = self._resources.cache, self._resources.devices.all
@@ -106,20 +133,22 @@ class Router:
     def close(self) -> None:
         self._resources.close()
 
-    def _rerun(self, keys: tuple[Hashable, ...], options: Options, stats: Stats, context: Context) -> Result | None:
-        plan = self._resources.cache.get(*keys)
+    def _einsum(self, request: Request, einsum: EinsumRequest) -> Result:
+        started = time.perf_counter()
         try:
-            result: Result | None = plan and plan.rerun(self._resources, options, stats, context.check)
-        except (Declined, OutOfMemory):
-            stats.steps.clear()
-            return None
-        if result is not None:
-            self._count(True, stats.steps)
-        return result
+            answer = run_einsum(self._statements, request, einsum)
+        except OutOfMemory as error:
+            raise RequestError("too_large", f"this einsum needs more than host_memory allows: {error}", 413) from None
+        self._note(request.stats, 0, started, "routed")
+        return Result.of_dense(answer, request.stats)
 
-    def _count(self, routed: bool, steps: list[dict[str, Any]]) -> None:
-        with self._lock:
-            self._counts["routed" if routed else "declined"] += 1
-            for step in steps:
-                if step["op"] == "load":
-                    self._counts["tensor_hits" if step["cached"] else "tensor_misses"] += 1
+    def _note(self, stats: Stats, first_step: int, started: float, outcome: str) -> None:
+        """Whatever time no step accounts for was spent on planning and binding."""
+        steps = stats.steps[first_step:]
+        stats.planning_ms += max(milliseconds_since(started) - sum(step.get("elapsed_ms", 0) for step in steps), 0)
+        if outcome:
+            with self._lock:
+                self._counts[outcome] += 1
+                for step in steps:
+                    if step["op"] == "load":
+                        self._counts["tensor_hits" if step["cached"] else "tensor_misses"] += 1

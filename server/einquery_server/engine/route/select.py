@@ -1,236 +1,213 @@
-"""Route one SELECT: find or make its plan, and run that."""
+"""Route one SELECT: bind it, find or make its plan, and run that, unless DuckDB should have it all."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import logging
-import threading
-from collections import OrderedDict
-from dataclasses import dataclass, field
+import time
+from collections.abc import Hashable, Iterator, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import duckdb
 
+from einquery.dense import Dense
 from einquery_kernels.backend import OutOfMemory
-from einquery_server.database import Session, TableName
-from einquery_server.engine.route import admit
-from einquery_server.engine.route.einsum import einsum_columns
-from einquery_server.engine.route.plan_statement import Abandoned, StatementPlanner
-from einquery_server.engine.route.resources import Request, planned_bytes
-from einquery_server.engine.route.reuse import MAX_STALE_BYTES, Template, Versions
-from einquery_server.engine.route.statement_plan import Routed, StatementPlan
+from einquery_server.database import Session
+from einquery_server.database.sql.mentions import find_mentions
+from einquery_server.database.sql.names import fold
+from einquery_server.database.sql.parameters import Params
+from einquery_server.database.sql.tokens import Tokens
+from einquery_server.engine.route import choice
+from einquery_server.engine.route.binding import Call
+from einquery_server.engine.route.choice import Verdict
+from einquery_server.engine.route.plan import Plan, Route
+from einquery_server.engine.route.planning import plan_statement
+from einquery_server.engine.route.request import Request
+from einquery_server.engine.route.statements import BoundStatement, Prepared, Statements
 from einquery_server.errors import RequestError
-from einquery_server.frontend import cost
-from einquery_server.frontend.declined import Declined
-from einquery_server.frontend.rules.split_aggregates import split_aggregates
-from einquery_server.frontend.sql import relations as r
-from einquery_server.frontend.sql import unparse
-from einquery_server.frontend.sql.trees.bound_plan import largest_join
-from einquery_server.frontend.sql.trees.parse_tree import Outline, Statement
+from einquery_server.frontend.scratch import first_line
+from einquery_server.frontend.sql.parameters.template import Template
+from einquery_server.frontend.sql.trees.bound_plan import most_rows
+from einquery_server.graph.declined import Declined
 from einquery_server.stats import Stats
-from einquery_server.tensor.handle import Tensor
 from einquery_server.tensor.host import Lossy
 
 logger = logging.getLogger(__name__)
-Params = list[Any] | dict[str, Any] | None
 PLANNER_FAULT = "einquery failed while routing it (see the server's log)"
-_STATEMENTS_KEPT = 1024
-_CHARACTERS_KEPT = 4 << 20
+Sources = list[dict[str, Any]]
 
 
-@dataclass(eq=False)
-class _Parsed:
-    """What is known of a statement from its text and the catalogue. It outlives writes to the tables."""
+def select_resident(statements: Statements, request: Request, sql: str, params: Params) -> tuple[Dense, Sources] | None:
+    """The answer, if a plan that was made before can give it from resident tensors, with no cursor.
 
-    catalog_version: int | None = None
-    outline: Outline | None = None
-    root: r.Block | None = None
-    names: tuple[str, ...] | None = None
-    blocks: list[r.Block] = field(default_factory=list)
-    tables: tuple[TableName, ...] = ()
-    refusal: str = ""
-    versions: Versions | None = None  # of the tables, when it was last planned
-    streamed: int = 0  # what DuckDB's runs have cost since its tables were last loaded, counted in rows
-
-
-class Selects:
-    def __init__(self) -> None:
-        self._parsed: OrderedDict[tuple[str, int, str], _Parsed] = OrderedDict()
-        self._characters = 0
-        self._lock = threading.Lock()
-
-    def route(self, request: Request, sql: str, params: Params) -> Routed | None:
-        if not admit.worth_parsing(request, sql):
+    The policy has passed that statement under this catalogue, and its verdict does not depend on a plan's arguments.
+    """
+    started, template = time.perf_counter(), Template.of(sql)
+    if (prepared := statements.find(template.shape)) is None or not prepared.bound:
+        return None
+    history, weighs = prepared.history, request.options.route == "auto"
+    try:
+        call = Call(request, prepared, template, params)
+        statement = call.find()
+        if not (statement and statement.shared and statement.sources and statement.sources[0] is request.metadata):
             return None
-        parsed, mark = self._find(request, sql, params), len(request.stats.steps)
+        weighs &= not statement.has_einsum
+        if weighs and (history.is_new or history.objection(0, 0)):
+            return None
+        names, plan = call.column_names(statement), statement.find_plan(request, call.env)
+        if not (plan and plan.stage and plan.stage.whole) or (weighs and choice.before_running(request, history, plan)):
+            return None
+        route = _run(call, plan, names, started)
+    except RequestError:
+        raise
+    except Exception:  # whatever it was, the usual path meets it too, and deals with it
+        return None
+    history.runs += 1
+    route.finished()
+    assert route.answer is not None
+    return route.answer, statement.sources[1]
+
+
+class Select:
+    def __init__(self, statements: Statements, request: Request, sql: str, params: Params) -> None:
+        self._statements, self._request, self._sql, self._params = statements, request, sql, params
+        self._has_einsum = "einsum" in fold(sql)  # until it is bound, a guess
+        self._started = time.perf_counter()
+
+    @cached_property
+    def _template(self) -> Template:
+        return Template.of(self._sql)
+
+    @cached_property
+    def _prepared(self) -> Prepared:
+        return self._statements.prepare(self._template.shape, len(self._sql), self._template.tokens)
+
+    def route(self, sources: Sources | None = None) -> Route:
+        request, mark = self._request, len(self._request.stats.steps)
+        if request.options.route == "never" and not self._has_einsum:
+            return Route()
         try:
-            return self._route(request, parsed, sql, params)
+            if route := self._route(sources):
+                return route
         except (Declined, Lossy, OutOfMemory) as reason:
             request.stats.decline(str(reason))
         except duckdb.Error as error:
-            request.session.context.check()
-            if request.session.in_user_transaction:
+            request.context.check()
+            if request.in_user_transaction:
                 raise
             request.session.recover()
-            request.stats.decline(f"an input could not be computed on its own ({str(error).splitlines()[0]})")
+            request.stats.decline(f"an input could not be computed on its own ({first_line(error)})")
             if request.options.route == "never":
                 raise
-        except RecursionError:
-            request.stats.decline("it is nested too deeply to plan")
         except (RequestError, MemoryError):
             raise
         except Exception as error:  # a fault of ours must not cost the user an answer that DuckDB can give
             logger.exception("planning failed; DuckDB runs the statement")
             request.stats.decline(f"{PLANNER_FAULT}: {type(error).__name__}")
         del request.stats.steps[mark:]
-        if not (parsed.outline and "einsum" in parsed.outline.functions):
-            return None
+        if not (self._has_einsum and "einsum" in find_mentions(Tokens(self._sql)).calls):
+            return self._in_duckdb()
         if request.options.route == "never":
             raise RequestError("invalid_einsum", f"einsum() cannot run here: {request.stats.declined[-1]}")
         never = request.options.model_copy(update={"route": "never"})
-        return self.route(
-            Request(request.resources, request.session, never, request.stats, request.explain), sql, params
-        )
+        again = Request(request.resources, request.session, never, request.stats, request.context, request.explain)
+        return Select(self._statements, again, self._sql, self._params).route()
 
-    def streamed(self, request: Request, sql: str, params: Params, rows: int, seconds: float) -> None:
-        parsed = self._find(request, sql, params)
-        if parsed.outline and parsed.outline.functions & request.resources.scratch.aggregate_functions:
-            rows = max(rows, int(seconds * cost.ROWS_LOADED_A_SECOND))  # its rows understate its cost
-        parsed.streamed += rows
-        if parsed.streamed > rows:
-            job = functools.partial(_preload, request, parsed, sql, params, if_repaid=True)
-            request.resources.preloader.start(request.session, job)
-
-    def _find(self, request: Request, sql: str, params: Params) -> _Parsed:
-        if (version := request.session.catalog_version) is None:
-            return _Parsed()
-        key = f"{params!r}\n{sql}", version, request.session.timezone
-        with self._lock:
-            self._characters += 0 if key in self._parsed else len(key[0])
-            parsed = self._parsed.setdefault(key, _Parsed(version))
-            self._parsed.move_to_end(key)
-            while len(self._parsed) > _STATEMENTS_KEPT or self._characters > _CHARACTERS_KEPT:
-                self._characters -= len(self._parsed.popitem(last=False)[0][0])
-        return parsed
-
-    def _route(self, request: Request, parsed: _Parsed, sql: str, params: Params) -> Routed | None:
-        if parsed.root is None and not _split(request, parsed, sql, params):
+    def _route(self, sources: Sources | None) -> Route | None:
+        request, history, sql, params = self._request, self._prepared.history, self._sql, self._params
+        weighs = request.options.route == "auto" and not request.in_background
+        history.runs += not request.explain
+        call = Call(request, self._prepared, self._template, params) if self._prepared.bound else None
+        if not (statement := call and call.find()):
+            if weighs and not self._has_einsum and (verdict := choice.before_binding(request, history, sql, params)):
+                self._decline(verdict)
+                return None
+            call = call or Call(request, self._prepared, self._template, params)
+            with self._planning():
+                statement = call.bind()
+        assert call is not None
+        if statement.refusal:
+            self._has_einsum &= statement.parses  # or DuckDB must name its syntax error
+            raise Declined(statement.refusal)
+        self._has_einsum, weighs = statement.has_einsum, weighs and not statement.has_einsum
+        if not (statement.has_einsum or (statement.has_work and request.options.route != "never")):
             return None
-        plan = _find_plan(request, parsed, sql, params)
-        for reason in plan.declined:
-            request.stats.decline(reason)
-        if plan.select:
-            return plan.run(request)
-        if any(block.einsum for block in parsed.blocks):
-            raise Declined(plan.declined[-1] if plan.declined else "its result cannot be handed to DuckDB")
-        return None
+        if sources is not None:
+            statement.sources = request.metadata, sources
+        if weighs:
+            history.note_tables(list(map(request.key, statement.tables)), sum(map(request.rows, statement.tables)))
+            if verdict := choice.before_loading(request, history, statement, sql, params):
+                self._decline(verdict)
+                return None
+        plan = self._plan(call, statement)
+        if plan.stage is None:
+            for reason in plan.declined:
+                request.stats.decline(reason)
+            history.note_declined(plan.declined, request.planning_s + request.loading_s)
+            return None
+        if weighs and (verdict := choice.before_running(request, history, plan)):
+            self._decline(verdict)
+            return None
+        return _run(call, plan, call.column_names(statement), self._started)
+
+    def _plan(self, call: Call, statement: BoundStatement) -> Plan:
+        request = self._request
+        if request.options.route == "auto" and not statement.has_einsum:
+            request.most_rows = functools.partial(most_rows, request.session.cursor, self._sql, self._params)
+        if plan := statement.find_plan(request, call.env):
+            if request.loading_s or statement.kept:
+                self._statements.update(self._prepared)
+            return plan
+        with self._planning():
+            plan = plan_statement(request, statement, call.env)
+            statement.keep_plan(request, plan)
+        return plan
+
+    @contextlib.contextmanager
+    def _planning(self) -> Iterator[None]:
+        request, started, loading = self._request, time.perf_counter(), self._request.loading_s
+        request.stats.planned = True
+        yield
+        self._statements.update(self._prepared)
+        request.planning_s += time.perf_counter() - started - (request.loading_s - loading)
+
+    def _decline(self, verdict: Verdict) -> None:
+        request = self._request
+        if verdict.reason:
+            request.stats.decline(verdict.reason)
+        if verdict.preload and not request.explain and request.session.catalog_version is not None:
+            request.resources.preloader.start(request.session, partial(self._preload, request.binding_state))
+
+    def _preload(self, binding_state: Hashable, session: Session) -> None:
+        """Plan the statement as `explain` would, which loads its tables, or learns that they are not worth it."""
+        like = self._request
+        request = Request(like.resources, session, like.options, Stats(), session.context, True, in_background=True)
+        if session.binding_state == binding_state:
+            Select(self._statements, request, self._sql, self._params).route()
+
+    def _in_duckdb(self) -> Route:
+        if self._request.explain:
+            return Route()
+        history, started = self._prepared.history, time.perf_counter()
+        history.start_duckdb()
+        return Route(finished=lambda: history.ran_duckdb(time.perf_counter() - started + choice.SESSION_S))
 
 
-def _split(request: Request, parsed: _Parsed, sql: str, params: Params) -> bool:
-    """Split a statement into blocks, unless a glance shows that kernels have nothing to do."""
-    if parsed.refusal:
-        raise Declined(parsed.refusal)
-    session, statement = request.session, None
-    columns = functools.partial(einsum_columns, session, request.planner())
-    if parsed.outline is None:
-        try:
-            statement = Statement(session, sql, columns)
-            parsed.outline = statement.outline()
-        except Declined:
-            parsed.outline = Outline((), frozenset())
-    if not admit.worth_binding(request, parsed.outline):
-        return False
-    try:
-        root = (statement or Statement(session, sql, columns)).split(params)
-    except Declined as reason:
-        parsed.refusal = str(reason)
-        raise
-    blocks = r.ancestry([root])
-    split_aggregates(blocks)
-    parsed.blocks = blocks
-    parsed.tables = tuple(dict.fromkeys(table for block in blocks for table in block.tables))
-    parsed.root = root
-    return True
+def _run(call: Call, plan: Plan, names: Sequence[str], started: float) -> Route:
+    request, stats = call.request, call.request.stats
+    assert plan.stage is not None
+    for details in plan.evaluated:
+        stats.step("sql", "duckdb", **(details if stats.planned else {"computes": details["computes"], "cached": True}))
+    route = plan.stage.run(call.env, names)
+    for reason in plan.declined:
+        stats.decline(reason)
 
+    def finished() -> None:
+        seconds = time.perf_counter() - started - request.loading_s
+        seconds += 0 if route.answer else choice.SESSION_S
+        estimates = plan.seconds(request.resources.rates), plan.duckdb_seconds + choice.SESSION_S
+        call.prepared.history.ran_kernels(seconds, request.planning_s, estimates)
 
-def _find_plan(request: Request, parsed: _Parsed, sql: str, params: Params) -> StatementPlan:
-    session, cache = request.session, request.resources.cache
-    versions = {table: session.version(table) for table in parsed.tables}
-    if session.catalog_version is None or None in versions.values():
-        return _plan(request, parsed, sql, params)[0]
-    kind = parsed, request.options.route, request.options.precision, session.in_user_transaction
-    key = *kind, *versions.values()
-    request.plan_keys = key, *versions.items()
-    if plan := cache.get(*request.plan_keys):
-        for computed in plan.evaluated:
-            request.stats.step("sql", "duckdb", computes=computed, cached=True)
-        return plan  # type: ignore[no-any-return]
-    template: Template | None = cache.get(kind)
-    plan, lasting, inspected = template and template.reuse(request, versions), True, None
-    if plan is None:
-        plan, lasting, inspected = _plan(request, parsed, sql, params)
-    if lasting and all(cache.holds((load.table, versions[load.table])) for load in request.loads):
-        size = planned_bytes(plan.program.steps) + sum(getattr(part.rows, "nbytes", 0) for part in plan.parts)
-        cache.put(key, plan, parsed.tables, size)
-        changing = {table for table, version in (parsed.versions or versions).items() if versions[table] != version}
-        if changing and inspected is not None:
-            template = Template(plan, versions, tuple(request.loads), inspected)
-            if (stale := template.stale_bytes(changing)) <= MAX_STALE_BYTES:
-                cache.put(kind, template, versions.keys() - changing, size + stale)
-    parsed.versions = versions
-    return plan
-
-
-def _plan(
-    request: Request, parsed: _Parsed, sql: str, params: Params
-) -> tuple[StatementPlan, bool, set[Tensor] | None]:
-    """A plan; whether it holds while the tables do not change; and if it could be a template, what it looked into."""
-    assert parsed.root is not None
-    has_einsum = any(block.einsum for block in parsed.blocks)
-    weighs = request.options.route == "auto" and not has_einsum and not request.in_background
-    if weighs and (verdict := admit.why_not_load(request, parsed.blocks, parsed.tables, sql, params)):
-        if verdict.preload and request.session.catalog_version is not None:
-            request.resources.preloader.start(
-                request.session, functools.partial(_preload, request, parsed, sql, params)
-            )
-        return StatementPlan(declined=[verdict.reason] if verdict.reason else []), verdict.lasting, None
-    if request.options.route == "auto" and not has_einsum:
-        request.largest_join = functools.partial(largest_join, request.session.cursor, sql, params)
-    if parsed.names is None:
-        parsed.names = _column_names(request, parsed.root, None if has_einsum else sql, params)
-    request.loads.clear()
-    planner = StatementPlanner(request, parsed.root)
-    try:
-        plan = planner.plan(parsed.names)
-    except Abandoned:
-        request.loads.clear()
-        return StatementPlan(declined=planner.declined), planner.cacheable or not request.explain, None
-    return plan, planner.cacheable, None if plan.evaluated or has_einsum else planner.inspected
-
-
-def _preload(
-    like: Request, parsed: _Parsed, sql: str, params: Params, session: Session, if_repaid: bool = False
-) -> None:
-    """Plan a statement as `explain` would, which loads its tables, or learns that they are not worth it."""
-    if session.catalog_version == parsed.catalog_version:
-        request = Request(like.resources, session, like.options, Stats(), explain=True, in_background=True)
-        with contextlib.suppress(Declined, Lossy, duckdb.Error):
-            if if_repaid:  # loading a table costs about as much as streaming its rows once
-                split = parsed.root is not None or _split(request, parsed, sql, params)
-                if not split or parsed.streamed < sum(map(request.rows, parsed.tables)):
-                    return
-                parsed.streamed = 0
-            _find_plan(request, parsed, sql, params)
-
-
-def _column_names(request: Request, root: r.Block, sql: str | None, params: Params) -> tuple[str, ...]:
-    """The result's names, from the statement as it was written, having checked that splitting it changed no type."""
-    stubs = ", ".join(f"{b.name} AS ({unparse.null_row(b.names, b.types)})" for b in dict.fromkeys(root.inputs))
-    cursor = request.session.cursor
-    if sql is None:
-        return tuple(cursor.sql(f"WITH {stubs} ({root.sql}\n)").columns)
-    original = cursor.sql(sql, params=params or None)
-    if list(map(str, original.types)) != request.resources.scratch.type_names(root.types):
-        raise Declined("a parameter or a literal takes its type from where it stands; cast it")
-    return tuple(original.columns)
+    return Route(route.answer, route.sql, finished)

@@ -12,10 +12,10 @@ import pyarrow as pa
 from einquery_server.errors import RequestError
 from einquery_server.frontend.einsum.operands import Dimension
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.rules.group_rows import members
 from einquery_server.frontend.sql import expressions as e
+from einquery_server.frontend.sql.rules.group_rows import members
 from einquery_server.frontend.sql.types import SqlType
-from einquery_server.frontend.terms import Axis
+from einquery_server.graph.axes import Axis
 
 Align = Literal["exact", "inner", "outer"]
 

@@ -9,17 +9,29 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from einquery_kernels.formula import Op
-from einquery_server.frontend import steps, terms
 from einquery_server.frontend.einsum.align import Align, Aligned, align
 from einquery_server.frontend.einsum.equation import Equation, invalid
 from einquery_server.frontend.einsum.operands import ABSENT, Dimension, Operand, result_dtype
-from einquery_server.frontend.frame import EXACT_IN_FLOAT64, Frame, Labelled, Numeric, RowOrder
+from einquery_server.frontend.frame import Frame, Labelled, Numeric, RowOrder
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.rules.order_pairs import contract_all
 from einquery_server.frontend.sql.types import SqlType
-from einquery_server.frontend.terms import FALSE, Axis, Position, Read, Term, apply, const
-from einquery_server.frontend.views import view
-from einquery_server.runtime.steps import FLOAT64, INT64, Contract, Step
+from einquery_server.graph.axes import Axis, Index, Position, cells, extents, union, unravel
+from einquery_server.graph.inputs import constant
+from einquery_server.graph.nodes import Contraction, anywhere, contract, reduce, store
+from einquery_server.graph.terms import (
+    EXACT_IN_FLOAT64,
+    FALSE,
+    FLOAT64,
+    INT64,
+    Read,
+    Substitution,
+    Term,
+    all_of,
+    apply,
+    const,
+    read,
+    select,
+)
 from einquery_server.tensor.grid import Labels
 from einquery_server.tensor.handle import Tensor
 
@@ -74,7 +86,7 @@ def lower_einsum(
         for n, operand in enumerate(operands)
     ]
     out = [aligned[index].axis for index in equation.output]
-    planner.require_room(max(terms.cells(out), *terms.extents(out), 0), "the result")
+    planner.require_room(max(cells(out), *extents(out), 0), "the result")
     dtype = result_dtype([operand.dtype for operand in (*operands, *(addend[1:] if addend else ()))])
     beta = addend[0] if addend else 0
     if dtype == INT64 and not (float(alpha).is_integer() and float(beta).is_integer()):
@@ -111,59 +123,57 @@ def _aligned_read(operand: Operand, axes: Sequence[tuple[Aligned, int]]) -> Read
         if table.shape[1] > 1:
             own += (Axis(f"{aligned.axis.name}#", table.shape[1]),)
         if dimension.axis is not None:
-            mapping[dimension.axis] = terms.Index(own, table.reshape(terms.extents(own)))
+            mapping[dimension.axis] = Index(own, table.reshape(extents(own)))
         if not filled.all():
-            masks.append(terms.read_tensor(Tensor.of(filled.reshape(terms.extents(own))), own))
+            masks.append(constant((filled.reshape(extents(own))), own))
     if any(not dimension.extent for dimension in operand.dimensions):
-        return terms.read_tensor(Tensor(np.zeros(1, operand.dtype), ()), ())
-    source = terms.Substitution(mapping).term(operand.term)
+        return constant(Tensor(np.zeros(1, operand.dtype), ()), ())
+    source = Substitution(mapping).term(operand.term)
     assert isinstance(source, Read)
     if not masks:
         return source
     if operand.magnitude > EXACT_IN_FLOAT64:
-        mask = steps.store(terms.all_of(masks))
-        return steps.contract(
-            source, mask, terms.union([source.axes, mask.axes]), INT64, "full", (operand.magnitude, 1)
-        )
-    return steps.store(terms.select(terms.all_of(masks), source, FALSE), operand.dtype)
+        mask = store(all_of(masks))
+        return contract([source, mask], union([source.axes, mask.axes]), INT64, "full", operand.magnitude)
+    return store(select(all_of(masks), source, FALSE), operand.dtype)
 
 
 def _contract(
     planner: Planner, reads: list[Read], out: list[Axis], summed: list[Axis], dtype: np.dtype, magnitudes: list[int]
-) -> tuple[Term, tuple[Step, ...], int]:
-    present = terms.union(source.axes for source in reads)
-    if not terms.cells([*out, *summed, *present]):
+) -> tuple[Term, tuple[Term, ...], int]:
+    present = union(source.axes for source in reads)
+    if not cells([*out, *summed, *present]):
         return FALSE, (), 0
     for axis in (axis for axis in summed if axis not in present and axis.extent > 1):
-        reads = [*reads, terms.read_tensor(Tensor.of(np.ones(axis.extent, np.int8)), [axis])]
+        reads = [*reads, constant((np.ones(axis.extent, np.int8)), [axis])]
     kept = [axis for axis in out if axis in present]
-    if len(reads) == 1 and len(kept) == len(present) and reads[0].step.dtype != np.uint64:
+    if len(reads) == 1 and len(kept) == len(present) and reads[0].node.dtype != np.uint64:
         return reads[0], (), magnitudes[0]
     if dtype != INT64:
         if len(reads) == 1:
-            return steps.reduce("sum", reads[0], kept), (), 0
-        return contract_all(reads, kept, dtype, planner.precision), (), 0
-    bound = math.prod(magnitudes) * terms.cells(axis for axis in terms.union([present, summed]) if axis not in out)
-    total = contract_all(reads, kept, INT64, "full", min(bound, _INT64_MAX))
+            return reduce("sum", reads[0], kept), (), 0
+        return contract(reads, kept, dtype, planner.precision), (), 0
+    bound = math.prod(magnitudes) * cells(axis for axis in union([present, summed]) if axis not in out)
+    total = contract(reads, kept, INT64, "full", min(bound, _INT64_MAX))
     if bound <= _INT64_MAX:
         return total, (), bound
     return total, (_overflow_guard(reads, kept, total),), _INT64_MAX
 
 
-def _overflow_guard(reads: list[Read], out: list[Axis], wrapped: Term) -> Step:
+def _overflow_guard(reads: list[Read], out: list[Axis], wrapped: Term) -> Term:
     """int64 sums wrap, which moves them by a multiple of 2^64. A float64 estimate shows whether they have."""
-    estimate = contract_all(reads, out, FLOAT64, "full")
-    sizes = contract_all([steps.store(apply(Op.ABS, source)) for source in reads], out, FLOAT64, "full")
-    count = terms.cells(axis for axis in terms.union(source.axes for source in reads) if axis not in out)
+    estimate = contract(reads, out, FLOAT64, "full")
+    sizes = contract([store(apply(Op.ABS, source)) for source in reads], out, FLOAT64, "full")
+    count = cells(axis for axis in union(source.axes for source in reads) if axis not in out)
     error = apply(Op.MUL, sizes, const((count + 2 * len(reads)) * 2.0**-52))
     gap = apply(Op.ADD, apply(Op.ABS, apply(Op.SUB, estimate, wrapped)), error)
-    return steps.anywhere(apply(Op.LT, const(2.0**63), gap))
+    return anywhere(apply(Op.LT, const(2.0**63), gap))
 
 
 def _folded(group: Sequence[str], aligned: dict[str, Aligned]) -> Aligned:
     if len(group) == 1:
         return aligned[group[0]]
-    axis = Axis("".join(group), terms.cells(aligned[index].axis for index in group))
+    axis = Axis("".join(group), cells(aligned[index].axis for index in group))
     return Aligned(Dimension(axis.extent, axis), axis)
 
 
@@ -171,9 +181,9 @@ def _unfolded_read(total: Term, groups: list[list[Axis]], results: list[Aligned]
     mapping: dict[Axis, Position] = {}
     for group, result in zip(groups, results, strict=True):
         if len(group) > 1 and result.axis.extent:
-            parts = terms.unravel(result.axis.table, group)
-            mapping |= {axis: terms.Index((result.axis,), part) for axis, part in zip(group, parts, strict=True)}
-    return terms.Substitution(mapping).term(total)
+            parts = unravel(result.axis.table, group)
+            mapping |= {axis: Index((result.axis,), part) for axis, part in zip(group, parts, strict=True)}
+    return Substitution(mapping).term(total)
 
 
 def _align_addend(
@@ -186,13 +196,13 @@ def _align_addend(
         align(planner, result.axis.name, pair, ["the result", addend.name], how)
         for result, pair in zip(results, zip(own, addend.dimensions, strict=True), strict=True)
     ]
-    stored = total if isinstance(total, Read) else steps.store(total)
-    dtype = stored.step.dtype
+    stored = total if isinstance(total, Read) else store(total)
+    dtype = stored.node.dtype
     result = Operand("the result", stored, tuple(own), dtype, _INT64_MAX if dtype == INT64 else 0)
     old = _aligned_read(addend, [(axis, 1) for axis in merged])
     axes = [axis.axis for axis in merged]
     if not set(old.axes) <= set(axes):
-        old = contract_all([old], [a for a in axes if a in old.axes], result_dtype([addend.dtype]), "full")
+        old = contract([old], [a for a in axes if a in old.axes], result_dtype([addend.dtype]), "full")
     return merged, _aligned_read(result, [(axis, 0) for axis in merged]), old
 
 
@@ -202,10 +212,10 @@ def _scaled(
     old: Read | None,
     beta: float,
     dtype: np.dtype,
-    guards: tuple[Step, ...],
+    guards: tuple[Term, ...],
     bound: int,
     old_bound: int,
-) -> tuple[Term, tuple[Step, ...], int]:
+) -> tuple[Term, tuple[Term, ...], int]:
     value = apply(Op.ADD, apply(Op.MUL, total, const(alpha)), apply(Op.MUL, old, const(beta)) if old else FALSE)
     bound = abs(int(alpha)) * bound + abs(int(beta)) * old_bound if dtype == INT64 else 0
     if bound <= EXACT_IN_FLOAT64:
@@ -213,23 +223,17 @@ def _scaled(
     if max(abs(alpha), abs(beta)) > EXACT_IN_FLOAT64:
         raise invalid("with integer operands, alpha and beta must be at most 2^53 in size")
     axes = value.axes
-    step = steps.contract(steps.store(total), steps.ONE, axes, INT64, "full", (_INT64_MAX, 1)).step
-    assert isinstance(step, Contract)
-    exact = terms.read(_with_epilogue(step, axes, alpha, old, beta), axes)
+    exact = read(Contraction(axes, INT64, (total,), "full", _INT64_MAX, alpha, beta if old else 0, old), axes)
     sizes = apply(Op.ADD, apply(Op.ABS, apply(Op.MUL, total, const(alpha))), apply(Op.ABS, value))
     gap = apply(Op.ADD, apply(Op.ABS, apply(Op.SUB, value, exact)), apply(Op.MUL, sizes, const(2.0**-50)))
-    return exact, (*guards, steps.anywhere(apply(Op.LT, const(2.0**63), gap))), min(bound, _INT64_MAX)
+    return exact, (*guards, anywhere(apply(Op.LT, const(2.0**63), gap))), min(bound, _INT64_MAX)
 
 
 def _in_epilogue(total: Term, alpha: float, old: Read | None, beta: float, dtype: np.dtype) -> Read | None:
     """The contraction that made `total` scales and adds as it stores, if its result is read as it stands."""
-    if not (isinstance(total, Read) and isinstance(total.step, Contract) and total.at == total.axes):
+    if not (isinstance(total, Read) and isinstance(total.node, Contraction) and total.at == total.axes):
         return None
-    if total.step.dtype != dtype or (old and not set(old.axes) <= set(total.axes)):
+    if total.node.dtype != dtype or (old and not set(old.axes) <= set(total.axes)):
         return None
-    return terms.read(_with_epilogue(total.step, total.axes, alpha, old, beta), total.axes)
-
-
-def _with_epilogue(step: Contract, axes: Sequence[Axis], alpha: float, old: Read | None, beta: float) -> Contract:
-    operands = (*step.operands, view(old, axes)) if old else step.operands
-    return replace(step, operands=operands, alpha=alpha, beta=beta if old else 0)
+    addend = old and Substitution(dict(zip(total.axes, total.node.axes, strict=True))).term(old)
+    return read(replace(total.node, alpha=alpha, beta=beta if old else 0, addend=addend), total.axes)

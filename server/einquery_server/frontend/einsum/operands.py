@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -12,14 +12,16 @@ import pyarrow as pa
 
 from einquery import dense as wire
 from einquery_kernels.formula import Op
-from einquery_server.frontend import steps, terms
 from einquery_server.frontend.einsum.equation import invalid
 from einquery_server.frontend.frame import Frame, Labelled
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.rules.sum_products import zero_filled
 from einquery_server.frontend.sql.types import BIGINT, SqlType
-from einquery_server.frontend.terms import Axis, Term
-from einquery_server.runtime.steps import FLOAT64, INT64
+from einquery_server.graph.axes import Axis
+from einquery_server.graph.inputs import Given, constant, zero_filled
+from einquery_server.graph.nodes import laid_out
+from einquery_server.graph.terms import FLOAT64, INT64, Read, Term, apply, conjuncts, const, read
+from einquery_server.graph.variables import Environment, Unmet, Variable
+from einquery_server.tensor.grid import Labels
 from einquery_server.tensor.handle import Tensor
 from einquery_server.tensor.host import one_array
 
@@ -61,14 +63,50 @@ class Operand:
     magnitude: int  # of integer cells
 
 
-def of_array(planner: Planner, name: str, data: Any, dtype_name: str | None) -> Operand:
-    labels: dict[int, pa.Array] = {}
-    if isinstance(data, wire.Dense):
-        labels = {c.axis: one_array(c.values) for c in data.columns if isinstance(c, wire.Labels) and not c.positional}
-        data = _filled(name, data)
-    array = _numbers(name, data, dtype_name)
-    tensor = Tensor.of(array, name)
-    axes = [Axis(f"{name}[{n}]", extent) for n, extent in enumerate(array.shape)]
+class Inline(NamedTuple):
+    """An array that came with the request."""
+
+    array: np.ndarray
+    labels: dict[int, pa.Array]  # of the axes that have any
+
+    @classmethod
+    def of(cls, name: str, data: Any, dtype_name: str | None) -> Inline:
+        labels: dict[int, pa.Array] = {}
+        if isinstance(data, wire.Dense):
+            own = [c for c in data.columns if isinstance(c, wire.Labels) and not c.positional]
+            labels, data = {column.axis: one_array(column.values) for column in own}, _filled(name, data)
+        return cls(_numbers(name, data, dtype_name), labels)
+
+    @property
+    def magnitude(self) -> int:
+        is_integer = self.array.dtype.kind in "biu" and self.array.size
+        return max(abs(int(self.array.min())), abs(int(self.array.max()))) if is_integer else 0
+
+
+INLINE: Variable[Mapping[int, Inline]] = Variable()  # by the numbers of their operands
+
+
+@dataclass(frozen=True, eq=False)
+class _InlineCells(Variable[np.ndarray]):
+    """Those of any array of the same shape, type and labels, if its integers are no larger."""
+
+    number: int
+    labels: dict[int, Labels]
+    magnitude: int
+
+    def evaluate(self, env: Environment) -> np.ndarray:
+        inline = env[INLINE][self.number]
+        same = all(own.equals(Labels(inline.labels[axis])) for axis, own in self.labels.items())
+        if not same or inline.magnitude > self.magnitude:
+            raise Unmet
+        return inline.array
+
+
+def of_array(planner: Planner, number: int) -> Operand:
+    inline, name = planner.env[INLINE][number], f"operand {number}"
+    array, labels, magnitude = *inline, (1 << inline.magnitude.bit_length()) - 1
+    magnitude = max(magnitude, 1) * (array.dtype.kind in "biu") if magnitude < 2**31 else inline.magnitude
+    axes = tuple(Axis(f"{name}[{n}]", extent) for n, extent in enumerate(array.shape))
     planner.require_room(max(array.shape, default=0), f"{name}'s labels")
     dimensions = [
         Dimension(axis.extent, axis, *planner.scratch.import_labels(labels[n], planner.timezone))
@@ -76,19 +114,21 @@ def of_array(planner: Planner, name: str, data: Any, dtype_name: str | None) -> 
         else Dimension(axis.extent, axis)
         for n, axis in enumerate(axes)
     ]
-    magnitude = max(map(abs, tensor.bounds)) if array.dtype.kind in "biu" else 0
-    return Operand(name, terms.read_tensor(tensor, axes), tuple(dimensions), array.dtype, magnitude)
+    planner.assume(values := _InlineCells(number, {axis: Labels(own) for axis, own in labels.items()}, magnitude))
+    return Operand(
+        name, read(Given(axes, array.dtype, values, name, magnitude), axes), tuple(dimensions), array.dtype, magnitude
+    )
 
 
 def of_frame(planner: Planner, name: str, frame: Frame, positional: Mapping[str, int], uploaded: bool) -> Operand:
     """The frame's last column is the value. Labels keep the order of their upload, or else ascend."""
     number = planner.numeric(frame.columns[-1])
-    term = zero_filled(number.value, [*frame.masks, *terms.conjuncts(number.valid)])
-    dtype = number.value.step.dtype if isinstance(number.value, terms.Read) else number.type.dtype
+    term = zero_filled(number.value, [*frame.masks, *conjuncts(number.valid)])
+    dtype = number.value.node.dtype if isinstance(number.value, Read) else number.type.dtype
     if number.type.id == "DECIMAL":
-        term, dtype = terms.apply(Op.DIV, term, terms.const(10**number.type.scale)), FLOAT64
-    if not isinstance(term, terms.Read) or set(term.axes) != set(frame.axes):
-        term = terms.read(steps.whole(term, frame.axes, dtype), frame.axes)
+        term, dtype = apply(Op.DIV, term, const(10**number.type.scale)), FLOAT64
+    if not isinstance(term, Read) or set(term.axes) != set(frame.axes):
+        term = laid_out(term, frame.axes, dtype)
     keys = map(planner.labelled, frame.columns[:-1])
     dimensions = tuple(_dimension(planner, key, positional.get(key.name), uploaded) for key in keys)
     return Operand(name, term, dimensions, dtype, number.magnitude)
@@ -104,7 +144,7 @@ def of_no_rows(
         dimensions.append(
             Dimension(positional[key], None, sql_type) if counted else Dimension(0, None, sql_type, labels)
         )
-    return Operand(name, terms.read_tensor(Tensor(np.zeros(1, dtype), (), name), ()), tuple(dimensions), dtype, 0)
+    return Operand(name, constant(Tensor(np.zeros(1, dtype), (), name), ()), tuple(dimensions), dtype, 0)
 
 
 def value_column(

@@ -29,6 +29,20 @@ class Constant(Expr):
 
 
 @dataclass(frozen=True)
+class Parameter(Expr):
+    """The argument with this placeholder's name, cast to the type."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Verbatim(Expr):
+    """A constant that is written as SQL, cast to the type."""
+
+    sql: str
+
+
+@dataclass(frozen=True)
 class Cast(Expr):
     lenient: bool = False  # TRY_CAST
 
@@ -107,11 +121,24 @@ def refs(expr: Expr) -> list[int]:
     return sorted({part.index for part in walk(expr) if isinstance(part, Ref)})
 
 
+def parameters(expr: Expr) -> set[str]:
+    return {part.name for part in walk(expr) if isinstance(part, Parameter)}
+
+
+def uncast(expr: Expr) -> Expr:
+    return uncast(expr.args[0]) if isinstance(expr, Cast) and not expr.lenient else expr
+
+
+def transform(expr: Expr, change: Callable[[Expr], Expr | None]) -> Expr:
+    """A scalar expression with its outermost parts that `change` gives something for replaced."""
+    if changed := change(expr):
+        return changed
+    return replace(expr, args=tuple([transform(arg, change) for arg in expr.args])) if expr.args else expr
+
+
 def renumber(expr: Expr, number: Callable[[int], int]) -> Expr:
     """A scalar expression over the same columns in other positions."""
-    if isinstance(expr, Ref):
-        return replace(expr, index=number(expr.index))
-    return replace(expr, args=tuple(renumber(arg, number) for arg in expr.args)) if expr.args else expr
+    return transform(expr, lambda part: replace(part, index=number(part.index)) if isinstance(part, Ref) else None)
 
 
 def conjuncts(expr: Expr) -> list[Expr]:

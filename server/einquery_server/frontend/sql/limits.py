@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql import relations as r
 
-Limits = Mapping[int, int]  # for some columns, the greatest value of any row that will be used
+Limits = Mapping[int, e.Expr]  # for some columns, the greatest value of any row that will be used
 
 
 def block_limits(blocks: Sequence[r.Block], readers: Mapping[r.Block, int]) -> dict[r.Block, Limits]:
@@ -39,8 +40,8 @@ def input_limits(relation: r.Relation, limits: Limits) -> list[Limits]:
     return [{} for _ in relation.inputs]
 
 
-def _bounds(conditions: Iterable[e.Expr]) -> dict[int, int]:
-    found = {}
+def _bounds(conditions: Iterable[e.Expr]) -> dict[int, e.Expr]:
+    found: dict[int, e.Expr] = {}
     for test in (part for condition in conditions for part in e.conjuncts(condition)):
         if not (isinstance(test, e.Form) and test.name in ("=", "<", "<=", ">", ">=")):
             continue
@@ -48,5 +49,7 @@ def _bounds(conditions: Iterable[e.Expr]) -> dict[int, int]:
         for column, bound in orders:
             bound = bound.args[0] if isinstance(bound, e.Cast) and bound.type.is_integer else bound
             if isinstance(column, e.Ref) and isinstance(bound, e.Constant) and bound.type.is_integer and bound.value:
-                found[column.index] = int(bound.value) - (test.name in ("<", ">"))
+                found[column.index] = replace(bound, value=int(bound.value) - (test.name in ("<", ">")))
+            elif isinstance(column, e.Ref) and isinstance(bound, e.Parameter) and bound.type.is_integer:
+                found[column.index] = bound
     return found

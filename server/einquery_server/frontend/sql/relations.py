@@ -201,8 +201,8 @@ class Distinct(Relation):
 
 @dataclass(frozen=True, eq=False)
 class Limit(Relation):
-    count: int | None
-    offset: int
+    count: Expr | None
+    offset: Expr
     percent: float | None = None
 
 
@@ -228,6 +228,7 @@ class Block:
     einsum: EinsumCall | None = None
     aggregates: bool = False
     joins: bool = False
+    sums_floats: bool = False
     volatile: bool = False  # it, or a block that it reads, can differ between two runs at one snapshot
     external: bool = False  # it reads something that has no version, such as a file or the catalogue
     materialized: str = ""  # a CTE's hint

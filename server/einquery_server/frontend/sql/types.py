@@ -35,6 +35,13 @@ class SqlType:
     collation: str = ""
     fields: tuple[str, ...] = ()  # a struct's, quoted
     portable: bool = True  # its values come back unchanged from a trip through Arrow and a cast
+    element: SqlType | None = None  # of a LIST or an ARRAY
+    length: int | None = None  # of an ARRAY
+
+    def listed(self, length: int | None = None) -> SqlType:
+        """The type of a LIST of these, or of an ARRAY of this length."""
+        kind, portable = "LIST" if length is None else "ARRAY", self.portable and self.id != "INTERVAL"
+        return SqlType(kind, f"{self.sql}[{length or ''}]", portable=portable, element=self, length=length)
 
     @classmethod
     def named(cls, name: str) -> SqlType:

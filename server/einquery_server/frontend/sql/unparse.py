@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
 
 from einquery_server.database import literal, quote
-from einquery_server.frontend.declined import Declined
 from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql import relations as r
 from einquery_server.frontend.sql.types import SqlType
+from einquery_server.graph.declined import Declined
 
 Namer = Callable[[int], str]
 ARITHMETIC = frozenset(("+", "-", "*", "/", "//", "%"))
@@ -41,6 +41,10 @@ def expression(expr: e.Expr, name: Namer = column) -> str:
             return name(expr.index)
         case e.Constant():
             return _constant(expr)
+        case e.Parameter():
+            return f"CAST(${expr.name} AS {expr.type.sql})"
+        case e.Verbatim():
+            return f"CAST(({expr.sql}) AS {expr.type.sql})"
         case e.Cast() if isinstance(expr.args[0], e.Constant) and expr.args[0].value is None:
             return f"CAST(NULL AS {expr.type.sql})"
         case e.Cast():
@@ -165,9 +169,9 @@ def relation(rel: r.Relation) -> str:
         case r.Distinct():
             return f"SELECT DISTINCT ON ({_listed(rel.keys, _inner)}) * FROM {source}{_order_by(rel.order, _inner)}"
         case r.Limit():
-            count = f"{rel.percent!r}%" if rel.percent is not None else "ALL" if rel.count is None else rel.count
+            count = f"{rel.percent!r}%" if rel.percent is not None else expression(rel.count) if rel.count else "ALL"
             rows = inputs[0] if isinstance(rel.inputs[0], r.Order) else f"SELECT * FROM {source}"
-            return f"{rows} LIMIT {count} OFFSET {rel.offset}"
+            return f"{rows} LIMIT {count} OFFSET {expression(rel.offset)}"
         case r.Join():
             return _join(rel, inputs[0], inputs[1])
     raise TypeError(rel)

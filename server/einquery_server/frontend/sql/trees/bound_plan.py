@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,15 +12,16 @@ import numpy as np
 import orjson
 
 from einquery_server.database import TableName, literal, quote
-from einquery_server.frontend.declined import Declined
 from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql import relations as r
 from einquery_server.frontend.sql import unparse
 from einquery_server.frontend.sql.trees.plan_fields import check_fields
 from einquery_server.frontend.sql.types import BIGINT, BOOLEAN, DOUBLE, SqlType
+from einquery_server.graph.declined import Declined
 
 Json = dict[str, Any]
 
+FLOAT_SUMS = {"sum", "avg", "mean"}
 _SELF = "__einquery_self"
 _NEWLINE = "\n"  # ends a comment that the SQL may end with
 _PLAIN_TYPES = {
@@ -67,6 +69,7 @@ class Bound:
     functions: frozenset[str]
     aggregates: bool
     joins: bool
+    sums_floats: bool
     sampled: bool
     external: bool
 
@@ -110,11 +113,12 @@ def bind(
         relation = _Reader(leaves).relation(body)
     except Declined as error:
         unreadable = str(error)
-    operators, functions, sources = set(), set(), set()
+    operators, functions, sources, sums_floats = set(), set(), set(), False
     tables: set[TableName] = set()
-    for part in _parts(body):
+    for part in parts_of(body):
         if "qname" in part and part.get("type") != "LOGICAL_GET":
-            functions.add(part["qname"]["path"][-1])
+            functions.add(name := part["qname"]["path"][-1])
+            sums_floats |= name in FLOAT_SUMS and part.get("return_type", {}).get("id") == "DOUBLE"
         elif "qname" in part:
             sources.add(part["qname"]["path"][-1])
             tables.update(filter(None, [_table(part)]))
@@ -128,23 +132,19 @@ def bind(
         frozenset(functions),
         aggregates=bool(operators & {"BOUND_AGGREGATE", "WINDOW_AGGREGATE"}),
         joins=bool(operators & {"LOGICAL_COMPARISON_JOIN", "LOGICAL_ANY_JOIN", "LOGICAL_CROSS_PRODUCT"}),
+        sums_floats=sums_floats,
         sampled="LOGICAL_SAMPLE" in operators,
         external=not sources <= _PURE_TABLE_FUNCTIONS,
     )
 
 
-def largest_join(cursor: duckdb.DuckDBPyConnection, sql: str, params: Any) -> int:
-    """The optimiser's estimate of the most rows that any join in a query gives."""
-    tree = orjson.loads(cursor.execute(f"EXPLAIN (FORMAT JSON) {sql}", params).fetchall()[0][1])
-    estimates = [
-        str(part.get("extra_info", {}).get("Estimated Cardinality", ""))
-        for part in _parts(tree)
-        if any(word in str(part.get("name", "")).upper() for word in ("JOIN", "CROSS"))
-    ]
-    return max((int(estimate) for estimate in estimates if estimate.isdigit()), default=0)
+def most_rows(cursor: duckdb.DuckDBPyConnection, sql: str, params: Any) -> int:
+    """The optimiser's estimate of the most rows that any operator of a query gives."""
+    plan = cursor.execute(f"EXPLAIN (FORMAT JSON) {sql}", params).fetchall()[0][1]  # it may nest too deeply to load
+    return max(map(int, re.findall(r'"Estimated Cardinality": "(\d+)"', plan)), default=0)
 
 
-def _parts(tree: Any) -> Iterator[Json]:
+def parts_of(tree: Any) -> Iterator[Json]:
     stack = [tree]
     while stack:
         node = stack.pop()
@@ -174,7 +174,7 @@ def _type(node: Json) -> SqlType:
     if name in _PLAIN_TYPES or name in _UNPORTABLE_TYPES:
         return SqlType(name, name, collation=info.get("collation", ""), portable=name in _PLAIN_TYPES)
     if name in ("LIST", "ARRAY") and not (child := _type(info["child_type"])).collation:
-        return SqlType(name, f"{child.sql}[{info.get('size', '')}]", portable=child.portable and child.id != "INTERVAL")
+        return child.listed(info.get("size"))
     if name == "STRUCT" and all(pair.get("first") for pair in info["child_types"]):
         fields = {quote(pair["first"]): _type(pair["second"]) for pair in info["child_types"]}
         if not any(field.collation for field in fields.values()):
@@ -312,11 +312,15 @@ def _get(node: Json) -> r.Relation:
 
 
 def _limit(inputs: tuple[r.Relation, ...], limit: Json, offset: Json) -> r.Limit:
-    if not {limit["type"], offset["type"]} <= {"UNSET", "CONSTANT_VALUE", "CONSTANT_PERCENTAGE"}:
-        raise Declined("its LIMIT or OFFSET is not a constant")
-    count = limit["constant_integer"] if limit["type"] == "CONSTANT_VALUE" else None
+    def count(node: Json) -> e.Expr | None:
+        if node["type"] == "EXPRESSION_VALUE" and not e.refs(expr := _expression(node["expression"], ())):
+            return expr
+        if node["type"] not in ("UNSET", "CONSTANT_VALUE", "CONSTANT_PERCENTAGE"):
+            raise Declined("its LIMIT or OFFSET is not a constant")
+        return e.Constant(BIGINT, (), node["constant_integer"]) if node["type"] == "CONSTANT_VALUE" else None
+
     percent = limit["constant_percentage"] if limit["type"] == "CONSTANT_PERCENTAGE" else None
-    return r.Limit(inputs, count, offset["constant_integer"], percent)
+    return r.Limit(inputs, count(limit), count(offset) or e.Constant(BIGINT, (), 0), percent)
 
 
 def _condition(node: Json, inputs: tuple[r.Relation, ...], marks: bool) -> e.Expr:
@@ -366,6 +370,8 @@ def _expression(node: Json, scope: tuple[SqlType, ...]) -> e.Expr:
     check_fields(node)
     if family == "BOUND_CONSTANT":
         return _constant(node["value"])
+    if family == "BOUND_PARAMETER":
+        return e.Parameter(_expression_type(node["return_type"]), (), node["identifier"])
     if kind == "COMPARE_EQUAL" and all(map(_is_row, node["children"])):
         return _equal_rows(*(_fields(row, scope) for row in node["children"]))
     sql_type = BOOLEAN if family == "BOUND_CONJUNCTION" else _expression_type(node["return_type"])

@@ -6,40 +6,40 @@ reference to that block's name. What does not bind on its own, such as a correla
 
 from __future__ import annotations
 
-import datetime
-import decimal
 import functools
 import itertools
-import uuid
 from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import duckdb
 import orjson
 
-from einquery_server.database import Session, TableName, literal
+from einquery_server.database import Session, TableName
+from einquery_server.database.sql.names import fold
 from einquery_server.errors import RequestError
-from einquery_server.frontend.declined import Declined
+from einquery_server.frontend.sql.parameters.arguments import PLACEHOLDER, PREFIX, clock_name
+from einquery_server.frontend.sql.parameters.binder import Binder
+from einquery_server.frontend.sql.parameters.template import Template
 from einquery_server.frontend.sql.relations import Block, EinsumCall
 from einquery_server.frontend.sql.trees.bound_plan import Json, Unbound, bind
+from einquery_server.frontend.sql.trees.folding import Folding
+from einquery_server.frontend.sql.trees.syntax import parse, parse_with_placeholders, same_tree
 from einquery_server.frontend.sql.types import SqlType
+from einquery_server.graph.declined import Declined
 
-PREFIX = "__einquery_"
 _QUERY_NODES = {"SELECT_NODE", "SET_OPERATION_NODE", "RECURSIVE_CTE_NODE"}
-_LOCATIONS = ("query_location", "query_location_length", "named_param_map", "is_legacy_function_call", "is_implicit")
 
 Scope = ChainMap[str, Block | int]  # a CTE that stayed in place maps to the depth at which it is defined
 EinsumColumns = Callable[[EinsumCall], tuple[tuple[str, ...], tuple[SqlType, ...]]]
 
 
-@dataclass(frozen=True)
-class Outline:
-    """What a statement mentions, found without binding it."""
+class NeedsValues(Exception):
+    """These placeholders stand where only a literal will do."""
 
-    tables: tuple[tuple[str, ...], ...]
-    functions: frozenset[str]
+    def __init__(self, names: set[str]) -> None:
+        self.names = names
 
 
 @dataclass
@@ -56,50 +56,25 @@ class _References:
         self.shallowest_cte = min(self.shallowest_cte, inner.shallowest_cte)
 
 
-class Statement:
-    """One parsed SELECT."""
+class Splitter:
+    """Splits one SELECT, whose arguments are written as placeholders."""
 
-    def __init__(self, session: Session, sql: str, einsum_columns: EinsumColumns) -> None:
-        self._session = session
-        self._sql = sql
-        self._root = _parse(session.cursor, sql)
-        self._einsum_columns = einsum_columns
+    def __init__(self, session: Session, binder: Binder, einsum_columns: EinsumColumns) -> None:
+        self._session, self._binder, self._einsum_columns = session, binder, einsum_columns
         self._numbers = itertools.count()
-        self._edited = False
+        self._as_written: tuple[Json, str] | None = None  # the root and its text, until the tree is edited
         self._cte_names: set[str] = set()
         self._why_unbound = ""
+        self.folding = Folding(session)
 
-    def outline(self) -> Outline:
-        parts = list(_parts(self._root))
-        return Outline(
-            tuple(tuple(p["qualified_name"]["path"]) for p in parts if p.get("type") == "BASE_TABLE"),
-            frozenset(p["function_name"].lower() for p in parts if "function_name" in p),
-        )
-
-    def split(self, params: list[Any] | dict[str, Any] | None) -> Block:
+    def split(self, sql: str, root: Json) -> Block:
         """The root block. This uses the tree up."""
-        if PREFIX in self._sql.lower():
-            raise Declined(f"it has a name that starts with {PREFIX}")
-        self._inline_parameters(params)
-        block = self._block(self._root, ChainMap(), 0, _References(), "the query")
+        self._as_written = None if PLACEHOLDER.search(sql) else (root, sql)
+        self.folding.visit_tree(root)
+        block = self._block(root, ChainMap(), 0, _References(), "the query")
         if block is None:
             raise Declined(f"its parts cannot be planned one by one ({self._why_unbound})")
         return block
-
-    def _inline_parameters(self, params: list[Any] | dict[str, Any] | None) -> None:
-        given = params.items() if isinstance(params, dict) else enumerate(params or (), 1)
-        values = {str(name).lower(): value for name, value in given}
-        places = [part for part in _parts(self._root) if part.get("class") == "PARAMETER"]
-        if {place["identifier"].lower() for place in places} != values.keys():
-            raise Declined("its parameters do not match the values given")
-        if not places:
-            return
-        texts = ", ".join(_parameter(values[place["identifier"].lower()]) for place in places)
-        for place, constant in zip(places, _parse(self._session.cursor, f"SELECT {texts}")["select_list"], strict=True):
-            alias = place["alias"]
-            place.clear()
-            place.update(constant, alias=alias)
-        self._edited = True
 
     def _block(
         self, node: Json, scope: Scope, depth: int, outer: _References, title: str, cte: Json | None = None
@@ -115,19 +90,20 @@ class Statement:
         try:
             if found.shallowest_cte <= depth:
                 raise Unbound(self._why_unbound)
-            sql = self._sql if node is self._root and not self._edited else self._text(node)
-            bound = bind(self._session.cursor, sql, {block.name: block for block in found.blocks}, aliases=aliases)
+            sql = self._as_written[1] if self._as_written and self._as_written[0] is node else self._text(node)
+            inputs = {block.name: block for block in found.blocks}
+            bound = self._binder.bind(sql, lambda text: bind(self._session.cursor, text, inputs, aliases=aliases))
         except Unbound as error:
             self._why_unbound = str(error).partition("\n")[0]
             outer.absorb(found)
             return None
-        if ({table.name.lower() for table in bound.tables} - found.tables) & self._cte_names:
+        if ({fold(table.name) for table in bound.tables} - found.tables) & self._cte_names:
             raise Declined("a macro or query() may refer to one of its CTEs by name")
-        self._edited = True
+        self._as_written = None
         volatile = bound.sampled or bool(bound.functions & self._session.volatile_functions)
         return Block(
             *(self._new_name(), title, sql, bound.names, bound.types, tuple(found.blocks), bound.tables),
-            *(bound.relation, bound.unreadable, None, bound.aggregates, bound.joins),
+            *(bound.relation, bound.unreadable, None, bound.aggregates, bound.joins, bound.sums_floats),
             volatile=volatile or any(block.volatile for block in found.blocks),
             external=bound.external,
         )
@@ -140,18 +116,18 @@ class Statement:
             raise Declined("it writes inside a CTE")
         scope = scope.new_child()
         if node["type"] == "RECURSIVE_CTE_NODE":
-            scope[node["cte_name"].lower()] = depth
+            scope[fold(node["cte_name"])] = depth
         staying = []
         for entry in node["cte_map"]["map"]:
             cte, name = entry["value"], entry["key"]
-            self._cte_names.add(name.lower())
+            self._cte_names.add(fold(name))
             block = self._block(cte["query_node"], scope, depth, found, name, entry)
             if block:
                 hint = cte["materialized"].rpartition("_")[2]
                 block.materialized = {"ALWAYS": "MATERIALIZED", "NEVER": "NOT MATERIALIZED"}.get(hint, "")
             else:
                 staying.append(entry)
-            scope[name.lower()] = block or depth
+            scope[fold(name)] = block or depth
         node["cte_map"]["map"] = staying
         if node["type"] == "SET_OPERATION_NODE":
             node["children"] = [
@@ -196,25 +172,34 @@ class Statement:
         if isinstance(target, Block):
             self._point(ref, target, ref["alias"] or path[-1], found)
         else:
-            found.tables.add(path[-1].lower())
+            found.tables.add(fold(path[-1]))
 
     def _resolve(self, path: tuple[str, ...], scope: Scope, depth: int, found: _References) -> Block | TableName | None:
-        if len(path) == 1 and (cte := scope.get(path[0].lower())) is not None:
+        if len(path) == 1 and (cte := scope.get(fold(path[0]))) is not None:
             if isinstance(cte, Block):
                 return cte
             found.shallowest_cte = min(found.shallowest_cte, cte)
             return None
         table = self._session.resolve(path)
+        definition = self._session.view_sql(table) if table and table.catalog != "system" else None
+        if not (table and definition):
+            return table
         # A view binds names in its own schema, so only there does its text mean the same in this statement.
-        if table and table.schema == "main" and self._session.catalog_version is not None and depth < 100:
-            definition = self._session.view_sql(table) if table.catalog != "system" else None
-            if definition:
-                body = _parse(self._session.cursor, _view_body(definition))
-                return self._block(body, ChainMap(), depth, _References(), table.name) or table
+        plain = table.schema == "main" and self._session.catalog_version is not None and PREFIX not in fold(definition)
+        if plain and depth < 100:
+            template = Template.of(_view_body(definition))
+            clocks = {n: clock_name(token.text) for n, token in enumerate(template.tokens) if token.kind == "clock"}
+            body = parse_with_placeholders(self._session.cursor, template, clocks)[1]
+            self.folding.visit_tree(body)
+            if block := self._block(body, ChainMap(), depth, _References(), table.name):
+                return block
+        self.folding.visit_text(definition)
         return table
 
     def _einsum(self, ref: Json, scope: Scope, depth: int, found: _References) -> None:
         equation, *names = [argument["expression"] for argument in ref["function"]["arguments"]] or [{}]
+        if given := [part for part in (equation, *names) if part.get("class") == "PARAMETER"]:
+            raise NeedsValues({part["identifier"] for part in given})
         if equation.get("literal", {}).get("kind") != "STRING" or not names:
             raise RequestError("invalid_einsum", "write einsum('ik,kj->ij', a, b): an equation, then the tables")
         operands = []
@@ -231,7 +216,7 @@ class Statement:
         call = EinsumCall(equation["literal"]["text"], tuple(operands))
         inputs = tuple(operand for operand in operands if isinstance(operand, Block))
         tables = frozenset(operand for operand in operands if isinstance(operand, TableName))
-        self._edited = True
+        self._as_written = None
         block = Block(self._new_name(), "einsum", "", *self._einsum_columns(call), inputs, tables, einsum=call)
         block.volatile = any(operand.volatile for operand in inputs)
         kept = {key: ref[key] for key in ("sample", "column_name_alias")}
@@ -255,7 +240,7 @@ class Statement:
         tree = orjson.dumps({"error": False, "statements": [{"node": node, "named_param_map": []}]}).decode()
         query = "SELECT t, system.main.json_serialize_sql(t) FROM (SELECT TRY(system.main.json_deserialize_sql($1)) t)"
         text, again = self._session.cursor.execute(query, [tree]).fetchall()[0]
-        if text is None or not _same(node, orjson.loads(again).get("statements", [{}])[0].get("node")):
+        if text is None or not same_tree(node, orjson.loads(again).get("statements", [{}])[0].get("node")):
             raise Declined("DuckDB does not print its syntax back faithfully")
         return str(text)
 
@@ -263,44 +248,7 @@ class Statement:
 @functools.cache
 def _select_all_template() -> bytes:
     with duckdb.connect() as connection:
-        return orjson.dumps(_parse(connection, "SELECT * FROM t"))
-
-
-def _parse(cursor: duckdb.DuckDBPyConnection, sql: str) -> Json:
-    try:
-        tree = orjson.loads(cursor.execute("SELECT system.main.json_serialize_sql($1)", [sql]).fetchall()[0][0])
-    except orjson.JSONDecodeError as error:
-        raise Declined("it is nested too deeply") from error
-    if tree["error"] or len(tree["statements"]) != 1:
-        raise Declined("it is not a plain SELECT")
-    node: Json = tree["statements"][0]["node"]
-    return node
-
-
-def _parts(tree: Any) -> Iterator[Json]:
-    stack = [tree]
-    while stack:
-        part = stack.pop()
-        if isinstance(part, dict):
-            yield part
-            stack += part.values()
-        elif isinstance(part, list):
-            stack += part
-
-
-def _same(first: Any, second: Any) -> bool:
-    stack = [(first, second)]
-    while stack:
-        a, b = stack.pop()
-        if isinstance(a, dict) and isinstance(b, dict):
-            if a.get("type") == "EXPRESSION_LIST" and b.get("type") == "SUBQUERY":  # VALUES is printed in brackets
-                b = b["subquery"]["node"]["from_table"]
-            stack += [(a.get(key), b.get(key)) for key in a.keys() | b.keys() if key not in _LOCATIONS]
-        elif isinstance(a, list) and isinstance(b, list) and len(a) == len(b):
-            stack += zip(a, b, strict=True)
-        elif a != b:
-            return False
-    return True
+        return orjson.dumps(parse(connection, "SELECT * FROM t"))
 
 
 def _view_body(definition: str) -> str:
@@ -311,27 +259,3 @@ def _view_body(definition: str) -> str:
     columns = next((text[at:keyword].decode() for at, _ in tokens if at < keyword and text[at : at + 1] == b"("), "")
     body = text[keyword + 3 :].decode().strip().removesuffix(";")
     return f"SELECT * FROM ({body}) AS t {columns}" if columns else body
-
-
-def _parameter(value: Any) -> str:
-    """A literal that binds as the parameter would."""
-    match value:
-        case None:
-            return "NULL"
-        case bool() | int():
-            return str(value)
-        case float():
-            return f"CAST('{value!r}' AS DOUBLE)" if value == value else "NULL"
-        case str():
-            return literal(value)
-        case decimal.Decimal() if value.is_finite() and "." in f"{value:f}":
-            return f"{value:f}"
-        case datetime.datetime() if value.tzinfo is None:
-            return f"CAST('{value}' AS TIMESTAMP)"
-        case datetime.date() if not isinstance(value, datetime.datetime):
-            return f"CAST('{value}' AS DATE)"
-        case uuid.UUID():
-            return f"CAST('{value}' AS UUID)"
-        case list():
-            return f"[{', '.join(map(_parameter, value))}]"
-    raise Declined(f"a parameter is a {type(value).__name__}; pass text or a number, and cast it")

@@ -8,14 +8,15 @@ from __future__ import annotations
 from typing import Any
 
 from einquery_server.database.sql.names import words
-from einquery_server.frontend.declined import Declined
+from einquery_server.graph.declined import Declined
 
 _READ = words(
     """type children expressions table_index cte_index chunk_types qname function_data parameters names returned_types
     column_indexes groups grouping_sets grouping_functions join_type condition conditions left_projection_map
     right_projection_map projection_map orders distinct_targets order_by limit_val offset_val setop_all
     expression_class return_type index value alias child case_checks else_expr aggregate_type filter filters order_bys
-    state_export partitions arg_orders distinct ignore_nulls start end start_expr end_expr exclude_clause"""
+    state_export partitions arg_orders distinct ignore_nulls start end start_expr end_expr exclude_clause
+    identifier parameter_data"""
 )
 _MEANINGLESS = words(  # names, places in the text, hints, and what other fields say again
     """query_location query_location_length has_serialize is_operator arguments positional_arguments extra_info

@@ -1,0 +1,46 @@
+"""Rough times, in seconds, of DuckDB's operators. A statement's own measured times correct them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from einquery_kernels.host import CORES
+from einquery_server.frontend.sql import expressions as e
+from einquery_server.frontend.sql import relations as r
+
+ROWS_LOADED_A_SECOND = 30e6 * min(CORES, 6) / 2  # fitted to hosts of 2 and 16 cores
+_ROW_GROUP = 122_880  # DuckDB gives each thread at least this many rows of a table
+_SLOW_CALLS = {"exp", "ln", "pow", "power", "tanh", "sin", "cos"}
+
+
+def in_duckdb(relation: r.Relation, inputs: Sequence[float], rows: float) -> float:
+    """DuckDB's time for one operator on one thread, given the rows of its inputs and of its result."""
+    parts = [part for expr in relation.expressions for part in e.walk(expr)]
+    calls = sum(isinstance(part, e.Call | e.Cast) for part in parts)
+    slow = sum(isinstance(part, e.Call) and part.name in _SLOW_CALLS for part in parts)
+    match relation:
+        case r.Scan():
+            return 3e-4 + rows * len(relation.types) * 1e-9
+        case r.Join() | r.Filter() if len(inputs) > 1:
+            return 1e-3 + (sum(inputs) - max(inputs)) * 3e-8 + max(inputs) * 4e-9 + rows * 4e-9
+        case r.Aggregate():
+            per_row = 1.5e-9 * calls + len(relation.keys) * (2e-9 if rows < 4096 else 6e-9)
+            if isinstance(relation, r.Partial):  # only the rows that it takes off the merge count
+                return (inputs[0] - rows) * (per_row + 2e-9) - rows * 1e-8
+            return 1e-3 + inputs[0] * per_row + rows * 3e-8
+        case r.Window():
+            return 1e-3 + inputs[0] * sum(8e-8 if call.covers_partition else 3e-7 for call in relation.calls)
+        case r.Limit():
+            return inputs[0] * 5e-9
+        case r.Order():
+            return rows * 4e-8
+    return sum(inputs) * (calls * 1.5e-9 + slow * 1.5e-8)
+
+
+def duckdb_threads(largest_table: int, allowed: int | None) -> float:
+    return max(1, min(CORES, allowed or CORES, largest_table / _ROW_GROUP))
+
+
+def handing_over_seconds(cells: int, columns: int) -> float:
+    """The time to turn a dense result into rows."""
+    return cells * columns * 2e-9

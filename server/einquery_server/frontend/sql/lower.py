@@ -1,0 +1,215 @@
+"""Apply the rules to one block's operators, from the bottom up, for as far as they go."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Protocol
+
+from einquery_server.frontend.frame import Frame, Lowered
+from einquery_server.frontend.planner import Planner
+from einquery_server.frontend.sql import expressions as e
+from einquery_server.frontend.sql import relations as r
+from einquery_server.frontend.sql.duckdb_cost import in_duckdb
+from einquery_server.frontend.sql.limits import Limits, input_limits
+from einquery_server.frontend.sql.rules.aggregate_rows import aggregate_rows, check_call, window_rows
+from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator
+from einquery_server.frontend.sql.rules.join_rows import join_rows
+from einquery_server.frontend.sql.rules.keep_best import keep_best, limit_rows
+from einquery_server.frontend.sql.rules.match_rows import check_match, is_listed, mark_rows, outer_rows, semi_join
+from einquery_server.frontend.sql.rules.order_rows import order_rows
+from einquery_server.frontend.sql.rules.scan_grid import scan_range
+from einquery_server.frontend.sql.rules.store_shared import store_normalised
+from einquery_server.frontend.sql.rules.unnest_lists import as_membership, unnest_lists
+from einquery_server.graph.declined import Declined, LeftToDuckDB
+
+_CORRELATED = "a correlated subquery runs in DuckDB; write it as a join"
+_NO_MERGE = "ROLLUP, CUBE and GROUPING SETS of anything but SUM, AVG, COUNT, MIN and MAX run in DuckDB"
+
+
+class Inputs(Protocol):
+    """Where a block's leaves come from."""
+
+    def scan(self, scan: r.Scan) -> Frame: ...
+
+    def block(self, block: r.Block) -> Frame: ...
+
+    def rows(self, relation: r.Relation) -> Frame:
+        """Have DuckDB compute part of a block, and load that."""
+
+
+def has_work(relation: r.Relation) -> bool:
+    """Whether there is anything in these operators for a kernel to do."""
+    return any(
+        isinstance(part, r.Aggregate | r.Window) or (isinstance(part, r.Project) and any(map(_computes, part.outputs)))
+        for part in relation.walk()
+    )
+
+
+def _computes(expr: e.Expr) -> bool:
+    return expr.type.is_numeric and bool(expr.args) and bool(e.refs(expr))
+
+
+class Lowering:
+    def __init__(self, planner: Planner, inputs: Inputs, decline: Callable[[Declined], None]) -> None:
+        self._planner = planner
+        self._inputs = inputs
+        self._decline = decline
+        self._limits: dict[r.Relation, Limits] = {}
+        self._summed: set[r.Relation] = set()
+        self._named: dict[str, Frame] = {}  # the rows that correlated subqueries refer to
+        self.duckdb_seconds = 0.0  # what DuckDB would have spent on the operators lowered
+
+    def lower(self, relation: r.Relation, limits: Limits) -> r.Relation:
+        """A `Lowered`, or the operators that are left for DuckDB over any that are."""
+        stack = [(relation, limits)]
+        while stack:
+            part, limits = stack.pop()
+            self._limits[part] = limits
+            stack += zip(part.inputs, input_limits(part, limits), strict=True)
+        return self._lower(relation, wanted=True)
+
+    def _lower(self, relation: r.Relation, wanted: bool) -> r.Relation:
+        if not (wanted or has_work(relation)):
+            return relation
+        if self._planner.generic and (simpler := as_membership(relation)) is not relation:
+            self._limits[simpler] = {}
+            lowered_test = self._lower(simpler, wanted)
+            return replace(lowered_test, original=relation) if isinstance(lowered_test, Lowered) else lowered_test
+        try:
+            self._check(relation)
+        except Declined as reason:
+            self._decline(reason)
+            return replace(relation, inputs=tuple(self._lower(child, wanted=False) for child in relation.inputs))
+        children, conditions = _inner_join(relation)
+        if isinstance(relation, r.Limit):
+            children = list(children[0].inputs)
+        elif isinstance(relation, r.Aggregate):
+            self._summed.add(children[0])
+        lowered: list[r.Relation] = []
+        for child in children:
+            lowered.append(self._lower(child, wanted=all(isinstance(done, Lowered) for done in lowered)))
+            if isinstance(relation, r.With):
+                if isinstance(lowered[0], Lowered):
+                    self._named[relation.name] = lowered[0].frame
+            elif len(children) > 1 and isinstance(child, r.Join | r.Filter) and not isinstance(lowered[-1], Lowered):
+                lowered[-1] = self._attempt(child, partial(self._rows, child)) or lowered[-1]
+        frames = [child.frame for child in lowered if isinstance(child, Lowered)]
+        if len(frames) == len(children) and (
+            done := self._attempt(relation, partial(self._apply, relation, frames, conditions))
+        ):
+            self.duckdb_seconds += in_duckdb(relation, [frame.rows for frame in frames], done.frame.rows)
+            return done
+        return _rebuilt(relation, dict(zip(children, lowered, strict=True)))
+
+    def _check(self, relation: r.Relation) -> None:
+        """Decline what no data would make routable, before any is loaded."""
+        if isinstance(relation, r.Rollup):
+            merges = isinstance(relation.inputs[0], r.Partial | r.Union)
+            raise LeftToDuckDB("DuckDB merges its subtotals") if merges else Declined(_NO_MERGE)
+        if isinstance(relation, r.Aggregate | r.Window) and self._rank_limit(relation) is None:
+            for call in relation.calls:
+                check_call(call)
+        elif isinstance(relation, r.Join) and relation.kind != "INNER":
+            check_match(relation)
+        elif isinstance(relation, r.Named) and relation.name not in self._named:
+            raise Declined(_CORRELATED)
+        elif isinstance(relation, r.Leaf) and not all(t.portable and not t.collation for t in relation.types):
+            raise Declined("a column has a collation, or a type that does not pass through Arrow unchanged; cast it")
+        if isinstance(relation, r.Limit) and not (relation.count and isinstance(relation.inputs[0], r.Order)):
+            raise LeftToDuckDB("a LIMIT runs in DuckDB unless it counts rows after an ORDER BY")
+        if isinstance(relation, r.Distinct | r.Union):
+            raise LeftToDuckDB(f"{type(relation).__name__.upper()} runs in DuckDB")
+        if type(relation) is r.Extend and any(isinstance(part, r.Scan) for part in relation.walk()):
+            raise LeftToDuckDB("unnest of a table's lists runs in DuckDB")
+
+    def _rank_limit(self, relation: r.Relation) -> e.Expr | None:
+        """The bound on a window's one call, if that is `row_number()`."""
+        if isinstance(relation, r.Window) and [(c.name, c.order) for c in relation.calls] == [("row_number", ())]:
+            return self._limits[relation].get(len(relation.types) - 1)
+        return None
+
+    def _attempt(self, relation: r.Relation, rule: Callable[[], Frame]) -> Lowered | None:
+        self._planner.check()
+        try:
+            return Lowered((), relation.types, rule(), relation)
+        except Declined as reason:
+            self._decline(reason)
+            return None
+
+    def _rows(self, relation: r.Relation) -> Frame:
+        defined = {part.name for part in relation.walk() if isinstance(part, r.With)}
+        if any(isinstance(part, r.Named) and part.name not in defined for part in relation.walk()):
+            raise Declined(_CORRELATED)
+        return self._inputs.rows(relation)
+
+    def _apply(self, relation: r.Relation, frames: list[Frame], conditions: list[e.Expr]) -> Frame:
+        planner = self._planner
+        match relation:
+            case r.Scan():
+                return self._inputs.scan(relation)
+            case r.Input():
+                return self._inputs.block(relation.block)
+            case r.Named():
+                return self._named[relation.name].renamed()
+            case r.With():
+                return frames[1]
+            case r.Range():
+                return scan_range(planner, relation.values)
+            case r.Join(kind="MARK" | "SEMI" | "ANTI"):
+                listed = frames[1] if is_listed(frames[1]) else self._rows(relation.inputs[1])
+                if relation.kind == "MARK":
+                    return mark_rows(planner, frames[0], listed, relation.conditions)
+                return semi_join(planner, frames[0], listed, relation.conditions, matched=relation.kind == "SEMI")
+            case r.Join() if relation.kind != "INNER":
+                usable = frames[1].computed or is_listed(frames[1])
+                right = frames[1] if usable else self._rows(relation.inputs[1])
+                return outer_rows(planner, relation.kind, frames[0], right, relation.conditions)
+            case r.Join() | r.Filter():
+                return join_rows(planner, frames, conditions, summed=relation in self._summed)
+            case r.Project():
+                evaluator = Evaluator(planner, frames[0])
+                columns = tuple(evaluator.column(output) for output in relation.outputs)
+                return store_normalised(replace(evaluator.frame, columns=columns))
+            case r.Aggregate():
+                return aggregate_rows(planner, frames[0], relation.keys, relation.calls)
+            case r.Window(calls=[call]) if (count := self._rank_limit(relation)) is not None:
+                return keep_best(planner, frames[0], call.partition, call.window_order, [count])
+            case r.Limit(inputs=[r.Order(order=order)], count=e.Expr() as count):
+                return limit_rows(planner, frames[0], order, count, relation.offset)
+            case r.Window():
+                return window_rows(planner, frames[0], relation.calls)
+            case r.Extend():
+                return unnest_lists(planner, frames[0], relation.calls)
+            case r.Order():
+                return order_rows(planner, frames[0], relation.order)
+        raise TypeError(relation)
+
+
+def _inner_join(relation: r.Relation) -> tuple[list[r.Relation], list[e.Expr]]:
+    """The inputs of a tree of inner joins and filters, and all its conditions over their columns side by side."""
+    if not _is_inner(relation):
+        return list(relation.inputs), []
+    leaves: list[r.Relation] = []
+    conditions: list[e.Expr] = []
+    stack = [(relation, 0)]
+    while stack:
+        part, start = stack.pop()
+        if not _is_inner(part):
+            leaves.append(part)
+            continue
+        conditions[:0] = [e.renumber(condition, start.__add__) for condition in part.expressions]
+        starts = [start, start + len(part.inputs[0].types)]
+        stack += reversed(list(zip(part.inputs, starts, strict=False)))
+    return leaves, conditions
+
+
+def _is_inner(relation: r.Relation) -> bool:
+    return isinstance(relation, r.Filter) or (isinstance(relation, r.Join) and relation.kind == "INNER")
+
+
+def _rebuilt(relation: r.Relation, lowered: dict[r.Relation, r.Relation]) -> r.Relation:
+    if relation in lowered:
+        return lowered[relation]
+    return replace(relation, inputs=tuple(_rebuilt(child, lowered) for child in relation.inputs))

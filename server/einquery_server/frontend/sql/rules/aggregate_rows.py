@@ -1,0 +1,71 @@
+"""Aggregates: grouped, or as windows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from einquery_server.frontend.frame import Column, Frame, RowOrder
+from einquery_server.frontend.planner import Planner
+from einquery_server.frontend.sql import expressions as e
+from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator
+from einquery_server.frontend.sql.rules.group_rows import group_rows
+from einquery_server.frontend.sql.rules.reduce_groups import AGGREGATES, EXTREMES, PAIRED, Groups
+from einquery_server.frontend.sql.rules.slide_windows import SHIFTS, check_sliding, slide_window
+from einquery_server.graph.axes import Axis, cells
+from einquery_server.graph.declined import Declined
+from einquery_server.graph.terms import conjuncts
+
+ROUTED_CALLS = {*AGGREGATES, *SHIFTS}
+_COMPENSATED = {"fsum", "kahan_sum", "sumkahan", "favg"}
+
+
+def check_call(call: e.AggregateCall) -> None:
+    """Decline what no data would make routable, before any is loaded."""
+    if call.name == "row_number":
+        raise Declined(
+            "row_number runs in DuckDB, unless it is the only window and is bounded, as by QUALIFY ... <= 10"
+        )
+    if call.name in _COMPENSATED:
+        raise Declined(f"{call.name} compensates for rounding, and kernels do not; write SUM or AVG")
+    if call.name not in ROUTED_CALLS:
+        raise Declined(f"{call.name} runs in DuckDB; kernels do sums, means, counts, extremes and (co)variances")
+    if call.distinct and call.name not in EXTREMES and (call.name != "count" or _slides(call)):
+        raise Declined(f"{call.name}(DISTINCT ...) runs in DuckDB; drop DISTINCT if the values do not repeat")
+    if call.order:
+        raise Declined(f"{call.name}(... ORDER BY ...) runs in DuckDB; drop the order if rounding may differ")
+    if len(call.args) > 1 and call.name not in (*PAIRED, *SHIFTS):
+        raise Declined(f"{call.name} with a second argument runs in DuckDB")
+    if isinstance(call, e.WindowCall) and _slides(call):
+        check_sliding(call)
+
+
+def aggregate_rows(planner: Planner, frame: Frame, keys: Sequence[e.Expr], calls: Sequence[e.AggregateCall]) -> Frame:
+    frame, columns, kept = _group(planner, frame, keys)
+    groups = Groups(planner, frame, kept, may_be_empty=not keys)
+    results = tuple(groups.aggregate(call) for call in calls)
+    masks = tuple(conjuncts(groups.exists)) if keys else ()
+    density = min(1, frame.rows / cells(kept)) if masks else 1
+    return Frame(kept, (*columns, *results), masks, RowOrder.FREE, density, groups.frame.guards, True)
+
+
+def window_rows(planner: Planner, frame: Frame, calls: Sequence[e.WindowCall]) -> Frame:
+    for call in calls:
+        frame, _, kept = _group(planner, frame, call.partition)
+        if _slides(call):
+            frame, result = slide_window(planner, frame, kept, call)
+        else:
+            groups = Groups(planner, frame, kept, may_be_empty=not call.partition)
+            result, frame = groups.aggregate(call), groups.frame
+        frame = replace(frame, columns=(*frame.columns, result), order=RowOrder.FREE, computed=True)
+    return frame
+
+
+def _slides(call: e.AggregateCall) -> bool:
+    return isinstance(call, e.WindowCall) and (call.name in SHIFTS or not call.covers_partition)
+
+
+def _group(planner: Planner, frame: Frame, keys: Sequence[e.Expr]) -> tuple[Frame, list[Column], tuple[Axis, ...]]:
+    evaluator = Evaluator(planner, frame)
+    columns = [evaluator.column(key) for key in keys]
+    return group_rows(planner, evaluator.frame, columns)

@@ -1,0 +1,142 @@
+"""One aggregate call, over a frame in which each group is one cell of the kept axes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from einquery_kernels.formula import Op, Reduction
+from einquery_server.frontend.frame import Column, Frame, Labelled, Numeric
+from einquery_server.frontend.planner import Planner
+from einquery_server.frontend.sql import expressions as e
+from einquery_server.frontend.sql.rules.compute_numbers import narrow
+from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator
+from einquery_server.frontend.sql.rules.measure_spread import OF_ONE, OF_TWO, measure_spread
+from einquery_server.frontend.sql.rules.sums import Sums
+from einquery_server.frontend.sql.types import BOOLEAN
+from einquery_server.graph.axes import Axis, cells, index
+from einquery_server.graph.declined import Declined
+from einquery_server.graph.inputs import constant
+from einquery_server.graph.terms import FALSE, TRUE, Term, all_of, apply, conjuncts, const, select
+from einquery_server.tensor.grid import Labels
+
+SUMS = {"sum", "sum_no_overflow", "avg", "mean", "count_if", "countif"}
+COUNTS = {"count", "count_star", "regr_count"}
+EXTREMES = {"min", "max", "bool_and", "bool_or"}
+PAIRED = {*OF_TWO, "regr_count"}
+_PICKS = {"any_value", "first", "last", "arbitrary"}
+AGGREGATES = {*SUMS, *COUNTS, *EXTREMES, *OF_ONE, *OF_TWO, *_PICKS}
+_MOST_SORTED = 1 << 16  # planning sorts the labels, which costs far more than DuckDB's one pass over them
+
+
+class Groups:
+    def __init__(self, planner: Planner, frame: Frame, kept: Sequence[Axis], may_be_empty: bool) -> None:
+        """`may_be_empty` says that a group has a result even if no row is in it."""
+        self.kept = tuple(kept)
+        self._planner = planner
+        self._evaluator = Evaluator(planner, frame)
+        self._summed = tuple(axis for axis in frame.axes if axis not in kept)
+        self._sums = Sums(planner, self.kept, self._summed)
+        self._masks = frame.masks
+        self._may_be_empty = may_be_empty
+
+    @property
+    def frame(self) -> Frame:
+        return self._evaluator.frame
+
+    @property
+    def exists(self) -> Term:
+        """Whether any row is in the group."""
+        return self._sums.any(self._masks)
+
+    def aggregate(self, call: e.AggregateCall) -> Column:
+        masks = [*self._masks, *(conjuncts(self._evaluator.truth(call.filter)) if call.filter else ())]
+        if call.name in COUNTS:
+            return self._count(call, [*masks, *counted(self._evaluator, call)])
+        columns = [self._evaluator.column(arg) for arg in call.args]
+        is_constant = set(columns[0].axes) <= set(self.kept)
+        if call.name in (*_PICKS, *EXTREMES) and is_constant and self._reached(masks) is TRUE:
+            return columns[0]
+        if call.name in _PICKS:
+            raise Declined(f"{call.name}() picks among different values; use MIN or MAX")
+        if call.name in EXTREMES and isinstance(columns[0], Labelled) and not call.type.is_numeric:
+            return self._extreme_label(call, columns[0], masks)
+        numbers = [self._planner.numeric(column) for column in columns]
+        masks += conjuncts(all_of(number.valid for number in numbers))
+        if call.name in SUMS:
+            return self._sum(call, numbers[0], masks)
+        if call.name in ("bool_and", "bool_or"):
+            return self._quantify(call, numbers[0].value, masks)
+        if call.name in EXTREMES:
+            reduction: Reduction = "max" if call.name == "max" else "min"
+            value = self._sums.extreme(reduction, narrow(numbers[0]).value, masks)
+            return Numeric(call.type, value, self._reached(masks), numbers[0].bounds)
+        values, rows_a_group = [number.value for number in numbers], self.frame.rows / cells(self.kept)
+        return measure_spread(self._sums, call, values, masks, self._evaluator.guard, rows_a_group)
+
+    def _reached(self, masks: Sequence[Term]) -> Term:
+        """Whether a group that exists has a row that passes these masks."""
+        return TRUE if not self._may_be_empty and set(masks) == set(self._masks) else self._sums.any(masks)
+
+    def _sum(self, call: e.AggregateCall, number: Numeric, masks: Sequence[Term]) -> Numeric:
+        if number.type.is_exact:
+            terms_summed = cells(self._summed)
+            bounds = min(number.bounds[0], 0) * terms_summed, max(number.bounds[1], 0) * terms_summed
+            total = self._sums.exact_sum(number.value, masks, number.magnitude)
+        else:
+            bounds, total = (0, 0), self._sums.sum(number.value, masks)
+        if call.name in ("avg", "mean"):
+            divisor = apply(Op.MUL, self._sums.count(masks), const(10**number.type.scale))
+            return Numeric(call.type, apply(Op.DIV, total, divisor), self._reached(masks))
+        return Numeric(call.type, total, self._reached(masks), bounds)
+
+    def _count(self, call: e.AggregateCall, masks: Sequence[Term]) -> Numeric:
+        most = cells(self._summed)
+        if most > call.type.range[1]:
+            raise Declined(f"its {call.name} might not fit in {call.type.sql}")
+        if not call.distinct:
+            return narrow(Numeric(call.type, self._sums.count(masks), TRUE, (0, most)))
+        own = self._distinct_along(self._evaluator.column(call.args[0]))
+        others = [axis for axis in self._summed if axis not in own]
+        occurs = Sums(self._planner, (*self.kept, *own), tuple(others)).any(masks)
+        return Numeric(call.type, Sums(self._planner, self.kept, tuple(own)).count([occurs]), TRUE, (0, cells(own)))
+
+    def _distinct_along(self, column: Column) -> list[Axis]:
+        """The summed axes that a column varies along, if it has a value of its own for each of their cells."""
+        own = [axis for axis in column.axes if axis in self._summed]
+        if own and isinstance(column, Labelled) and column.is_key:
+            codes = self._planner.scratch.classes(column.labels.values, column.type)[column.at.table]
+            if len(np.unique(codes)) == codes.size:
+                return own
+        if own:
+            raise Declined("COUNT(DISTINCT ...) of anything but a key runs in DuckDB; group by it first")
+        return own
+
+    def _quantify(self, call: e.AggregateCall, truth: Term, masks: Sequence[Term]) -> Numeric:
+        """Whether some row is a witness, or none is a counterexample. Over a join, that is a contraction."""
+        if call.name == "bool_or":
+            value = self._sums.any([*masks, truth])
+        else:
+            value = apply(Op.NOT, self._sums.any([*masks, apply(Op.NOT, truth)]))
+        return Numeric(call.type, value, self._reached(masks), (0, 1))
+
+    def _extreme_label(self, call: e.AggregateCall, column: Labelled, masks: Sequence[Term]) -> Column:
+        """The first label, in an order that has the wanted end first and NULL last."""
+        if not column.is_key and len(column.labels) > _MOST_SORTED:
+            raise Declined(f"{call.name} of many {column.type.sql} values runs in DuckDB; give it a CTE of its own")
+        ranks = self._planner.scratch.ranks(column.labels.values, column.type, descending=call.name == "max")
+        ordered = Labels(column.labels.values.take(np.unique(ranks, return_index=True)[1]))
+        passing = [mask for mask in masks if set(mask.axes) & set(self._summed)]
+        if column.is_key and not passing and self._reached(masks) is TRUE:
+            own = [axis for axis in column.axes if axis in self.kept]
+            first = ranks[column.at.table].min(tuple(n for n, axis in enumerate(column.axes) if axis not in own))
+            return Labelled(call.type, ordered, index(own, first), column.name)
+        place = self._sums.extreme("min", constant((ranks), [column.at]), masks)
+        reached = self._reached(masks)
+        return Numeric(call.type, select(apply(Op.IS_FINITE, place), place, FALSE), reached, dictionary=ordered)
+
+
+def counted(evaluator: Evaluator, call: e.AggregateCall) -> list[Term]:
+    """Where none of a call's arguments is NULL."""
+    return [evaluator.truth(e.Form(BOOLEAN, (arg,), "IS NOT NULL")) for arg in call.args]

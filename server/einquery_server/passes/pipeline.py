@@ -1,0 +1,36 @@
+"""The passes, in the order that they run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from einquery_server.graph.rewrite import Graph
+from einquery_server.passes.attention import fuse_attention
+from einquery_server.passes.contract import choose_contractions
+from einquery_server.passes.equal_sums import keep_sums_equal
+from einquery_server.passes.fuse_rows import fuse_rows
+from einquery_server.passes.layer_norm import simplify_layer_norms
+from einquery_server.passes.materialise import materialise
+from einquery_server.passes.order import order_contractions
+from einquery_server.passes.push_windows import push_windows
+from einquery_server.passes.share import share_nodes
+
+PASSES: tuple[Callable[[Graph], Graph], ...] = (
+    share_nodes,
+    push_windows,
+    simplify_layer_norms,
+    fuse_attention,
+    keep_sums_equal,
+    choose_contractions,
+    order_contractions,
+    materialise,
+    share_nodes,
+    fuse_rows,
+)
+
+
+def optimise(graph: Graph) -> Graph:
+    """A graph with the same results, each of whose nodes is one step."""
+    for rewrite in PASSES:
+        graph = rewrite(graph)
+    return graph

@@ -32,7 +32,7 @@ def test_json_has_columns_rows_and_stats(http):
     body = query(http, "SELECT $n + 1 AS n, $s AS s", {"n": 41, "s": "é"}).json()
     assert body["columns"] == [{"name": "n", "type": "INTEGER"}, {"name": "s", "type": "VARCHAR"}]
     assert body["rows"] == [[42, "é"]]
-    assert sorted(body["stats"]) == ["declined", "elapsed_ms", "steps"]
+    assert sorted(body["stats"]) == ["declined", "elapsed_ms", "planned", "planning_ms", "steps"]
     assert [(step["op"], step["device"]) for step in body["stats"]["steps"]] == [("sql", "duckdb")]
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from einquery_server.context import Context
 from einquery_server.errors import RequestError
-from einquery_server.requests import QueryRequest
+from einquery_server.requests import Options, QueryRequest
 
 SETUP = """
 CREATE OR REPLACE TABLE t AS SELECT range::INT AS i, range % 2 AS g, range * 1.5::DOUBLE AS v FROM range(4);
@@ -228,9 +228,9 @@ def test_a_result_streams(db):
 
 def test_a_batch_of_parameters_is_atomic(db):
     db.table(SETUP)
-    assert db.engine.execute_many("INSERT INTO keyed VALUES (?, ?)", [[1, 1.0], [2, None]], Context()) == 2
+    assert db.engine.execute_many("INSERT INTO keyed VALUES (?, ?)", [[1, 1.0], [2, None]], Options(), Context()) == 2
     with pytest.raises(RequestError, match="g: 1"):
-        db.engine.execute_many("INSERT INTO keyed VALUES (?, ?)", [[3, 1.0], [1, 1.0]], Context())
+        db.engine.execute_many("INSERT INTO keyed VALUES (?, ?)", [[3, 1.0], [1, 1.0]], Options(), Context())
     assert db.rows("SELECT g FROM keyed") == [(0,), (1,), (2,)]
 
 

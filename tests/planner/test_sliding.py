@@ -16,7 +16,7 @@ def tables(twins):
 
 def on_kernels(twins, call, source):
     stats = twins.check(f"SELECT i, t, {call} FROM {source}")
-    assert set(stats["declined"]) <= {"its answer follows from its keys alone"}
+    assert not stats["declined"]
     assert "sql" not in [step["op"] for step in stats["steps"]]
     return [step["op"] for step in stats["steps"]]
 

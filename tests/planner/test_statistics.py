@@ -23,7 +23,7 @@ def tables(twins):
 def test_a_statistic_of_pairs(twins, name, source):
     """Among the groups are those with no pair, one pair, and a value that does not vary."""
     stats = twins.check(f"SELECT x.i, y.i, {name}(x.v, y.v) FROM {source} x JOIN {source} y USING (k) GROUP BY ALL")
-    assert stats["declined"] in ([], ["its answer follows from its keys alone"] * (name == "regr_count"))
+    assert not stats["declined"]
     assert "sql" not in [step["op"] for step in stats["steps"]]
 
 

@@ -60,10 +60,10 @@ class Engine:
     def einsum(self, request: EinsumRequest, context: Context) -> Result:
         return self._from_resident(request, context) or self._einsum(request, context, Stats())
 
-    def execute_many(self, sql: str, rows: Iterable[Params], context: Context) -> int:
+    def execute_many(self, sql: str, rows: Iterable[Params], options: Options, context: Context) -> int:
         """Run one statement for each row of parameters, all in one transaction. Returns the rows changed."""
-        with self._session(context) as session:
-            return Script(session, self._router, Options(timeout_s=None), Stats()).run_many(sql, rows)
+        with self._session(context, options) as session:
+            return Script(session, self._router, options, Stats()).run_many(sql, rows)
 
     def explain(self, request: QueryRequest | EinsumRequest, context: Context) -> dict[str, Any]:
         stats = Stats()

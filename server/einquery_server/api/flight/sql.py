@@ -192,7 +192,9 @@ class FlightSql:
             head = list(itertools.islice(each, 2))
             if len(head) == 1:  # it may be a script, which a batch may not
                 return self._update(call, job, sql, head[0])
-            return self._engine.execute_many(sql, itertools.chain(head, each), job.context)
+            return self._engine.execute_many(
+                sql, itertools.chain(head, each), self._connections.options(call), job.context
+            )
 
     def _pieces(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
         """Python's values take many times the room of Arrow's, so only some rows of parameters are made at once."""

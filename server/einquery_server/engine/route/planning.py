@@ -95,7 +95,7 @@ class _StatementPlanner:
             if block.einsum or (self._request.options.route != "never" and self._is_promising(block)):
                 self._lower(block)
         stage = self._stage(self._root)
-        if not (self._statement.has_einsum or self._spent):
+        if not (self._statement.has_einsum or stage.outputs or any(rows.stage.outputs for rows in self._rows.values())):
             raise _Abandoned
         if self._request.in_user_transaction and not self._statement.has_einsum and self._leaves_a_join():
             self._declined.append("DuckDB would join its result, which is not done inside a transaction")

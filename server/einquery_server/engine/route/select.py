@@ -31,6 +31,7 @@ from einquery_server.frontend.scratch import first_line
 from einquery_server.frontend.sql.parameters.template import Template
 from einquery_server.frontend.sql.trees.bound_plan import most_rows
 from einquery_server.graph.declined import Declined
+from einquery_server.runtime.device import TensorLost
 from einquery_server.stats import Stats
 from einquery_server.tensor.host import Lossy
 
@@ -91,7 +92,7 @@ class Select:
         try:
             if route := self._route(sources):
                 return route
-        except (Declined, Lossy, OutOfMemory) as reason:
+        except (Declined, Lossy, OutOfMemory, TensorLost) as reason:
             request.stats.decline(str(reason))
         except duckdb.Error as error:
             request.context.check()

@@ -46,9 +46,12 @@ def test_any_date_comes_back_and_has_its_parts(db, calendar, start, days):
 @pytest.mark.parametrize("calendar", [*CALENDARS, "gregorian", "365_day", "366_day"])
 def test_a_climatology_on_kernels_is_xarrays(db, tmp_path, calendar):
     series(calendar, "1999-06-01", range(1200)).to_netcdf(tmp_path / "a.nc")
-    loaders.load(db, tmp_path / "a.nc", "t", mode="replace", note=print)
-    db.sql(calendars.macros())
     array = xarray.load_dataarray(tmp_path / "a.nc")
+    if array.time.dtype == object:
+        db.sql("DROP MACRO IF EXISTS cf_year")  # which the load must add
+    else:
+        db.sql(calendars.macros())
+    loaders.load(db, tmp_path / "a.nc", "t", mode="replace", note=print)
     expected = array[array.time.dt.year.isin([2000, 2001])].groupby("time.dayofyear").mean()
     sql = f"""SELECT cf_dayofyear(time, '{calendar}') AS dayofyear, avg(x) AS x FROM t
         WHERE cf_year(time, '{calendar}') BETWEEN 2000 AND 2001 GROUP BY ALL"""

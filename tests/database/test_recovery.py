@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import random
-import re
 import subprocess
 
 import duckdb
@@ -25,7 +24,7 @@ def crashed(tmp_path_factory):
     with duckdb.connect(path) as plain:
         plain.execute("PRAGMA disable_checkpoint_on_shutdown")
         for n in range(COMMITS):
-            plain.execute(f"CREATE TABLE t{n} AS SELECT {n} AS n")
+            plain.execute(f"CREATE TABLE t{n} AS SELECT 'row' AS s FROM range(2)")
             ends.append(log.stat().st_size)
     return path.read_bytes(), log.read_bytes(), ends
 
@@ -74,7 +73,7 @@ def test_no_damaged_byte_drops_a_commit_in_silence(crashed, start, request):
         (kept,) = folder.glob("db.duckdb.wal.damaged-*")
         assert found == intact, at
         assert f"Dropped at least {COMMITS - intact} commit" in alarm, at
-        assert re.findall(r"\bt(\d)\b", alarm) == [str(n) for n in range(intact, COMMITS)], at
+        assert f"with writes to {', '.join(f't{n}' for n in range(intact, COMMITS))}. " in alarm, at
         assert str(kept) in alarm
         assert [(kept / name).read_bytes() for name in ("db.duckdb", "db.duckdb.wal")] == [file, damaged], at
     assert outcomes == {str, int}

@@ -53,13 +53,18 @@ def remainder(log: Log, fault: int | None = None) -> Remainder:
 def contents(log: Log, offset: int = 0) -> tuple[int, frozenset[str]]:
     """The number of commits from an offset on, and their tables. They are found by sight, so damage hides few."""
     commits = sum(1 for _ in _COMMIT_EVEN_IF_DAMAGED.finditer(log, offset))
-    return commits, frozenset(_name(entry[1]) for entry in _TABLE_ENTRY.finditer(log, offset))
+    names = (_name(entry[1]) for entry in _TABLE_ENTRY.finditer(log, offset))
+    return commits, frozenset(filter(None, names))
 
 
-def _name(fields: bytes) -> str:
-    """From strings that each follow their length."""
+def _name(fields: bytes) -> str | None:
+    """From strings that each follow their length. None if they are no such thing: rows can look like an entry too."""
     parts = []
     while fields := fields.removeprefix(b"f\x00"):
-        parts.append(fields[1 : 1 + fields[0]].decode(errors="replace"))
-        fields = fields[1 + fields[0] :]
-    return ".".join(parts).removeprefix("main.")
+        size, fields = fields[0], fields[1:]
+        if not 0 < size <= len(fields):
+            return None
+        parts.append(fields[:size].decode(errors="replace"))
+        fields = fields[size:]
+    name = ".".join(parts)
+    return name.removeprefix("main.") if len(parts) > 1 and name.isprintable() else None

@@ -30,7 +30,7 @@ class Context:
         self.footnote: Callable[[], str] = str  # gives what to add to the message of any error that ends the request
         self.grace_s = 0.0  # how long a stopped request has to notice by itself, before DuckDB is interrupted
         self._stopped_at: float | None = None
-        self._started = time.monotonic()
+        self.started = time.monotonic()
         self._timeout_s = timeout_s
         self._cancelled = False
         self._cursor: duckdb.DuckDBPyConnection | None = None
@@ -51,7 +51,7 @@ class Context:
 
     @property
     def elapsed_s(self) -> float:
-        return time.monotonic() - self._started
+        return time.monotonic() - self.started
 
     @property
     def stopped(self) -> bool:

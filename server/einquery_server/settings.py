@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ByteSize, Field, SecretStr, TypeAdapter, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from einquery_kernels.host import CORES
+from einquery_kernels.host import CORES, MEMORY
 
 MiB = 1 << 20
 GiB = 1 << 30
@@ -42,9 +42,10 @@ class Settings(BaseSettings):
 
     device: str = Field("auto", description="auto, cpu, or cuda:0[,cuda:1...]")
     kernel_dir: Path | None = Field(None, description="A folder of built kernels")
+    memory: Size = Field(MEMORY, description="The memory that the whole server keeps within")
     device_memory: Size | None = Field(None, description="The budget for tensors on each GPU")
     host_memory: Size | None = Field(None, description="The budget for tensors on the host")
-    duckdb_memory: Size | None = Field(None, description="The memory that DuckDB uses before it spills to disk")
+    duckdb_memory: Size | None = Field(None, description="The most memory that DuckDB uses before it spills to disk")
     duckdb_threads: Count | None = Field(None, description="The threads that DuckDB runs queries on")
     tuning: str = Field("on", description="on, off, or the name of a kernel variant to pin")
     block_size: Count | None = Field(None, description="Cut every mode into blocks of this size, unless a request says")

@@ -64,7 +64,7 @@ def dense(array):
 class StandInRouter:
     """Sends each query that calls `sum` on a detour through a temporary table, as the real router would."""
 
-    def __init__(self, settings):
+    def __init__(self, settings, budget):
         self.routed, self.invalidated, self.stores = [], [], []
         self.look = lambda session, sql: None
         self.detour = None

@@ -11,6 +11,7 @@ from typing import Protocol, TypeVar
 
 from einquery_server.context import Context
 from einquery_server.errors import RequestError
+from einquery_server.memory import Account, Budget
 from einquery_server.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class Job:
         self.id = request_id
         self.context = context
         self.urgent = False
+        self.memory = Account(gate.memory, context)
         self._gate = gate
         self._has_left = has_left
         self._lock = threading.Lock()
@@ -46,6 +48,7 @@ class Job:
         turn.acquire()
         self.on_turn(turn.release)
         turn.acquire()
+        self.memory.attach()
         self.check()
 
     def on_turn(self, begin: Callable[[], object]) -> None:
@@ -117,6 +120,7 @@ class Job:
             while self._held:
                 self._held.pop().close()
         finally:
+            self.memory.close()
             self._gate.release(self)
 
 
@@ -125,8 +129,9 @@ def stalled(idle_timeout_s: float) -> RequestError:
 
 
 class Gate:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, memory: Budget) -> None:
         self._settings = settings
+        self.memory = memory
         self._lock = threading.Lock()
         self._jobs: set[Job] = set()
         self._running: set[Job] = set()

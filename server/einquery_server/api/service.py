@@ -35,7 +35,7 @@ class Service:
         self.settings = settings
         self.engine = engine
         self.access = Access(settings)
-        self.gate = Gate(settings)
+        self.gate = Gate(settings, engine.memory)
         self.metrics = Metrics(engine, self.gate)
 
     def compute(self, request: QueryRequest | EinsumRequest, job: Job) -> Result:

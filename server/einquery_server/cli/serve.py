@@ -65,6 +65,8 @@ def _flag(name: str) -> str:
 
 def _help(name: str, field: FieldInfo) -> str:
     default = field.get_default(call_default_factory=True)
+    if name == "memory":
+        default = "the machine's, or the container's limit"
     if name.endswith("_bytes") and default and default % (1 << 20) == 0:
         default = f"{default >> 30}GiB" if default % (1 << 30) == 0 else f"{default >> 20}MiB"
     return f"{field.description}{f' (default: {default})' if default else ''}".replace("%", "%%")

@@ -32,6 +32,7 @@ from einquery_server.engine.script import Script, parse
 from einquery_server.engine.sessions import Sessions
 from einquery_server.engine.streams import SessionStream
 from einquery_server.errors import RequestError
+from einquery_server.memory import Budget
 from einquery_server.requests import EinsumRequest, Mode, Options, QueryRequest, TableOperand
 from einquery_server.results import Result
 from einquery_server.settings import Settings
@@ -48,11 +49,13 @@ class Engine:
         self._database = Database(settings)
         self._sessions = Sessions(settings, self._connect)
         self._counts: tables.Counts = {}
+        self.memory = Budget(settings.memory)
         try:
-            self._router = Router(settings)
+            self._router = Router(settings, self.memory)
         except BaseException:
             self._database.close()
             raise
+        self.memory.watch(self._database.memory_limit)
 
     def query(self, request: QueryRequest, context: Context) -> Result:
         return self._from_resident(request, context) or self._query(request, context, Stats())
@@ -169,10 +172,11 @@ class Engine:
         return readiness
 
     def counters(self) -> dict[str, float]:
-        return {**self._router.counters(), "sessions": len(self._sessions)}
+        return {**self._router.counters(), **self.memory.counters(), "sessions": len(self._sessions)}
 
     def close(self) -> None:
         try:
+            self.memory.close()
             self._sessions.close()
             self._router.close()
         finally:

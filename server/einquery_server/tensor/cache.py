@@ -26,6 +26,11 @@ class Cache:
     def nbytes(self) -> int:
         return int(self._entries.currsize) - _OVERHEAD * len(self._entries)
 
+    def evict(self) -> bool:
+        with self._lock:
+            self.evictions += (found := bool(self._entries and self._entries.popitem()))
+        return found
+
     def tensors(self, key: Key) -> Tensors:
         with self._lock:
             if (found := self._entries.get(key)) is None:

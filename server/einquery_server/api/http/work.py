@@ -122,6 +122,7 @@ class Work(Response):
         """Send all of the body but its end, and return that. The worker is free before the client has the answer."""
         sending: deque[futures.Future[Any]] = deque()
         try:
+            job.memory.attach()
             job.check()
             pieces, self._length = self._body(job)
             pending: list[Any] = []

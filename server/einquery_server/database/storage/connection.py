@@ -19,6 +19,7 @@ from einquery_server.database.sql.names import literal, quote
 from einquery_server.database.sql.statements import Parser
 from einquery_server.database.storage.checkpoints import Checkpointer
 from einquery_server.database.storage.locks import WriteLocks
+from einquery_server.database.storage.memory_limit import MemoryLimit, highest_limit
 from einquery_server.database.storage.recovery import open_and_recover
 from einquery_server.errors import RequestError, StartupError
 from einquery_server.settings import Settings
@@ -40,7 +41,7 @@ CONFIG: dict[str, str | bool | int | float | list[str]] = {
     "allocator_background_threads": True,  # or an idle server keeps much of what its last large query freed
 }
 _LEAST_EXPRESSION_DEPTH = 1000  # DuckDB's default, which the server's own queries may need
-_SET_BY_SESSIONS = ["TimeZone", "enable_progress_bar", "enable_progress_bar_print"]
+_SET_BY_THE_SERVER = ["TimeZone", "enable_progress_bar", "enable_progress_bar_print", "memory_limit"]
 
 
 class Database:
@@ -71,6 +72,7 @@ class Database:
             prepare_database(self._root, self.catalog, path)
             self.builtins: Builtins = read_builtins(self._root)
             self._root.execute(f"USE {quote(self.catalog)}.main; DETACH {_EMPTY_CATALOG}")
+            self.memory_limit = MemoryLimit(self._root.cursor(), settings)
             self._lock_down(settings.max_sql_depth)
         except BaseException as error:
             self.close()
@@ -123,9 +125,7 @@ class Database:
     def _connect(self, settings: Settings) -> duckdb.DuckDBPyConnection:
         if self.file is not None and self.file.is_file() and not _is_duckdb_file(self.file):
             raise StartupError(f"{self.file} is not a DuckDB database; `einquery load` reads data files")
-        config = dict(CONFIG)
-        if settings.duckdb_memory:
-            config["memory_limit"] = f"{settings.duckdb_memory}B"
+        config = {**CONFIG, "memory_limit": f"{highest_limit(settings)}B"}
         if settings.duckdb_threads:
             config["threads"] = settings.duckdb_threads
         try:
@@ -143,7 +143,7 @@ class Database:
             PRAGMA disable_checkpoint_on_shutdown; -- close() decides
             SET temp_directory = {literal(str(self.spill))};
             SET allowed_directories = [{", ".join(literal(str(folder)) for folder in self.read_dirs)}];
-            SET allowed_configs = [{", ".join(map(literal, _SET_BY_SESSIONS))}];
+            SET allowed_configs = [{", ".join(map(literal, _SET_BY_THE_SERVER))}];
             SET enable_external_access = false;
             SET lock_configuration = true"""
         )

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from einquery_server.context import Context
 from einquery_server.database import Session
+from einquery_server.memory import Account, Budget
 
 logger = logging.getLogger(__name__)
 
@@ -15,7 +16,8 @@ logger = logging.getLogger(__name__)
 class Preloader:
     """Runs one job at a time, in a session of its own. A job that finds it busy is dropped: it will be asked again."""
 
-    def __init__(self) -> None:
+    def __init__(self, memory: Budget) -> None:
+        self._memory = memory
         self._lock = threading.Lock()
         self._running: tuple[threading.Thread, Context] | None = None
         self._closed = False
@@ -38,7 +40,7 @@ class Preloader:
 
     def _run(self, like: Session, context: Context, job: Callable[[Session], object]) -> None:
         try:
-            with Session(like.database, context, like.timezone) as session:
+            with Account(self._memory, context), Session(like.database, context, like.timezone) as session:
                 session.begin()
                 job(session)
         except Exception:

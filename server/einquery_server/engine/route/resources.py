@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import weakref
 
-from einquery_kernels.host import MEMORY
 from einquery_server.database import Session, TableName
 from einquery_server.database.temporaries import Temporaries
 from einquery_server.engine.route.preload import Preloader
 from einquery_server.frontend.scratch import Scratch
+from einquery_server.memory import Budget
 from einquery_server.runtime.cost import Rates
 from einquery_server.runtime.devices import Devices
 from einquery_server.settings import Settings
@@ -16,8 +16,9 @@ from einquery_server.tensor.cache import Cache, Key
 
 
 class Resources:
-    def __init__(self, settings: Settings) -> None:
-        self.host_memory = host_memory = settings.host_memory or MEMORY // 3
+    def __init__(self, settings: Settings, memory: Budget) -> None:
+        self.host_memory = host_memory = settings.host_memory or settings.memory // 3
+        self.memory = memory
         self.settings = settings
         self.devices = Devices.open(
             settings.device, settings.kernel_dir, settings.device_memory, host_memory, settings.tuning
@@ -25,8 +26,9 @@ class Resources:
         if settings.cluster:
             self.devices.join_cluster(settings)
         self.cache = Cache(host_memory)
+        memory.add_cache(self.cache)
         self.scratch = Scratch()
-        self.preloader = Preloader()
+        self.preloader = Preloader(memory)
         self.max_bytes = min(settings.max_dense_bytes, host_memory)
         self._temporary: weakref.WeakKeyDictionary[Temporaries, dict[TableName, Key]] = weakref.WeakKeyDictionary()
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from einquery.dense import Dense
 from einquery_kernels.backend import OutOfMemory
+from einquery_server import memory
 from einquery_server.context import Context
 from einquery_server.database import Session, TableName
 from einquery_server.database.catalog.versions import State
@@ -36,9 +37,10 @@ _STATEMENT_SHARE = 4  # prepared statements may hold this many times less than t
 
 
 class Router:
-    def __init__(self, settings: Settings) -> None:
-        self._resources = Resources(settings)
+    def __init__(self, settings: Settings, budget: memory.Budget) -> None:
+        self._resources = Resources(settings, budget)
         self._statements = Statements(max(self._resources.host_memory // _STATEMENT_SHARE, 16 << 20))
+        budget.add_cache(self._statements)
         self._counts: Counter[str] = Counter(routed=0, declined=0, tensor_hits=0, tensor_misses=0)
         self._lock = threading.Lock()
 
@@ -66,6 +68,7 @@ class Router:
         request = Request(self._resources, session, options, stats, session.context, explain)
         steps, declined, started = len(stats.steps), len(stats.declined), time.perf_counter()
         route = Select(self._statements, request, sql, params).route(sources)
+        memory.settle()
         self._note(stats, steps, started, "routed" if route.sql else "declined" * (len(stats.declined) > declined))
         return route
 
@@ -139,6 +142,7 @@ class Router:
             answer = run_einsum(self._statements, request, einsum)
         except OutOfMemory as error:
             raise RequestError("too_large", f"this einsum needs more than host_memory allows: {error}", 413) from None
+        memory.settle()
         self._note(request.stats, 0, started, "routed")
         return Result.of_dense(answer, request.stats)
 

@@ -31,6 +31,7 @@ from einquery_server.frontend.scratch import first_line
 from einquery_server.frontend.sql.parameters.template import Template
 from einquery_server.frontend.sql.trees.bound_plan import most_rows
 from einquery_server.graph.declined import Declined
+from einquery_server.memory import NoMemory
 from einquery_server.runtime.device import TensorLost
 from einquery_server.stats import Stats
 from einquery_server.tensor.host import Lossy
@@ -61,6 +62,8 @@ def select_resident(statements: Statements, request: Request, sql: str, params: 
         if not (plan and plan.stage and plan.stage.whole) or (weighs and choice.before_running(request, history, plan)):
             return None
         route = _run(call, plan, names, started)
+    except NoMemory:
+        return None
     except RequestError:
         raise
     except Exception:  # whatever it was, the usual path meets it too, and deals with it
@@ -94,6 +97,10 @@ class Select:
                 return route
         except (Declined, Lossy, OutOfMemory, TensorLost) as reason:
             request.stats.decline(str(reason))
+        except NoMemory as reason:
+            if request.options.route == "never":
+                raise
+            request.stats.decline(reason.message)
         except duckdb.Error as error:
             request.context.check()
             if request.in_user_transaction:

@@ -30,6 +30,7 @@ from einquery_server.graph.declined import Declined
 from einquery_server.graph.variables import Environment
 
 _MOST_STATEMENTS = 1024
+_OVERHEAD = 4096  # bytes, for each statement
 _MOST_BINDINGS = 32  # of one statement
 _MOST_PLANS = 16  # of one binding
 
@@ -106,9 +107,16 @@ class Statements:
     """The least recently used statement goes first."""
 
     def __init__(self, budget: int) -> None:
-        least = budget // _MOST_STATEMENTS
-        self._entries: LRUCache[Hashable, Prepared] = LRUCache(budget, lambda prepared: max(least, prepared.nbytes))
+        self._entries: LRUCache[Hashable, Prepared] = LRUCache(budget, lambda prepared: _OVERHEAD + prepared.nbytes)
         self._lock = threading.Lock()
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._entries.currsize)
+
+    def evict(self) -> bool:
+        with self._lock:
+            return bool(self._entries and self._entries.popitem())
 
     def find(self, key: Hashable) -> Prepared | None:
         with self._lock:
@@ -129,3 +137,5 @@ class Statements:
             self._entries.pop(prepared.key, None)
             with contextlib.suppress(ValueError):
                 self._entries[prepared.key] = prepared
+            if len(self._entries) > _MOST_STATEMENTS:
+                self._entries.popitem()

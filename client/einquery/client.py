@@ -13,14 +13,14 @@ import orjson
 import pyarrow as pa
 from pyarrow import flight
 
-from einquery import parameters, sources, wire
+from einquery import calendars, parameters, sources, wire
 from einquery.dense import Dense
 from einquery.display import Description, Listing, Plan
 from einquery.errors import Error, reported
 from einquery.parameters import Params
+from einquery.parts import Part, Rows
 from einquery.progress import Bar, is_interactive
 from einquery.result import Result
-from einquery.sources import Rows
 from einquery.transport import CONNECT_TIMEOUT_S, Call, Transport, read_batches
 
 DEFAULT_URL = "grpc://127.0.0.1:8815"
@@ -199,8 +199,10 @@ class Client:
                 return 100 * fraction, 100
         return 0, None
 
-    def _upload(self, name: str, parts: list[sources.Part], mode: str, temporary: bool = False) -> int:
+    def _upload(self, name: str, parts: list[Part], mode: str, temporary: bool = False) -> int:
         """The tables follow the request one after another, as bytes: the dense form, or an Arrow IPC stream."""
+        if any(part.has_calendar for part in parts):
+            self.sql(calendars.macros(temporary))
         call = Call(self._session_id)
         packed = [wire.pack(part.data) if isinstance(part.data, Dense) else (None, []) for part in parts]
         tables = [{"member": p.member, "dims": p.dims, "dense": m} for p, (m, _) in zip(parts, packed, strict=True)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import itertools
 import json
+import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -66,6 +67,9 @@ def _as_numbers(value: Any) -> np.ndarray | None:
 
 def _as_arrow(value: Any) -> pa.Array:
     value = _with_nanoseconds(value)
+    if isinstance(value, list | tuple) and any(isinstance(item, uuid.UUID) for item in value):  # Arrow cannot infer it
+        items = pa.array([item and item.bytes for item in value], pa.binary(16))
+        return pa.ListArray.from_arrays([0, len(value)], pa.ExtensionArray.from_storage(pa.uuid(), items))
     if isinstance(value, pa.Scalar):
         return pa.repeat(value, 1)
     return pa.array(np.array([value]) if isinstance(value, np.generic) else [value])

@@ -6,7 +6,7 @@ import pytest
 import xarray
 
 import einquery
-from einquery import calendars, loaders
+from einquery import loaders
 
 pytestmark = pytest.mark.filterwarnings("ignore::cftime.CFWarning", "ignore::xarray.SerializationWarning")
 
@@ -21,7 +21,6 @@ def series(calendar, start, days):
 
 def store(db, array):
     db.upload("t", array, mode="replace")
-    db.sql(calendars.macros())
 
 
 def parts(db, calendar):

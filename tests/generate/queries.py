@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from generate.slots import NUMBERS, Slots, moment
 from generate.tables import INTEGER_LABELS, Index, Relation, Value
 
 INEXACT = math.inf
@@ -11,9 +12,9 @@ PAIRED += [f"regr_{name}" for name in ("slope", "intercept", "r2", "count", "avg
 
 
 class Query:
-    def __init__(self, rng, tables, depth=None, parameters=False):
+    def __init__(self, rng, tables, depth=None):
         self.rng, self.tables = rng, tables
-        self.ctes, self.count, self.parameters = [], 0, parameters
+        self.ctes, self.count, self.slots = [], 0, Slots(rng)
         self.ordered = False
         self.top = self.block(rng.choice([0, 0, 0, 1, 1, 2]) if depth is None else depth)
 
@@ -36,7 +37,8 @@ class Query:
         if not columns:
             return self.text()
         self.ordered = True
-        limit = rng.choice(["", "", f" LIMIT {rng.randint(1, 5)}", " LIMIT 3 OFFSET 2"])
+        count, offset = (self.slots.among(["1", "2", "3", "5", "0", "40"]) for _ in range(2))
+        limit = rng.choice(["", "", "", f" LIMIT {count}", " LIMIT 2", f" LIMIT 3 OFFSET {offset}"])
         return self.text(f" ORDER BY {', '.join(column + self.direction() for column in columns)}{limit}")
 
     def direction(self):
@@ -44,7 +46,9 @@ class Query:
 
     def name(self, prefix):
         self.count += 1
-        return f"{prefix}{self.count}"
+        if prefix == "c" and self.rng.random() < 0.1 and not any('"É"' in cte for cte in self.ctes):
+            return '"É"'  # which is not the view "é"
+        return f"{prefix}{self.rng.choice(['', '', '', 'ñ', '表'])}{self.count}"
 
     def source(self, depth):
         """Something to put in a FROM clause."""
@@ -61,7 +65,7 @@ class Query:
 
     def block(self, depth):
         kinds = [self.aggregate] * 9 + [self.pointwise] * 3 + [self.window, self.sliding] * 2
-        kinds += [self.softmax, self.ranking, self.union, self.stacked, self.attention, self.convolution]
+        kinds += [self.softmax, self.ranking, self.union, self.stacked, self.attention, self.convolution, self.twice]
         return self.rng.choice(kinds)(depth)
 
     def join(self, depth, count):
@@ -101,7 +105,9 @@ class Query:
     def equality(self, left, right, index):
         rng = self.rng
         if index.kind in INTEGER_LABELS and rng.random() < 0.12:
-            left = rng.choice([f"{left} + 1", f"{left} // 2", f"({left} + 2) % 3", f"-{left}"])
+            left = rng.choice(
+                [f"{left} + {self.slots.among(['1', '1', '2'])}", f"{left} // 2", f"({left} + 2) % 3", f"-{left}"]
+            )
         left, right = rng.sample([left, right], 2)
         return f"{left} {'IS NOT DISTINCT FROM' if rng.random() < 0.05 else '='} {right}"
 
@@ -146,13 +152,25 @@ class Query:
             table, name = rng.choice(lists)
             only = rng.choice(["", f" WHERE {table.values[0].sql} > 0", f" WHERE {name} <> {index.label(1)}"])
             return f"{key} {rng.choice(['IN', 'IN', 'NOT IN'])} (SELECT {name} FROM {table.sql}{only})"
-        low, high = (index.label(rng.randrange(index.extent)) for _ in range(2))
-        return rng.choice(
-            [f"{key} {comparison} {low}", f"{key} IN ({low}, {high})", f"({key} >= {low} OR {key} IS NULL)"]
-        )
+        labels = [index.label(position) for position in rng.sample(range(index.extent), min(index.extent, 9))]
+        low, high = (self.slots.among(labels) if rng.random() < 0.7 else rng.choice(labels) for _ in range(2))
+        listed = self.slots.add(lambda: f"[{', '.join(rng.choices(labels, k=rng.randint(1, 3)))}]")
+        forms = [f"{key} {comparison} {low}", f"{key} IN ({low}, {high})", f"({key} >= {low} OR {key} IS NULL)"]
+        forms += [f"{key} {comparison} {low}", f"{key} BETWEEN {low} AND {high}", f"{low} = {key}"]
+        forms += [rng.choice([f"list_contains({listed}, {key})", f"{key} = ANY({listed})"])]
+        if index.kind in INTEGER_LABELS:
+            forms += [f"abs({key}) % {self.slots.among(['2', '3'])} = 1", f"{key} < {self.slots.among(NUMBERS)}"]
+        if index.kind in ("time", "zoned", "date"):
+            forms += [f"{key} < {rng.choice(['now() - INTERVAL 3 SECOND', 'current_date - 7', 'ago(INTERVAL 1 DAY)'])}"]
+        return rng.choice(forms)
 
     def constant(self):
-        return self.rng.choice(["2", "0.5", "-1.5e0", "3::FLOAT", "0", "scaled(1)", *["$p"] * self.parameters])
+        if self.rng.random() < 0.1:  # 1 if the clock has been read since the query was written
+            clock = self.rng.choice(["now() + INTERVAL 1 MILLISECOND", "date_trunc('microsecond', now())", "clock()"])
+            clock = self.rng.choice([clock, clock, "ago(INTERVAL 0 SECOND)", "(FROM lately)"])
+            return f"({clock} >= {self.slots.add(moment)})::INTEGER"
+        varying = [self.slots.among(NUMBERS), self.slots.among(NUMBERS[5:10])]
+        return self.rng.choice(["2", "0.5", "-1.5e0", "3::FLOAT", "0", "scaled(1)", *varying * 2])
 
     def computed_key(self, key, keys):
         """A key, or now and then a function of it."""
@@ -179,7 +197,7 @@ class Query:
             Value(f"({a.sql} + {b.sql})", wider, both),
             Value(f"({a.sql} - {b.sql})", wider, both),
             Value(f"({a.sql} * {b.sql})", a.bits + b.bits, both),
-            Value(f"({a.sql} * {self.constant()})", a.bits + 3, a.is_float),
+            Value(f"({a.sql} * {self.constant()})", a.bits + 7, a.is_float),
             Value(f"(-{a.sql})", a.bits, a.is_float),
             Value(f"abs({a.sql})", a.bits, a.is_float),
             Value(f"COALESCE({a.sql}, {b.sql})", wider, both),
@@ -332,7 +350,7 @@ class Query:
         partition = f"PARTITION BY {', '.join(names[:cut])}" if cut else ""
         order = ", ".join(name + self.direction() for name in ["v", *names[cut:]])
         rank = f"{rng.choice(['row_number'] * 4 + ['rank'])}() OVER ({partition} ORDER BY {order})"
-        test = rng.choice(["= 1", "<= 2", "< 3", "= 2", "> 1"])
+        test = rng.choice(["= 1", "<= 2", "< 3", "= 2", "> 1", f"<= {self.slots.among(['1', '2', '30'])}"])
         if rng.random() < 0.5:
             return replace(inner, sql=f"SELECT * FROM ({inner.sql}) QUALIFY {rank} {test}")
         return replace(inner, sql=f"SELECT * EXCLUDE r FROM (SELECT *, {rank} AS r FROM ({inner.sql})) WHERE r {test}")
@@ -343,6 +361,21 @@ class Query:
         self.ctes.append(f"{name} AS ({inner.sql})")
         sql = f"SELECT * FROM {name} UNION ALL SELECT * REPLACE (v * 2 AS v) FROM {name}"
         return replace(inner, sql=sql, unique=False, values=[replace(v, bits=v.bits + 1) for v in inner.values])
+
+    def twice(self, depth):
+        """A sum that rounds, written twice, equals itself and has a row that equals its own maximum."""
+        rng = self.rng
+        rest, keys, values = self.join(0, rng.choice([1, 2]))
+        groups = {name: keys[name] for name in keys if rng.random() < 0.5}
+        term = " * ".join(f"({group[0].sql} / 7e0)" for group in values)
+        inner = self.selected(groups, [Value(f"SUM({term})", INEXACT)], f"{rest} GROUP BY ALL", True)
+        if rng.random() < 0.5:
+            best = f"v = (SELECT MAX(v) FROM ({inner.sql}))"
+            return self.selected({}, [Value(f"bool_or({best})::INTEGER", 1, False)], f"FROM ({inner.sql})", True)
+        same = " AND ".join(["true", *(f"x.{name} IS NOT DISTINCT FROM y.{name}" for name in groups)])
+        shown = {name: (f"x.{name}", index) for name, (_, index) in groups.items()}
+        source = f"FROM ({inner.sql}) x JOIN ({inner.sql}) y ON {same}"
+        return self.selected(shown, [Value("(x.v = y.v)::INTEGER", 1, False)], source, True)
 
     def stacked(self, depth):
         """An aggregate over a UNION ALL of a join's rows."""

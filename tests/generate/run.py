@@ -12,11 +12,13 @@ import sys
 import threading
 from collections import Counter
 from dataclasses import replace
+from unittest import mock
 
 import duckdb
 
 import einquery
 from einquery_server.engine.route.select import PLANNER_FAULT
+from einquery_server.frontend import narrow
 from generate import large, tables
 from generate.compare import assert_same
 from generate.queries import Query
@@ -36,22 +38,27 @@ class World:
         self.log, self.counts, self.asked = [], Counter(), []
         pool = maker.indices(self.rng)
         self.tables = [tables.table(self.rng, name, pool) for name in "abcd"]
-        self.view = replace(self.tables[0], sql="seen")
+        self.views = [replace(self.tables[0], sql="seen"), replace(self.tables[1], sql='"é"')]
+        self.both("CREATE OR REPLACE MACRO clock() AS now() + INTERVAL 0 DAY")
+        self.both("CREATE OR REPLACE VIEW lately AS SELECT current_timestamp + INTERVAL 0 DAY AS t")
         self.both("CREATE OR REPLACE MACRO scaled(x) AS x * 2")
         for table in self.tables:
             self.both(f"CREATE OR REPLACE TABLE {table.sql} AS {self.maker.rows(self.rng, table)}")
         self.both("CREATE OR REPLACE VIEW seen AS SELECT * FROM a")
+        self.both('CREATE OR REPLACE VIEW "é" AS SELECT * FROM b')
 
     def run(self, cases):
-        for _ in range(cases):
-            if self.rng.random() < 0.25:
-                self.write()
-            if self.asked and self.rng.random() < 0.2:  # a plan is cached for it, which a write may have outdated
-                self.ask(*self.rng.choice(self.asked))
-            else:
-                query = Query(self.rng, [*self.tables, self.view], parameters=True)
-                self.asked.append((query.finished(), query.ordered))
-                self.ask(*self.asked[-1])
+        """Half of the queries have been asked before, with other values and perhaps of other data."""
+        with mock.patch.object(narrow, "_CHEAP", self.rng.choice([1, narrow._CHEAP])):  # so small axes get windows too
+            for _ in range(cases):
+                if self.rng.random() < 0.25:
+                    self.write()
+                if not self.asked or self.rng.random() < 0.5:
+                    query = Query(self.rng, [*self.tables, *self.views])
+                    self.asked.append((query.finished(), query.ordered, query.slots))
+                    self.ask(*self.asked[-1])
+                else:
+                    self.ask(*self.rng.choice(self.asked[-3:]))
         return self.counts
 
     def both(self, sql):
@@ -76,13 +83,13 @@ class World:
         assert not any(PLANNER_FAULT in reason for reason in got.stats["declined"]), got.stats["declined"]
         return got, want
 
-    def ask(self, sql, ordered):
-        rng = self.rng
-        params = {"p": rng.choice([2, 0.5, -1.25])} if "$p" in sql else None
+    def ask(self, text, ordered, slots):
+        rng, in_transaction = self.rng, self.rng.random() < 0.05
+        sql, params = slots.fill(text, self.oracle, with_parameters=not in_transaction)
         if self.maker is large and not self.is_affordable(sql, params):
             self.counts["passed over"] += 1
             return
-        if rng.random() < 0.05 and not params:  # it must see its own uncommitted write, and leave no trace of it
+        if in_transaction:  # it must see its own uncommitted write, and leave no trace of it
             sql = f"BEGIN; {self.change(rng.choice(self.tables))}; CREATE TEMP TABLE answer AS {sql}; "
             sql += "CREATE TEMP TABLE kept AS FROM answer; COMMIT; FROM kept"
             self.oracle.execute("DROP TABLE IF EXISTS answer; DROP TABLE IF EXISTS kept")
@@ -96,6 +103,7 @@ class World:
         rounds_to_float = "3::FLOAT" in sql or any("FLOAT" in table.value_types for table in self.tables)
         assert_same(got.to_arrow(), want, ordered, tolerance=2e-6 if rounds_to_float else 1e-9)
         steps = got.stats["steps"]
+        self.counts["on a kept plan"] += not got.stats["planned"] and any(step["device"] != "duckdb" for step in steps)
         self.counts["routed"] += any(step["device"] != "duckdb" for step in steps)
         self.counts.update({f"with {step['op']}" for step in steps if step["op"] not in ("load", "emit", "view")})
         self.counts.update({f"declined: {_gist(reason)}" for reason in got.stats["declined"]})
@@ -135,6 +143,7 @@ class World:
         self.both(
             rng.choice(
                 [self.change(table)] * 5
+                + [f"UPDATE {name} SET v = {rng.choice(['-v', 'v // 2', '1 - abs(sign(v))'])}"] * 3
                 + [
                     f"BEGIN; {self.change(table)}; SELECT SUM(v) FROM {name}; ROLLBACK",
                     f"CREATE OR REPLACE TABLE {name} AS SELECT {keys}, {values} FROM {name} GROUP BY ALL",

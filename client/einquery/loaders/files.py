@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from einquery import calendars, names, sources
+from einquery import names, sources
 from einquery.errors import Error, reported
 from einquery.loaders import arrow, cf, csv, netcdf, npy, npz, parquet, safetensors, zarr
 from einquery.loaders.csv import CsvOptions
@@ -103,8 +103,6 @@ def load(
             data = (netcdf if kind == "netcdf" else zarr).read(path, select, group, decoding, note, opened)
         parts = _parts(data, keys, keep_nan, note)
         name = _default_name(path) if table is None else table
-        if any(part.has_calendar for part in parts):
-            db.sql(calendars.macros())
         rows = db._upload(name, parts, mode)
     return Loaded(tuple(name if part.member is None else f"{name}.{part.member}" for part in parts), rows)
 

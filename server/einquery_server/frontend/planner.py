@@ -50,7 +50,7 @@ class Planner:
     generalised: bool = False  # whether `generic` has made a difference
     inputs: dict[Hashable, Input] = field(default_factory=dict)
     windows: dict[Variable[Any], tuple[Window, Given]] = field(default_factory=dict)
-    _numbers: dict[Scalar, tuple[Given, tuple[int, int]]] = field(default_factory=dict)
+    _numbers: dict[tuple[Scalar, bool], tuple[Given, tuple[int, int]]] = field(default_factory=dict)
 
     def assume(self, variable: Variable[T]) -> T:
         """A variable's value in this request. The plan serves only runs in which it evaluates too."""
@@ -74,26 +74,29 @@ class Planner:
         self.generalised = True
         return scalar, value
 
-    def given(self, expr: e.Expr) -> tuple[Given, tuple[int, int]] | None:
-        """A number or a vector that the arguments give, with the bounds that its integers keep."""
+    def given(self, expr: e.Expr, compared: bool = False) -> tuple[Given, tuple[int, int]] | None:
+        """A number or a vector that the arguments give, with the bounds that its integers keep.
+
+        One that is only `compared` cannot overflow, so its bounds are as wide as they can be.
+        """
         element = expr.type.element or expr.type
         if not (element.is_numeric and (found := self.scalar(expr))) or not np.size(found[1]):
             return None
         scalar, value = found
-        if scalar not in self._numbers:
+        if (scalar, compared) not in self._numbers:
             dtype = BOOL if element.id == "BOOLEAN" else INT64 if element.is_exact else FLOAT64
             bounds = (int(np.min(value)), int(np.max(value))) if element.is_exact else (0, 0)
             if max(map(abs, bounds)) >= EXACT_IN_FLOAT64 or (not np.ndim(value) and not np.isfinite(value)):
                 return None
             if element.is_exact:
-                least, greatest = widened(bounds, dtype)
+                least, greatest = (-EXACT_IN_FLOAT64, EXACT_IN_FLOAT64) if compared else widened(bounds, dtype)
                 bounds = max(least, element.range[0]), min(greatest, element.range[1])
             self.assume(numbers := Numbers(scalar, np.shape(value), dtype, bounds if element.is_exact else None))
             axes = tuple(Axis("element", extent) for extent in numbers.shape)
-            self._numbers[scalar] = Given(axes, dtype, numbers, magnitude=max(map(abs, bounds))), bounds
-        return self._numbers[scalar]
+            self._numbers[scalar, compared] = Given(axes, dtype, numbers, magnitude=max(map(abs, bounds))), bounds
+        return self._numbers[scalar, compared]
 
-    def numeric(self, column: Column) -> Numeric:
+    def numeric(self, column: Column, compared: bool = False) -> Numeric:
         """A column as kernels read it."""
         if isinstance(column, Numeric):
             if column.dictionary is not None:
@@ -102,7 +105,7 @@ class Planner:
         if not column.type.is_numeric:
             raise Declined(f"kernels compute on numbers, and {column.name or 'an operand'} is {column.type.sql}")
         if isinstance(column, Parametric):
-            if found := self.given(column.expr):
+            if found := self.given(column.expr, compared):
                 return Numeric(column.type, read(found[0], ()), TRUE, found[1], (column.expr, {}))
             column = self.labelled(column)
         try:

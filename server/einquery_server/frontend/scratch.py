@@ -158,7 +158,9 @@ class Scratch:
             raise Declined("a key is of a type that does not pass through Arrow unchanged; cast it")
         if calls := unparse.fragile_calls([expr]):
             try:
-                bound = bind(self._cursor("UTC"), f"SELECT {unparse.expression(expr)} FROM t", {}, {"t": types})
+                bound = bind(
+                    self._cursor("UTC"), f"SELECT {unparse.expression(expr)} FROM t", {}, {"t": types or (BIGINT,)}
+                )
             except Unbound:
                 bound = None
             if not (bound and bound.types == (expr.type,) and calls <= unparse.fragile_calls_in(bound.relation)):

@@ -2,8 +2,9 @@
 
 Sums that are written alike are one node by now. Two more kinds are left:
 
-- Sums that may have the same terms, such as `SUM(v)` and `SUM(abs(v))`, or one sum over two overlapping slices. They
-  are made *reproducible*: each term is split so that its parts add without rounding, and so in any order alike.
+- Sums that may have the same terms, such as `SUM(v)` and `SUM(abs(v))`, one sum over two overlapping slices, or one
+  sum over two tables that are laid out differently. They are made *reproducible*: each term is split so that its parts
+  add without rounding, and so in any order alike.
 - A norm `SUM(x * x)` beside a product `SUM(x * y)`, which is the norm wherever the two rows are equal. The norm is
   made reproducible. The product stays a contraction, and takes the norm's value where it is within rounding of it.
 """
@@ -18,7 +19,7 @@ from itertools import combinations
 import numpy as np
 
 from einquery_kernels.formula import Op
-from einquery_server.graph.axes import Axis, cells
+from einquery_server.graph.axes import Axis, cells, extents
 from einquery_server.graph.inputs import Input, zero_filled
 from einquery_server.graph.nodes import Aggregate, Gather, Stored, reduce, store
 from einquery_server.graph.rewrite import Graph, rewrite
@@ -60,6 +61,7 @@ def keep_sums_equal(graph: Graph) -> Graph:
     twins = {
         node for family in families.values() for pair in combinations(family, 2) if _overlap(*pair) for node in pair
     }
+    twins |= _over_unlike_tables(sums)
 
     def rule(old: Node, node: Node) -> Term | None:
         if not isinstance(node, Aggregate):
@@ -116,6 +118,32 @@ def _lineage(term: Term, over: Iterable[Axis]) -> Hashable:
         else:
             found[part] = part
     return found[term]
+
+
+def _over_unlike_tables(sums: Sequence[Aggregate]) -> set[Aggregate]:
+    """Sums of one formula and length over different columns, which may hold the same rows in other orders."""
+    kinds: dict[Hashable, dict[Aggregate, Hashable]] = defaultdict(dict)
+    for node in sums:
+        term = _unselected(node.term)
+        if len(term.reads) == 1 and isinstance(source := term.reads[0].node, Input) and source.name:
+            formula = tuple(
+                part.op if isinstance(part, Apply) else part if isinstance(part, Const) else 0
+                for part in (*term.parts, term)
+            )
+            order = (
+                source.modes,
+                source.dtype,
+                extents(node.axes),
+                bool(node.masks),
+                tuple(at in node.over for at in term.reads[0].at),
+            )
+            kinds[formula, cells(node.over)][node] = order
+    return {
+        node
+        for kind in kinds.values()
+        if len(set(kind.values())) > 1 and len({n.term.reads[0].node for n in kind}) > 1
+        for node in kind
+    }
 
 
 def _overlap(a: Aggregate, b: Aggregate) -> bool:

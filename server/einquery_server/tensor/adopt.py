@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from einquery import dense as wire
 from einquery_kernels.layout import row_major
+from einquery_server.database.sql.names import fold
 from einquery_server.tensor.grid import Grid, Key, Labels, Values
 from einquery_server.tensor.handle import Tensor
 from einquery_server.tensor.host import one_array, storage_type
@@ -25,7 +26,7 @@ class ComputedDense(wire.Dense):
 def grid_of(name: str, dense: wire.Dense) -> Grid | None:
     """None where DuckDB may have stored something other than exactly these values."""
     names = dense.schema.names
-    if not dense.num_rows or len({n.lower() for n in names}) < len(names) or not all(map(_exact, dense.schema.types)):
+    if not dense.num_rows or len({fold(n) for n in names}) < len(names) or not all(map(_exact, dense.schema.types)):
         return None
     dense = _trimmed(dense)
     computed = dense.tensors if isinstance(dense, ComputedDense) else {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -15,6 +16,7 @@ from einquery_kernels.layout import Strided
 from einquery_kernels.ops.contract.contraction import Contraction
 
 _PACKED_CELLS = 1 << 22  # the most that a packed operand or a temporary result holds
+_TILE = 8  # rows or columns
 _LIMB_BITS = 20
 _LIMB_TERMS = 1 << 13  # so many products of two limbs stay exact in float64
 _SMALL_INTEGER_WORK = 1 << 14
@@ -185,7 +187,7 @@ class _Product:
         if left.shape[-2] == right.shape[-2] == 1 and left.ndim > 2 and self._dtype != _FLOAT32:
             return np.einsum("...ik,...jk->...ij", left, right, out=out)
         if self._limbs == (1, 1):
-            return np.matmul(left, right.mT, out=out)
+            return _in_whole_tiles(left, right, out) if self._dtype == _FLOAT64 else np.matmul(left, right.mT, out=out)
         lefts, rights = _split(left, self._limbs[0]), _split(right, self._limbs[1])
         return sum(  # type: ignore[return-value]
             (a @ b.mT).astype(_INT64) << _LIMB_BITS * (i + j)
@@ -193,6 +195,25 @@ class _Product:
             for j, b in enumerate(rights)
             if _LIMB_BITS * (i + j) < 64
         )
+
+
+def _in_whole_tiles(left: np.ndarray, right: np.ndarray, out: np.ndarray | None) -> np.ndarray:
+    """`left @ right.mT`, such that equal rows give equal bits wherever they stand.
+
+    BLAS adds in another order in tiles that an edge cuts short, and in small calls. So a ragged side is taken as two
+    equal halves of whole tiles, which overlap.
+    """
+    rows, columns = left.shape[-2], right.shape[-2]
+    if out is None:
+        out = np.empty((*np.broadcast_shapes(left.shape[:-2], right.shape[:-2]), rows, columns), left.dtype)
+
+    def spans(extent: int) -> list[slice]:
+        half = -(-extent // (2 * _TILE)) * _TILE
+        return [slice(half), slice(-half, None)] if extent > _TILE and extent % _TILE else [slice(None)]
+
+    for m, n in itertools.product(spans(rows), spans(columns)):
+        np.matmul(left[..., m, :], right[..., n, :].mT, out=out[..., m, n])
+    return out
 
 
 def _fold(contraction: Contraction) -> tuple[list[Axis], list[Axis], list[Axis], list[Axis]]:

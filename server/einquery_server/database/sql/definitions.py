@@ -40,7 +40,7 @@ def defining_table(
     keyed = old is not None and old.name in session.part("keys")
     triggered = bool(session.part("triggers"))
     comparable = old is not None and definition.replace and not old.is_view
-    if old is not None and comparable and not old.memo:
+    if old is not None and comparable and "plan" not in old.memo:
         old.memo["plan"] = _plan(session, old.name)
     yield
     new = None if created is None else Entry(created)

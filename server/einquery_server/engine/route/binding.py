@@ -134,6 +134,8 @@ class Call:
             )
         split_aggregates(blocks)
         statement = BoundStatement(tuple(dict.fromkeys(table for block in blocks for table in block.tables)), blocks)
+        for table in statement.tables:
+            splitter.folding.visit_table(table)
         in_names = binder.named & {name for number, name in names.items() if tokens[number].kind in LITERALS}
         if statement.has_einsum:
             self._note_rigid(in_names)

@@ -10,6 +10,7 @@ import numpy as np
 
 from einquery import dense as wire
 from einquery_server.database import Session, TableName, find, quote
+from einquery_server.database.sql.names import fold
 from einquery_server.engine.route.plan import Part, Plan, Stage
 from einquery_server.engine.route.request import Request
 from einquery_server.engine.route.sources import NoRows, QueryGrid, QueryRows, SameMeta, SameVersions, TableGrid
@@ -143,8 +144,8 @@ def _plan(
     addend = None
     if einsum.into is not None and einsum.beta:
         table, wanted = tables[einsum.into], column_names(equation)[:-1]
-        held = {name.lower() for name in _types(request.session, table)}
-        dims = list(wanted) if {name.lower() for name in wanted} <= held else None
+        held = {fold(name) for name in _types(request.session, table)}
+        dims = list(wanted) if {fold(name) for name in wanted} <= held else None
         addend = einsum.beta, _table_operand(request, planner, table, dims, None)
     if not (abs(einsum.alpha) <= sys.float_info.max and abs(einsum.beta) <= sys.float_info.max):
         raise invalid("alpha and beta must be finite")

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from einquery_kernels.formula import Op
+from einquery_server.database.sql.names import fold
 from einquery_server.frontend.einsum.align import Align, Aligned, align
 from einquery_server.frontend.einsum.equation import Equation, invalid
 from einquery_server.frontend.einsum.operands import ABSENT, Dimension, Operand, result_dtype
@@ -50,7 +51,7 @@ def column_names(equation: Equation) -> tuple[str, ...]:
     """The output indices and `v`. SQL ignores case, so an index that would clash with another name gains a `_`."""
     names: list[str] = []
     for name in ("".join(group) for group in equation.groups):
-        while name.lower() in ("v", *map(str.lower, names)):
+        while fold(name) in ("v", *map(fold, names)):
             name += "_"
         names.append(name)
     return (*names, "v")

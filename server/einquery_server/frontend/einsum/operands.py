@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from einquery import dense as wire
 from einquery_kernels.formula import Op
+from einquery_server.database.sql.names import fold
 from einquery_server.frontend.einsum.equation import invalid
 from einquery_server.frontend.frame import Frame, Labelled
 from einquery_server.frontend.planner import Planner
@@ -151,15 +152,15 @@ def value_column(
     name: str, types: Mapping[str, SqlType], dims: Sequence[str] | None, value: str | None
 ) -> tuple[list[str], str]:
     """A table's dimensions and its value column, each found from the other where it is not given."""
-    spelled = {column.lower(): column for column in types}
+    spelled = {fold(column): column for column in types}
     for column in (*(dims or ()), *([value] if value else ())):
-        if column.lower() not in spelled:
+        if fold(column) not in spelled:
             raise invalid(f"{name} has no column {column!r}; it has {', '.join(types)}")
-    keys = None if dims is None else [spelled[dim.lower()] for dim in dims]
+    keys = None if dims is None else [spelled[fold(dim)] for dim in dims]
     others = [column for column in types if column not in (keys or ())]
-    if value is None and keys is not None and len(others) != 1 and "v" not in map(str.lower, others):
+    if value is None and keys is not None and len(others) != 1 and "v" not in map(fold, others):
         raise invalid(f"say which column of {name} holds the values: give `value` as one of {', '.join(others)}")
-    value = spelled[value.lower()] if value else spelled["v"] if "v" in map(str.lower, others) else others[-1]
+    value = spelled[fold(value)] if value else spelled["v"] if "v" in map(fold, others) else others[-1]
     keys = [column for column in types if column != value] if keys is None else keys
     if value in keys or len(set(keys)) < len(keys):
         raise invalid(f"the dims and the value of {name} must all be different columns")

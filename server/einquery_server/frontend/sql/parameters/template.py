@@ -29,7 +29,8 @@ _TOKEN = re.compile(
     )""",
     re.VERBOSE | re.IGNORECASE | re.DOTALL | re.ASCII,
 )
-_UNARY_MINUS = re.compile(r"(?:[(,=<>+*/\[]|\b(?:select|where|and|or|between|when|then|else))\s*-\Z", re.IGNORECASE)
+_BEFORE_OPERAND = "select|where|having|on|and|or|not|between|when|then|else"
+_UNARY_MINUS = re.compile(rf"(?:[(,=<>+*/\[]|\b(?:{_BEFORE_OPERAND}))\s*-\Z", re.IGNORECASE)
 _LEADING = re.compile(r"(?:\s++|--[^\r\n]*+)*+")
 _QUERY = re.compile(r"select|with|from|\(", re.IGNORECASE)
 _LONGEST = 1 << 20  # characters; a longer text is its own shape

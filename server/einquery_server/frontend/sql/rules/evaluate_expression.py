@@ -103,7 +103,7 @@ class Evaluator:
             raise Declined(f"kernels compute numbers, not {expr.type.sql}")
         if isinstance(expr, e.Form) and expr.name in ("CASE", "COALESCE"):
             return self._choose(expr)
-        args = [self.numeric(arg) for arg in expr.args]
+        args = [self._planner.numeric(self.column(arg), compared=isinstance(expr, e.Form)) for arg in expr.args]
         if isinstance(expr, e.Cast):
             return compute_numbers.cast(args[0], expr, self.guard)
         if isinstance(expr, e.Call):

@@ -1,12 +1,12 @@
 """Find whether the binder may have folded the clock, a variable or a random number into a statement's plan.
 
 It makes a constant of `now()` inside any other call, and of `random()` among a table function's arguments. The plan
-does not show that. Only the text does, with the macros and views that it reaches.
+does not show that. Only the text does, with the macros, views and generated columns that it reaches.
 """
 
 from __future__ import annotations
 
-from einquery_server.database import Session
+from einquery_server.database import Session, TableName
 from einquery_server.database.catalog.entries import body_mentions
 from einquery_server.database.sql.names import fold, words
 from einquery_server.frontend.sql.trees.bound_plan import Json, parts_of
@@ -38,6 +38,18 @@ class Folding:
         self._note(mentions.calls)
         for entry in (entry for name in mentions.names & views.keys() for entry in views[name]):
             self._follow(entry.view_sql)
+
+    def visit_table(self, table: TableName) -> None:
+        entry = self._session.entry((table.catalog, table.schema, table.name))
+        memo = entry.memo if entry else {}
+        if "generated" not in memo:
+            query = (
+                "SELECT sql FROM system.main.duckdb_tables() WHERE (database_name, schema_name, table_name) = (?, ?, ?)"
+            )
+            found = self._session.cursor.execute(query, [table.catalog, table.schema, table.name]).fetchall()
+            memo["generated"] = "".join(sql.partition("GENERATED ALWAYS AS")[2] for (sql,) in found)
+        if memo["generated"]:
+            self._follow(memo["generated"])
 
     def _note(self, calls: set[str] | frozenset[str]) -> None:
         self.possible |= not (calls.isdisjoint(self._session.volatile_functions) and calls.isdisjoint(_RUN_TEXT))

@@ -1,8 +1,12 @@
 """`einquery backup` replaces its file by a whole, checked copy, or leaves it alone."""
 
 import contextlib
+import re
+import shutil
 import socket
+import subprocess
 import threading
+from pathlib import Path
 
 import duckdb
 import pytest
@@ -120,3 +124,18 @@ def test_it_does_not_replace_a_database_in_use_or_a_folder(tmp_path, capsys):
         assert "not a plain file" in refused(tmp_path)
         assert "there is no folder" in refused(tmp_path / "absent" / "backup.duckdb")
     assert rows(live) == 1
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+@pytest.mark.parametrize("token", ["sesame", "wrong"])
+def test_the_documented_curl_command_sends_the_token_and_spares_the_last_backup(guarded, file, token, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "backup.md").read_text()
+    command = re.search(r"```sh\n(curl .*?)```", page, re.DOTALL)[1].replace("http://127.0.0.1:8000", guarded.http_url)
+    monkeypatch.setenv("EINQUERY_TOKEN", token)
+    monkeypatch.setenv("no_proxy", "*")
+    failed = subprocess.run(command, shell=True, cwd=file.parent, capture_output=True).returncode
+    if token == "sesame":
+        assert (failed, rows(file)) == (0, 100_000)
+    else:
+        assert failed
+        assert file.read_bytes() == LAST_GOOD

@@ -6,7 +6,7 @@ import pytest
 import xarray
 
 import einquery
-from einquery import loaders
+from einquery import calendars, loaders
 
 pytestmark = pytest.mark.filterwarnings("ignore::cftime.CFWarning", "ignore::xarray.SerializationWarning")
 

@@ -10,6 +10,7 @@ from einquery_server.frontend.planner import Planner
 from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator
 from einquery_server.frontend.sql.rules.group_rows import group_rows
+from einquery_server.frontend.sql.rules.pick_rows import ARG_EXTREMES
 from einquery_server.frontend.sql.rules.reduce_groups import AGGREGATES, EXTREMES, PAIRED, Groups
 from einquery_server.frontend.sql.rules.slide_windows import SHIFTS, check_sliding, slide_window
 from einquery_server.graph.axes import Axis, cells
@@ -34,9 +35,11 @@ def check_call(call: e.AggregateCall) -> None:
         raise Declined(f"{call.name}(DISTINCT ...) runs in DuckDB; drop DISTINCT if the values do not repeat")
     if call.order:
         raise Declined(f"{call.name}(... ORDER BY ...) runs in DuckDB; drop the order if rounding may differ")
-    if len(call.args) > 1 and call.name not in (*PAIRED, *SHIFTS):
-        raise Declined(f"{call.name} with a second argument runs in DuckDB")
+    if len(call.args) > 1 + (call.name in PAIRED) and call.name not in SHIFTS:
+        raise Declined(f"{call.name} with a count runs in DuckDB")
     if isinstance(call, e.WindowCall) and _slides(call):
+        if call.name in ARG_EXTREMES:
+            raise Declined(f"a running or moving {call.name} runs in DuckDB")
         check_sliding(call)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules.compute_numbers import narrow
 from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator
 from einquery_server.frontend.sql.rules.measure_spread import OF_ONE, OF_TWO, measure_spread
+from einquery_server.frontend.sql.rules.pick_rows import ARG_EXTREMES, ARG_MAX, pick_row, sortable
 from einquery_server.frontend.sql.rules.sums import Sums
 from einquery_server.frontend.sql.types import BOOLEAN
 from einquery_server.graph.axes import Axis, cells, index
@@ -24,9 +26,9 @@ from einquery_server.tensor.grid import Labels
 SUMS = {"sum", "sum_no_overflow", "avg", "mean", "count_if", "countif"}
 COUNTS = {"count", "count_star", "regr_count"}
 EXTREMES = {"min", "max", "bool_and", "bool_or"}
-PAIRED = {*OF_TWO, "regr_count"}
+PAIRED = {*OF_TWO, *ARG_EXTREMES, "regr_count"}
 _PICKS = {"any_value", "first", "last", "arbitrary"}
-AGGREGATES = {*SUMS, *COUNTS, *EXTREMES, *OF_ONE, *OF_TWO, *_PICKS}
+AGGREGATES = {*SUMS, *COUNTS, *EXTREMES, *OF_ONE, *OF_TWO, *ARG_EXTREMES, *_PICKS}
 _MOST_SORTED = 1 << 16  # planning sorts the labels, which costs far more than DuckDB's one pass over them
 
 
@@ -55,6 +57,8 @@ class Groups:
         if call.name in COUNTS:
             return self._count(call, [*masks, *counted(self._evaluator, call)])
         columns = [self._evaluator.column(arg) for arg in call.args]
+        if call.name in ARG_EXTREMES:
+            return self._pick(call, columns[0], sortable(self._planner, columns[1]), masks)
         is_constant = set(columns[0].axes) <= set(self.kept)
         if call.name in (*_PICKS, *EXTREMES) and is_constant and self._reached(masks) is TRUE:
             return columns[0]
@@ -78,6 +82,12 @@ class Groups:
     def _reached(self, masks: Sequence[Term]) -> Term:
         """Whether a group that exists has a row that passes these masks."""
         return TRUE if not self._may_be_empty and set(masks) == set(self._masks) else self._sums.any(masks)
+
+    def _pick(self, call: e.AggregateCall, picked: Column, score: Numeric, masks: Sequence[Term]) -> Numeric:
+        skipped = [] if call.name.endswith("_null") else counted(self._evaluator, replace(call, args=call.args[:1]))
+        masks = conjuncts(all_of([*masks, score.valid, *skipped]))
+        best = pick_row(self._sums, picked, score.value, masks, call.name in ARG_MAX)
+        return replace(best, valid=all_of([self._reached(masks), TRUE if skipped else best.valid]))
 
     def _sum(self, call: e.AggregateCall, number: Numeric, masks: Sequence[Term]) -> Numeric:
         if number.type.is_exact:

@@ -7,8 +7,11 @@ from typing import Any, Self, TypeVar
 
 import pyarrow as pa
 
-from einquery.dense import Dense
+from einquery.dense import BATCH_CELLS, Dense, Labels
+from einquery_server import memory
 from einquery_server.stats import Stats
+
+_BATCH_BYTES = 8 << 20
 
 Rows = TypeVar("Rows", bound=Iterable[pa.RecordBatch])
 
@@ -40,7 +43,7 @@ class Result:
 
     @classmethod
     def of_dense(cls, dense: Dense, stats: Stats) -> Self:
-        return cls(dense.schema, dense.batches(), stats, answer=dense)
+        return cls(dense.schema, _batches(dense), stats, answer=dense)
 
     @classmethod
     def of_count(cls, count: int, stats: Stats) -> Self:
@@ -78,3 +81,14 @@ class Result:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def rows_of(dense: Dense) -> pa.Table:
+    """All of its rows at once, within the budget: every key is repeated for each cell."""
+    return pa.Table.from_batches(memory.gather(_batches(dense), "handing the kernels' result to DuckDB"), dense.schema)
+
+
+def _batches(dense: Dense) -> Iterator[pa.RecordBatch]:
+    """Short ones where the rows are wide."""
+    widths = (c.values.nbytes // max(1, len(c.values)) if isinstance(c, Labels) else 8 for c in dense.columns)
+    yield from dense.batches(max(1, min(BATCH_CELLS, _BATCH_BYTES // max(1, sum(widths)))))

@@ -89,6 +89,11 @@ class Settings(BaseSettings):
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="The least level logged")
     log_format: Literal["auto", "json", "text"] = Field("auto", description="auto is text on a terminal, else JSON")
 
+    @property
+    def batch_bytes(self) -> int:
+        """About the size of a batch of rows. Every running request may hold several, and reserves none of them."""
+        return self.memory // 256
+
     @field_validator("device")
     @classmethod
     def _check_device(cls, device: str) -> str:

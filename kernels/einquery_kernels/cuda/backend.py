@@ -60,6 +60,14 @@ class CudaBackend:
             raise ValueError(f"this {view.dtype} view of shape {view.shape} cannot fill {target.dtype} {target.shape}")
         self.device.call(lambda device: device.transfers.into_host(address(view), target))
 
+    @property
+    def idle_host_bytes(self) -> int:
+        """The pinned memory that is kept for later transfers."""
+        return self.device.transfers.pinned.idle_bytes
+
+    def free_idle_host_memory(self) -> None:
+        self.device.call(lambda device: device.transfers.pinned.trim())
+
     def receive(self, buffer: Buffer, source: CudaBackend) -> Buffer:
         """A finished copy of another backend's buffer."""
         source.synchronize()

@@ -61,6 +61,12 @@ class PinnedPool:
         weakref.finalize(block, self._returned.append, (size, pointer))
         return np.frombuffer(memoryview(block), np.uint8, nbytes)
 
+    @property
+    def idle_bytes(self) -> int:
+        with self._lock:
+            self._collect()
+            return sum(size for size, _ in self._idle)
+
     def trim(self) -> None:
         with self._lock:
             self._collect()

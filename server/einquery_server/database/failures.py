@@ -29,10 +29,12 @@ _CODES = {
     "Out of Range": ("out_of_range", 400),
     "Not implemented": ("not_supported", 400),
     "IO": ("io_error", 400),
-    "Out of Memory": ("out_of_memory", 422),
     "INTERNAL": ("database_error", 500),
     "FATAL": ("database_error", 500),
 }
+_OUT_OF_MEMORY = re.compile(  # a commit words it its own way
+    r"Out of Memory Error|TransactionContext Error: .*(failed to (allocate|pin)|could not allocate)"
+)
 _DISK_FAULT = re.compile(r"No space left on device|Disk quota exceeded|Could not (write|fsync)")
 
 
@@ -44,6 +46,10 @@ def batches_of(reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
         if _KIND.match(str(error)):
             raise duckdb.Error(str(error)) from error
         raise
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return bool(_OUT_OF_MEMORY.match(str(error)))
 
 
 def request_error(error: BaseException, context: Context) -> RequestError:
@@ -63,6 +69,9 @@ def request_error(error: BaseException, context: Context) -> RequestError:
     if not kind and not isinstance(error, duckdb.Error | pa.ArrowNotImplementedError):
         raise error  # the server's own fault
     headline = message.partition("\n")[0]
+    if is_out_of_memory(error):  # the rest of DuckDB's message advises settings that SQL may not change here
+        limits = "DuckDB has what other work leaves of the server's memory (--memory), up to --duckdb-memory"
+        return RequestError("out_of_memory", f"{headline}. {limits}", 422)
     if kind == "Permission":
         return forbidden(f"SQL may read files only in the folders named by --read-dirs, and write none. {headline}")
     if kind == "Catalog" and "already exists" in headline:

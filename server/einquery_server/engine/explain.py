@@ -5,8 +5,10 @@ from __future__ import annotations
 import duckdb
 import pyarrow as pa
 
+from einquery_server import memory
 from einquery_server.database import Session
 from einquery_server.database.sql import policy, writes
+from einquery_server.database.sql.footprint import running_bytes
 from einquery_server.database.sql.parameters import Params, deal, split
 from einquery_server.database.sql.statements import Statement
 from einquery_server.engine.route import Route, Router
@@ -25,6 +27,7 @@ def explain_sql(session: Session, router: Router, request: QueryRequest, stats: 
     statement = only_statement(session, request.sql, "explain")
     (params,) = deal([statement], request.params)
     session.begin(writable=writes.may_write(session, statement) and not session.context.read_only)
+    memory.expect(running_bytes(statement.text, params), "binding the statement and its parameters")
     policy.check(session, statement, params)
     if statement.is_select:
         route = router.select(session, statement.text, params, request.options, stats, explain=True)

@@ -12,12 +12,14 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
+from einquery_server import memory
 from einquery_server.context import Context
 from einquery_server.database import Session
 from einquery_server.database.catalog.meta import NO_META
-from einquery_server.database.failures import DUCKDB_ERRORS, read_only, request_error
-from einquery_server.database.reading import BATCH_ROWS, Rows, start_reading
+from einquery_server.database.failures import DUCKDB_ERRORS, is_out_of_memory, read_only, request_error
+from einquery_server.database.reading import Rows, batch_rows, start_reading
 from einquery_server.database.sql import policy, writes
+from einquery_server.database.sql.footprint import running_bytes
 from einquery_server.database.sql.parameters import Params, deal, split
 from einquery_server.database.sql.statements import Statement
 from einquery_server.database.sql.writes import BEGIN_VERBS, COMMIT_VERBS, ROLLBACK_VERBS, TRANSACTION_VERBS
@@ -63,7 +65,7 @@ class Script:
             elif session.in_user_transaction:
                 result = self._in_transaction(statement, values)
             else:
-                result = self._autocommit(statement, values)
+                result = self._with_memory(partial(self._autocommit, statement, values))
             if not session.in_user_transaction:
                 log.settle(committed=statement.verb not in ROLLBACK_VERBS)
         if session.in_user_transaction and not session.spans_requests:
@@ -152,6 +154,22 @@ class Script:
         else:
             self._session.begin()
 
+    def _with_memory(self, run: Callable[[], Result]) -> Result:
+        """A statement that ran out of memory runs once more, if other requests or the caches held much of it."""
+        steps, changed = len(self._stats.steps), self._rows_changed
+        try:
+            return run()
+        except DUCKDB_ERRORS as error:
+            if not is_out_of_memory(error):
+                raise
+            self._session.rollback()
+            with memory.more_for_duckdb() as has_more:
+                if not has_more:
+                    raise
+                del self._stats.steps[steps:]
+                self._rows_changed = changed
+                return run()
+
     def _autocommit(self, statement: Statement, params: Params) -> Result:
         session = self._session
         writable = writes.may_write(session, statement)
@@ -185,6 +203,10 @@ class Script:
 
     def _execute(self, statement: Statement, params: Params, reach: policy.Reach) -> Result:
         """Run a statement inside the open transaction: to its end, if it writes."""
+        with memory.reserve(running_bytes(statement.text, params), "binding the statement and its parameters"):
+            return self._dispatch(statement, params, reach)
+
+    def _dispatch(self, statement: Statement, params: Params, reach: policy.Reach) -> Result:
         session = self._session
         session.context.check()
         reads = not (writes.advances_sequence(reach) or writes.may_write(session, statement))
@@ -239,7 +261,8 @@ class Script:
             return Result.of_dense(route.answer, self._stats)
         started, step = time.perf_counter(), self._stats.step("sql", "duckdb")
         sql, params = (route.sql(), None) if route.sql else (statement.parsed, params)
-        result = self._read(start_reading(self._session.cursor, sql, params), ended=route.finished)
+        rows = start_reading(self._session.cursor, sql, self._session.database.batch_bytes, params)
+        result = self._read(rows, ended=route.finished)
         step["elapsed_ms"] = milliseconds_since(started)
         return result
 
@@ -255,7 +278,7 @@ class Script:
     def _read(self, rows: Rows, stream: bool = True, ended: Callable[[], None] = lambda: None) -> Result:
         """Read as far as the second batch, so that early errors come before any rows do."""
         types, reader = rows
-        head = list(itertools.islice(reader, 2 if stream else None))
+        head = list(itertools.islice(reader, 2) if stream else memory.gather(reader, "the rows that a write returns"))
         if not stream or len(head) < 2:
             ended()
             return Result(reader.schema, head, self._stats, types=types)
@@ -272,7 +295,9 @@ class Script:
             self._rows_changed += rows[0][0] if rows else 0
             result = Result.of_count(rows[0][0], self._stats) if rows else Result.empty(self._stats)
         else:
-            types, reader = [str(column[1]) for column in columns], cursor.to_arrow_reader(BATCH_ROWS)
+            kinds = [column[1] for column in columns]
+            types = list(map(str, kinds))
+            reader = cursor.to_arrow_reader(batch_rows(kinds, self._session.database.batch_bytes))
             result = self._read(Rows(types, reader), stream)
             if not (stream or statement.wrapper) and writes.executed(self._session, statement).mentions.targets:
                 result = Result.of_table(table := result.to_table(), self._stats, types)

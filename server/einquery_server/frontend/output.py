@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from einquery import dense as wire
+from einquery_server import memory
 from einquery_server.frontend.flatten_keys import flatten_keys
 from einquery_server.frontend.frame import Column, Frame, Labelled, Parametric, RowOrder
 from einquery_server.frontend.narrow import Narrowing
@@ -19,6 +20,7 @@ from einquery_server.graph.declined import Declined
 from einquery_server.graph.nodes import laid_out
 from einquery_server.graph.terms import BOOL, FLOAT64, INT64, TRUE, Const, Read, Term, all_of
 from einquery_server.graph.variables import Environment, Unmet, Variable
+from einquery_server.results import rows_of
 from einquery_server.tensor.adopt import ComputedDense
 from einquery_server.tensor.handle import Tensor
 
@@ -96,6 +98,7 @@ class Output:
             array = tensors[source].array() if isinstance(source, int) else source
             if not array.ndim:
                 return np.broadcast_to(array, shape)
+            memory.expect(array.nbytes * (bool(self._slices) or not array.flags.c_contiguous), "the result")
             for axis, _, is_windowed in self._slices:
                 array = array[(slice(None),) * axis + (slice(shape[axis]) if computed and is_windowed else kept[axis],)]
             return np.ascontiguousarray(array).reshape(shape)
@@ -115,6 +118,7 @@ class Output:
             if column.needs_rows:
                 schema = schema.set(n, schema.field(n).with_type(pa.int64()))
             elif column.dictionary is not None:
+                memory.expect(8 * values.size, "the result")
                 values = np.asarray(column.dictionary.to_numpy()[values])
             elif isinstance(column.values, int) and not kept:
                 resident[n] = tensors[column.values]
@@ -122,9 +126,11 @@ class Output:
         return ComputedDense(schema, tuple(shape), tuple(columns), mask(self._present), resident)
 
     def table(self, tensors: Sequence[Tensor], env: Environment) -> pa.Table:
-        table = self.dense(tensors, env).to_table()
+        table = rows_of(self.dense(tensors, env))
         for n, column in enumerate(self._columns):
             if isinstance(column, _Cells) and column.dictionary is not None and column.needs_rows:
+                row_bytes = 8 + column.dictionary.nbytes // max(1, len(column.dictionary))
+                memory.expect(2 * row_bytes * len(table), "handing the kernels' result to DuckDB")
                 table = table.set_column(n, self.schema.field(n), column.dictionary.take(table.column(n)))
         return table
 

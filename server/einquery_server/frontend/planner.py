@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from einquery_kernels.backend import Precision
+from einquery_server import memory
 from einquery_server.frontend.frame import Column, Labelled, Numeric, Parametric
 from einquery_server.frontend.scratch import Scratch
 from einquery_server.frontend.sql import expressions as e
@@ -18,7 +19,18 @@ from einquery_server.frontend.sql import unparse
 from einquery_server.frontend.sql.parameters.arguments import ARGUMENTS
 from einquery_server.frontend.sql.parameters.given import Fixed, Numbers
 from einquery_server.frontend.sql.parameters.scalars import Scalar
-from einquery_server.graph.axes import FIRST, MAX_HOST_CELLS, Axis, Index, Position, cells, extents, table_over, union
+from einquery_server.graph.axes import (
+    FIRST,
+    HOST_CELL_BYTES,
+    MAX_HOST_CELLS,
+    Axis,
+    Index,
+    Position,
+    cells,
+    extents,
+    table_over,
+    union,
+)
 from einquery_server.graph.declined import Declined, LeftToDuckDB, NoRoom
 from einquery_server.graph.inputs import Given, Input, constant, host_cells, is_on_host, widened
 from einquery_server.graph.terms import BOOL, EXACT_IN_FLOAT64, FLOAT64, INT64, TRUE, Const, const, read
@@ -59,10 +71,13 @@ class Planner:
         return value
 
     def require_room(self, count: int, what: str, on_host: bool = False) -> None:
+        """`on_host` says that planning itself is about to make arrays of `count` cells, for which it takes memory."""
         if count > (min(self.max_cells, self.max_host_cells) if on_host else self.max_cells):
             raise NoRoom(
                 f"{what} would take a dense array of {count:,} cells, which is more than memory or time allows"
             )
+        if on_host:
+            memory.expect(HOST_CELL_BYTES * count, f"planning {what}")
 
     def scalar(self, expr: e.Expr) -> tuple[Scalar, Any] | None:
         """An expression that reads no column, and its value, unless that is unusual, as NULL is."""

@@ -12,7 +12,10 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
+from einquery_server import memory
 from einquery_server.database import literal
+from einquery_server.database.failures import batches_of
+from einquery_server.database.reading import start_reading
 from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql import unparse
 from einquery_server.frontend.sql.trees.bound_plan import Unbound, bind
@@ -22,14 +25,19 @@ from einquery_server.graph.variables import Variable
 from einquery_server.tensor.host import one_array, to_numbers
 from einquery_server.tensor.source import encode
 
+_CONFIG: dict[str, Any] = {"enable_external_access": False, "python_enable_replacements": False, "temp_directory": ""}
+_BATCH_ROWS = 1 << 20
+_SORTED_ROW_BYTES = 128
 _COMPARED_AS_HELD = {"VARCHAR", "BLOB", "UUID", "ENUM", "DATE", "TIME", "JSON"}
 
 
 class Scratch:
     """An empty database of its own, so that an error here costs no request its transaction."""
 
-    def __init__(self) -> None:
-        self._connection = duckdb.connect(config={"enable_external_access": False, "python_enable_replacements": False})
+    def __init__(self, memory_limit: int, batch_bytes: int) -> None:
+        """Its queries reserve their own memory. The limit is for one that needs far more than its inputs suggest."""
+        self._connection = duckdb.connect(config={**_CONFIG, "memory_limit": f"{memory_limit}B"})
+        self._batch_bytes = batch_bytes
         self._threads = threading.local()
         self.constant = functools.lru_cache(4096)(self._constant)
         self.arrow_type = functools.lru_cache(1024)(self._arrow_type)
@@ -75,6 +83,7 @@ class Scratch:
 
     def classes(self, labels: pa.Array, sql_type: SqlType) -> np.ndarray:
         """Small numbers that are equal where SQL's grouping holds the labels to be."""
+        memory.expect(32 * len(labels), "comparing keys")
         if sql_type.is_float:
             numbers, valid = to_numbers(labels)
             labels = pa.array(
@@ -91,6 +100,7 @@ class Scratch:
         if pa.types.is_timestamp(labels.type) or pa.types.is_date32(labels.type):
             labels, sql_type = labels.view(f"int{labels.type.bit_width}"), BIGINT
         if sql_type.is_integer and pa.types.is_integer(labels.type):
+            memory.expect(64 * len(labels), "ordering keys")
             distinct, places = np.unique(labels.drop_null().to_numpy(), return_inverse=True)
             places = len(distinct) - 1 - places if descending else places
             if not labels.null_count:
@@ -181,7 +191,11 @@ class Scratch:
         try:
             query = f"SELECT {text} FROM ({unparse.typed_select('labels', types)}) {tail}"
             cursor.register("labels", table)
-            return cursor.sql(query).to_arrow_table().column(0)
+            with memory.reserve((_SORTED_ROW_BYTES * len(table) + 3 * table.nbytes) * bool(tail), "ordering keys"):
+                reader = start_reading(cursor, query, self._batch_bytes, None, _BATCH_ROWS).reader
+                rows = pa.Table.from_batches(memory.gather(batches_of(reader), "an expression of keys"), reader.schema)
+            memory.expect(rows.get_total_buffer_size(), "an expression of keys")  # callers join its batches
+            return rows.column(0)
         except duckdb.Error as error:
             reason = first_line(error)
             raise Declined(

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from einquery_server import memory
 from einquery_server.graph.declined import NoRoom
 
 T = TypeVar("T")
@@ -32,6 +33,7 @@ class Axis:
 
     @property
     def table(self) -> np.ndarray:
+        memory.expect(_LINE_CELL_BYTES * self.extent, "planning")
         return np.arange(self.extent)
 
 
@@ -45,6 +47,8 @@ class Index:
 
 Position = Axis | Index
 MAX_HOST_CELLS = 1 << 26
+HOST_CELL_BYTES = 144  # of all the temporaries that a rule makes for one cell of a table of positions
+_LINE_CELL_BYTES = 40  # and of those that a mask or an offset is computed with
 LONGEST_COMPARED = 1 << 17
 FIRST = Index((), np.zeros((), np.int64))
 
@@ -61,6 +65,7 @@ def tabulable(axes: Sequence[Axis]) -> Sequence[Axis]:
     """The same axes, if planning can afford a position for each of their cells."""
     if cells(axes) > MAX_HOST_CELLS:
         raise NoRoom(f"its keys would take a table of {cells(axes):,} positions; store an input in a table first")
+    memory.expect(_LINE_CELL_BYTES * cells(axes), "planning")
     return axes
 
 

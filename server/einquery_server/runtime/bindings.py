@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from einquery_server import memory
 from einquery_server.runtime.steps import Argument, Load, Slot
 from einquery_server.tensor.handle import Tensor
 
@@ -41,7 +42,10 @@ class Bindings:
     def array(self, argument: Argument) -> np.ndarray:
         """Flat and contiguous, in the argument's type."""
         if (array := self._arrays.get(argument)) is None:
-            array = self._arrays[argument] = np.ascontiguousarray(self._bind(argument), argument.dtype).reshape(-1)
+            given = np.asarray(self._bind(argument))
+            is_ready = given.flags.c_contiguous and given.dtype == argument.dtype
+            with memory.reserve(0 if is_ready else argument.nbytes, "converting an array"):
+                array = self._arrays[argument] = np.ascontiguousarray(given, argument.dtype).reshape(-1)
             if array.size != math.prod(argument.shape):
                 raise ValueError(f"an argument of shape {argument.shape} was given {array.size} cells")
         return array

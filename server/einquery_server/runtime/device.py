@@ -13,6 +13,7 @@ import numpy as np
 
 from einquery_kernels.backend import Backend, DeviceFailed, OutOfMemory
 from einquery_kernels.layout import Buffer, View, row_major
+from einquery_server import memory
 from einquery_server.runtime.cost import nominal_rates
 from einquery_server.runtime.residency import Residency
 from einquery_server.tensor.handle import Storage, Tensor
@@ -115,7 +116,8 @@ class Device:
 
     def _download(self, buffer: Buffer, size: int) -> np.ndarray:
         try:
-            return self.backend.download(View(buffer, row_major([size])))
+            with memory.reserve(size * buffer.dtype.itemsize * 5 // 4, "fetching a result"):  # pinned sizes round up
+                return self.backend.download(View(buffer, row_major([size])))
         except DeviceFailed as error:
             if not self.failure:
                 self.fail(error)

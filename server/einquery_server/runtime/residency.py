@@ -28,6 +28,12 @@ class Residency(Generic[T]):
     def __len__(self) -> int:
         return len(self._copies)
 
+    @property
+    def part_bytes(self) -> int:
+        """Of the copies that are not of all of their original."""
+        with self._lock:
+            return sum(nbytes for (_, part), (_, nbytes, _) in list(self._copies.items()) if part is not None)
+
     def holds(self, original: object, part: Hashable = None) -> bool:
         return (id(original), part) in self._copies
 

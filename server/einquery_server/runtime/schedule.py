@@ -93,12 +93,14 @@ class Schedule:
     @cached_property
     def peak_bytes(self) -> int:
         """The device memory that it needs to run whole, less kernels' scratch."""
-        live = peak = 0
-        for step in self.steps:
-            live += step.buffer_bytes
-            peak = max(peak, live)
-            live -= sum(each.buffer_bytes for each in self.last_reads[step])
-        return peak
+        return self._peak({step: step.buffer_bytes for step in self.steps}, {})
+
+    @cached_property
+    def host_bytes(self) -> int:
+        """What a whole run on the CPU allocates. Its inputs are on the host already."""
+        spaces = {step: Space(step) for step in self.steps if isinstance(step, KernelStep)}
+        scratch: dict[Step, int] = {step: space.host_scratch_bytes(space.extents) for step, space in spaces.items()}
+        return self._peak({step: 0 if isinstance(step, Slot) else step.buffer_bytes for step in self.steps}, scratch)
 
     @cached_property
     def works(self) -> dict[Step, Work]:
@@ -147,6 +149,14 @@ class Schedule:
             else:
                 names[step] = names[self.inputs(step)[0]]
         return described
+
+    def _peak(self, sizes: Mapping[Step, int], scratch: Mapping[Step, int]) -> int:
+        live = peak = 0
+        for step in self.steps:
+            live += sizes[step]
+            peak = max(peak, live + scratch.get(step, 0))
+            live -= sum(sizes[each] for each in self.last_reads[step])
+        return peak
 
     def _branch(self, step: Fallback) -> Step | None:
         is_set = self._known.get(step, None if self._taken is None else step in self._taken)

@@ -66,9 +66,15 @@ class Space:
 
     def work(self, sizes: Sizes) -> Work:
         """That of one block."""
+        return self.step.work(self._block(sizes))
+
+    def host_scratch_bytes(self, sizes: Sizes) -> int:
+        return self.step.host_scratch_bytes(self._block(sizes))
+
+    def _block(self, sizes: Sizes) -> Extents:
         shapes = [tuple(sizes[number] for number in own) for own in self.operands]
         out = tuple(sizes[: len(self.out)])
-        return self.step.work(Extents(shapes, out, self.operand_bytes(sizes), self.result_bytes(sizes)))
+        return Extents(shapes, out, self.operand_bytes(sizes), self.result_bytes(sizes))
 
 
 def _moves(mode: Mode) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from cachetools import LRUCache
 
 from einquery_kernels.backend import Finished, Submission
 from einquery_kernels.layout import Buffer, View
+from einquery_server import memory
 from einquery_server.runtime.bindings import Bindings
 from einquery_server.runtime.blocks.choose import SLICE_SECONDS
 from einquery_server.runtime.device import Device
@@ -133,7 +135,7 @@ class _Run:
 
     def launch(self, schedule: Schedule, optimistic: bool) -> Finished:
         self._loaded, self._laps = [], []
-        with self._device.backend.submit(optimistic) as submission:
+        with self._on_host(schedule), self._device.backend.submit(optimistic) as submission:
             buffers = self._launch(schedule, submission)
             finished = submission.finish([view_of(operand, buffers) for operand in schedule.fetched])
         for record, seconds in zip(self._laps, finished.seconds, strict=True):
@@ -189,7 +191,11 @@ class _Run:
         self.taken.append(step)
         if not fits(fallback := schedule.of_fallback(step), self._device):
             raise NeedsBlocks
-        return self._launch(fallback, submission)[step.fallback]
+        with self._on_host(fallback):
+            return self._launch(fallback, submission)[step.fallback]
+
+    def _on_host(self, schedule: Schedule) -> AbstractContextManager[None]:
+        return memory.reserve(0 if self._device.is_gpu else schedule.host_bytes, "running kernels on the CPU")
 
     def _keep(self, schedule: Schedule, finished: Finished, large: Sequence[Buffer]) -> None:
         for step, array in zip(schedule.small_results, finished.arrays[len(schedule.flags) :], strict=True):

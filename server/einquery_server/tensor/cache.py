@@ -45,10 +45,11 @@ class Cache:
 
     def put(self, key: Key, tensors: Tensors) -> None:
         """Add an entry, or note that it has grown. One that is over the budget is not kept."""
+        size = self._entries.getsizeof(tensors)  # it may download, and so reserve memory, which needs the lock
         with self._lock:
             self._entries.pop(key, None)
             before = len(self._entries)
-            if self._entries.getsizeof(tensors) <= self._entries.maxsize:
+            if size <= self._entries.maxsize:
                 self._entries[key] = tensors
             self.evictions += before + 1 - len(self._entries)
 

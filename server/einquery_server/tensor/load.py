@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 import pyarrow as pa
 
+from einquery_server import memory
 from einquery_server.tensor.grid import Grid, Labels, Values
 from einquery_server.tensor.handle import Tensor
 from einquery_server.tensor.host import Raw, blocks
@@ -96,6 +97,7 @@ class Tensors:
             for name in missing:
                 raw = self._stored.get(name) or fresh.pop(name, None) or read(source, name)
                 grid.values[name] = self._values(source, grid, name, raw)
+            memory.settle()
             return grid
 
     def _share_values(self, grid: Grid, columns: Mapping[str, Role]) -> None:
@@ -140,6 +142,7 @@ class Tensors:
 
     def _values(self, source: Source, grid: Grid, name: str, raw: Raw) -> Values:
         if (narrow := _NARROW_FLOATS.get(source.element_type(name) or "")) is not None:
+            memory.expect(2 * len(raw.data), f"loading {source.name}.{name}")
             with np.errstate(over="ignore"):
                 narrowed = raw.data.astype(narrow, copy=False)
             if all(

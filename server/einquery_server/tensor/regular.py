@@ -13,6 +13,7 @@ from itertools import pairwise
 import numpy as np
 
 from einquery_kernels.layout import Strided
+from einquery_server import memory
 from einquery_server.tensor.grid import Grid, Key, Labels
 from einquery_server.tensor.host import BLOCK, Raw, blocks
 from einquery_server.tensor.source import encode
@@ -31,6 +32,7 @@ def find_pattern(raw: Raw) -> Pattern | None:
     rows = len(raw.data)
     identity = raw.data.view(f"u{raw.data.itemsize}")
     if raw.valid is not None:
+        memory.expect(32 * rows, "indexing a key")
         identity = encode(raw.to_arrow(np.arange(rows)))[0]
     rest = identity.reshape(rows, 1)  # one line for each value of the digits still to be read
     digits: list[tuple[int, int]] = []
@@ -48,6 +50,7 @@ def find_pattern(raw: Raw) -> Pattern | None:
     mode = Strided(tuple(extent for extent, _ in digits), tuple(stride for _, stride in digits))
     if mode.extent == rows > 1:
         return None  # nothing repeats, so nothing says that it is a key
+    memory.expect(64 * rest.size, "indexing a key")
     if len(np.unique(rest)) < rest.size:
         return None
     return Pattern(mode, Labels(raw.to_arrow(mode.offsets())))

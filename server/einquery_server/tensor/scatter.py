@@ -10,6 +10,7 @@ from itertools import combinations
 import numpy as np
 
 from einquery_kernels.layout import row_major
+from einquery_server import memory
 from einquery_server.tensor.grid import Grid, Key, Labels, TooLarge
 from einquery_server.tensor.handle import Tensor
 from einquery_server.tensor.host import Raw, blocks, from_numbers
@@ -35,6 +36,7 @@ def code(raw: Raw) -> Coded:
     if raw.valid is None and raw.data.dtype.kind in "iu" and rows:
         least, span = raw.data.min(), int(raw.data.max()) - int(raw.data.min()) + 1
         if span <= max(rows, 1024):
+            memory.expect(4 * rows + 32 * span, "indexing a key")
             unsigned = f"u{raw.data.itemsize}"  # a difference may wrap, and is then right in this type
             seen = np.zeros(span, bool)
             for block in blocks(rows):
@@ -126,6 +128,7 @@ def _dense_subset(rows: int, keys: Mapping[str, Coded]) -> dict[str, Coded] | No
 
 
 def place(column: np.ndarray, offsets: np.ndarray, cells: int) -> np.ndarray:
+    memory.expect(cells * column.itemsize, f"a grid of {cells:,} cells")
     buffer = np.zeros(cells, column.dtype)
     for block in blocks(len(offsets)):
         buffer[offsets[block]] = column[block]
@@ -138,6 +141,7 @@ def occurrences(codes: np.ndarray) -> np.ndarray:
     >>> occurrences(np.array([5, 3, 5, 5])).tolist()
     [0, 0, 1, 2]
     """
+    memory.expect(64 * len(codes), "ordering rows that share their keys")
     order = np.argsort(codes, kind="stable")
     ordered, steps = codes[order], np.arange(len(codes))
     starts = np.ones(len(codes), bool)
@@ -156,6 +160,7 @@ def cell_count(axes: list[Coded]) -> int:
 
 
 def cell_offsets(axes: list[Coded], rows: int) -> np.ndarray:
+    memory.expect(10 * rows, "placing rows in a grid")
     offsets: np.ndarray = np.zeros(rows, np.int32 if cell_count(axes) < 2**31 else np.int64)
     for axis in axes:
         offsets *= len(axis.labels)
@@ -179,8 +184,10 @@ def _depth(axes: list[Coded], rows: int) -> int:
     if cells >= rows and np.count_nonzero(place(np.broadcast_to(True, rows), offsets, cells)) == rows:
         return 1
     if 4 * cells > rows:  # a count for each cell would take more memory than sorting does
+        memory.expect(12 * rows + 16 * min(rows, cells), "placing rows in a grid")
         ordered = np.sort(offsets)
         return int(np.diff(np.flatnonzero(np.r_[True, ordered[1:] != ordered[:-1], True])).max())
+    memory.expect(32 * cells, "placing rows in a grid")
     return int(np.max(sum(np.bincount(offsets[b], minlength=cells) for b in blocks(rows, max(cells, 1 << 20)))))
 
 
@@ -188,6 +195,7 @@ def _determined_by(axes: list[Coded], coded: Coded) -> tuple[Coded, Labels] | No
     for axis in axes:
         if len(axis.labels) < len(coded.labels):
             continue
+        memory.expect(16 * len(coded.codes), "comparing two keys")
         table = np.zeros(len(axis.labels), coded.codes.dtype)
         for part in (slice(0, _SAMPLE), slice(None)):  # most columns fail on the first few rows
             table[axis.codes[part]] = coded.codes[part]

@@ -9,13 +9,17 @@ from typing import Protocol
 import numpy as np
 import pyarrow as pa
 
+from einquery_server import memory
 from einquery_server.database import Session, TableName, quote
 from einquery_server.database.failures import batches_of
+from einquery_server.database.reading import start_reading
 from einquery_server.tensor.host import Raw, one_array, storage_type, to_numbers
 from einquery_server.tensor.pages import fresh
 
 _READ_WHOLE = 1 << 19  # up to this many rows, one query reads all the columns wanted
 _BATCH = 1 << 19
+_SAMPLE = 1 << 14
+_HASHED_BYTES = 96  # for each distinct value, while Arrow's hash table grows
 
 
 class Source(Protocol):
@@ -88,7 +92,9 @@ class TableSource:
     def expect(self, columns: Sequence[str]) -> None:
         missing = [column for column in columns if column not in self._read]
         if missing and self.rows <= _READ_WHOLE:
-            table = self._session.cursor.sql(self._select(missing)).to_arrow_table()
+            with self._reader(missing) as reader:
+                table = pa.Table.from_batches(memory.gather(batches_of(reader), f"loading {self.name}"), reader.schema)
+            memory.expect(2 * table.get_total_buffer_size(), f"loading {self.name}")
             self._read.update(zip(missing, table.columns, strict=True))
 
     def pieces(self, column: str) -> Iterator[pa.Array]:
@@ -96,7 +102,7 @@ class TableSource:
         if column in self._read:
             yield one_array(self._read[column])
             return
-        with self._session.cursor.sql(self._select([column])).to_arrow_reader(_BATCH) as reader:
+        with self._reader([column]) as reader:
             for batch in batches_of(reader):
                 self._session.context.check()
                 yield batch.column(0)
@@ -105,6 +111,10 @@ class TableSource:
         """Quicker than USING SAMPLE, and the same every time. The limit is for a table with its own column `rowid`."""
         sql = f"{self._select(columns)} WHERE hash(rowid) <= {(2**64 - 1) * min(rows, self.rows) // self.rows}::UBIGINT"
         return self._session.cursor.sql(f"{sql} LIMIT {2 * rows}").to_arrow_table()
+
+    def _reader(self, columns: Sequence[str]) -> pa.RecordBatchReader:
+        session = self._session
+        return start_reading(session.cursor, self._select(columns), session.database.batch_bytes, None, _BATCH).reader
 
     def _select(self, columns: Sequence[str]) -> str:
         return f"SELECT {', '.join(map(quote, columns))} FROM {self._table.sql}"
@@ -127,6 +137,8 @@ def _read_numbers(source: Source, column: str, as_key: bool) -> Raw | None:
             if len(piece) == source.rows:
                 return Raw(piece.type, *to_numbers(piece))
             narrows = as_key and dtype.kind in "iu" and dtype.itemsize > 2
+            widths = dtype.itemsize + 1 + 4 * narrows  # with its validity, and the narrower array that it outgrows
+            memory.expect(source.rows * widths + 4 * piece.nbytes, f"loading {source.name}.{column}")
             raw = Raw(piece.type, fresh(source.rows, np.dtype(np.uint16) if narrows else dtype))
         span, (numbers, valid) = slice(start, start + len(piece)), to_numbers(piece)
         if narrows and len(piece):
@@ -153,13 +165,17 @@ def _fitting(data: np.ndarray, filled: int, bounds: tuple[int, int], widest: np.
 
 
 def _read_codes(source: Source, column: str) -> Raw:
+    what = f"loading {source.name}.{column}"
+    memory.expect(4 * source.rows, what)
     codes = np.empty(source.rows, np.int32)
     dictionaries, start, entries = [], 0, 0
     for piece in source.pieces(column):
         piece_codes, dictionary = encode(one_array(piece))
         codes[start : start + len(piece)] = piece_codes + entries
         dictionaries.append(dictionary)
+        memory.expect(3 * piece.nbytes, what)  # for the next
         start, entries = start + len(piece), entries + len(dictionary)
+    memory.expect(4 * source.rows + sum(each.nbytes for each in dictionaries), what)
     merged, dictionary = encode(pa.concat_arrays(dictionaries))
     return Raw(dictionary.type, merged[codes], dictionary=dictionary)
 
@@ -169,6 +185,10 @@ def encode(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
     if pa.types.is_nested(array.type):
         return np.arange(len(array), dtype=np.int32), array
     hashed = array.view(pa.int64() if array.type.bit_width == 64 else pa.int32()) if _is_float(array) else array
+    if len(array) > 4 * _SAMPLE:
+        distinct = len(hashed.take(np.arange(_SAMPLE) * (len(array) // _SAMPLE)).unique()) / _SAMPLE
+        table_bytes = int(distinct * (_HASHED_BYTES * len(array) + 3 * array.nbytes))
+        memory.expect(8 * len(array) + table_bytes, "indexing a key")
     encoded = hashed.dictionary_encode(null_encoding="encode")
     return encoded.indices.to_numpy(), encoded.dictionary.view(array.type)
 

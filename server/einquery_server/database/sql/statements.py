@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 import duckdb
 
+from einquery_server import memory
 from einquery_server.database.sql.embedded import EmbeddedQuery, find_embedded_query
+from einquery_server.database.sql.footprint import parsing_bytes
 from einquery_server.database.sql.mentions import Mentions, find_mentions
 from einquery_server.database.sql.names import fold, words
 from einquery_server.database.sql.tokens import Tokens, with_plain_spaces
@@ -84,7 +86,10 @@ class Parser:
             raise RequestError("too_large", message, 413)
         if "\0" in sql:
             raise RequestError("syntax_error", "the SQL holds a NUL character; write chr(0) or pass a parameter")
-        sql = with_plain_spaces(sql)
+        with memory.reserve(parsing_bytes(sql), "parsing the SQL"):
+            return self._split(cursor, with_plain_spaces(sql), runs_now)
+
+    def _split(self, cursor: duckdb.DuckDBPyConnection, sql: str, runs_now: bool) -> tuple[Statement, ...]:
         tokens = Tokens(sql)
         if (depth := _nesting(tokens)) > self._max_depth:
             message = f"the SQL nests {depth:,} deep, over the limit max_sql_depth of {self._max_depth:,}"

@@ -53,6 +53,7 @@ class Database:
                 raise StartupError(f"--read-dirs names {folder}, which is not a folder")
         self.file = None if path == ":memory:" else Path(os.path.realpath(os.path.expanduser(path)))
         self.parser = Parser(settings.max_sql_bytes, settings.max_sql_depth)
+        self.batch_bytes = settings.batch_bytes
         self.versions = Versions()
         self.locks = WriteLocks()
         self.checkpointer = Checkpointer(self.file, self.locks, self.cursor)

@@ -24,6 +24,7 @@ from einquery_server.graph.rewrite import Graph
 from einquery_server.graph.variables import Environment, Unmet, Variable
 from einquery_server.passes.emit import emit
 from einquery_server.passes.pipeline import optimise
+from einquery_server.results import rows_of
 from einquery_server.runtime.cost import Rates
 from einquery_server.runtime.run import Program
 from einquery_server.runtime.steps import Load
@@ -90,7 +91,7 @@ class Stage:
         )
         if self.whole:
             answer = _renamed(self.whole.dense(results, env), names)
-            return Route(answer, lambda: self._text(env, [answer.to_table()], names))
+            return Route(answer, lambda: self._text(env, [rows_of(answer)], names))
         tables, remaining = [], iter(results)
         for rows in (part.rows for part in self.parts):
             tables.append(

@@ -27,7 +27,6 @@ from einquery_server.frontend.sql.roles import find_roles
 from einquery_server.frontend.sql.rules.scan_grid import scan_grid
 from einquery_server.frontend.sql.rules.store_shared import store_shared
 from einquery_server.frontend.sql.split_sums import Sum, in_common
-from einquery_server.graph.axes import MAX_HOST_CELLS
 from einquery_server.graph.declined import Declined, LeftToDuckDB, NoRoom
 from einquery_server.graph.variables import Environment
 from einquery_server.tensor.load import Role
@@ -191,7 +190,8 @@ class _StatementPlanner:
         """Under `auto`, planning may do about as much work on the host as it takes to read the largest input."""
         self._largest_input = max(self._largest_input, rows)
         if self._request.options.route == "auto":
-            self._planner.max_host_cells = min(max(4 * self._largest_input, _ALWAYS_AFFORDABLE), MAX_HOST_CELLS)
+            most = self._request.resources.max_host_cells
+            self._planner.max_host_cells = min(max(4 * self._largest_input, _ALWAYS_AFFORDABLE), most)
 
     # Lowering
 

@@ -93,6 +93,7 @@ class Request:
             *(resources.scratch, env, options.timezone, options.precision),
             *(self.session.volatile_functions, self.context.check),
             max_cells=resources.max_bytes // 8,
+            max_host_cells=resources.max_host_cells,
             generic=generic,
         )
 

@@ -8,11 +8,15 @@ from einquery_server.database import Session, TableName
 from einquery_server.database.temporaries import Temporaries
 from einquery_server.engine.route.preload import Preloader
 from einquery_server.frontend.scratch import Scratch
+from einquery_server.graph.axes import HOST_CELL_BYTES, MAX_HOST_CELLS
 from einquery_server.memory import Budget
 from einquery_server.runtime.cost import Rates
 from einquery_server.runtime.devices import Devices
+from einquery_server.runtime.host_caches import host_cache
 from einquery_server.settings import Settings
 from einquery_server.tensor.cache import Cache, Key
+
+_LEAST_PLANNING_BYTES = 16 << 20
 
 
 class Resources:
@@ -26,10 +30,13 @@ class Resources:
         if settings.cluster:
             self.devices.join_cluster(settings)
         self.cache = Cache(host_memory)
-        memory.add_cache(self.cache)
-        self.scratch = Scratch()
+        for cache in (self.cache, *map(host_cache, {*self.devices.all, self.devices.cpu})):
+            memory.add_cache(cache)
+        self.scratch = Scratch(settings.memory // 2, settings.batch_bytes)
         self.preloader = Preloader(memory)
         self.max_bytes = min(settings.max_dense_bytes, host_memory)
+        planning = max(settings.host_memory or memory.largest, _LEAST_PLANNING_BYTES)
+        self.max_host_cells = min(planning // HOST_CELL_BYTES, MAX_HOST_CELLS)
         self._temporary: weakref.WeakKeyDictionary[Temporaries, dict[TableName, Key]] = weakref.WeakKeyDictionary()
 
     @property

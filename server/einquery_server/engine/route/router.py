@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from einquery.dense import Dense
+from einquery.dense import Cells, Dense
 from einquery_kernels.backend import OutOfMemory
 from einquery_server import memory
 from einquery_server.context import Context
@@ -52,6 +52,7 @@ class Router:
         prepared = self._statements.prepare(template.shape, len(sql), template.tokens)
         if (script := prepared.script) is None or script[0] != sql:
             script = prepared.script = sql, parse()
+            self._statements.update(prepared)
         return script[1]
 
     def select(
@@ -103,7 +104,12 @@ class Router:
 
     def stored(self, table: TableName, version: int, dense: Dense) -> None:
         """Note that a table holds exactly these rows, so that it needs no scan."""
-        if (grid := grid_of(table.name, dense)) is not None:
+        try:
+            with memory.reserve(0 if dense.present is None else _cell_bytes(dense), f"caching {table.name}"):
+                grid = grid_of(table.name, dense)
+        except memory.NoMemory:
+            return
+        if grid is not None:
             tensors = Tensors()
             tensors.grids, tensors.rows = [grid], grid.rows
             self._resources.cache.put((table, version), tensors)
@@ -156,3 +162,7 @@ class Router:
                 for step in steps:
                     if step["op"] == "load":
                         self._counts["tensor_hits" if step["cached"] else "tensor_misses"] += 1
+
+
+def _cell_bytes(dense: Dense) -> int:
+    return sum(column.values.nbytes + column.values.size for column in dense.columns if isinstance(column, Cells))

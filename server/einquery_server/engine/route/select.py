@@ -15,6 +15,7 @@ import duckdb
 from einquery.dense import Dense
 from einquery_kernels.backend import OutOfMemory
 from einquery_server.database import Session
+from einquery_server.database.sql.footprint import planning_bytes
 from einquery_server.database.sql.mentions import find_mentions
 from einquery_server.database.sql.names import fold
 from einquery_server.database.sql.parameters import Params
@@ -31,7 +32,7 @@ from einquery_server.frontend.scratch import first_line
 from einquery_server.frontend.sql.parameters.template import Template
 from einquery_server.frontend.sql.trees.bound_plan import most_rows
 from einquery_server.graph.declined import Declined
-from einquery_server.memory import NoMemory
+from einquery_server.memory import NoMemory, expect
 from einquery_server.runtime.device import TensorLost
 from einquery_server.stats import Stats
 from einquery_server.tensor.host import Lossy
@@ -133,6 +134,7 @@ class Select:
                 self._decline(verdict)
                 return None
             call = call or Call(request, self._prepared, self._template, params)
+            expect(planning_bytes(sql, params), "planning so long a statement")
             with self._planning():
                 statement = call.bind()
         assert call is not None

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from einquery_server import memory
 from einquery_server.database import TableMeta, TableName
 from einquery_server.database.failures import batches_of
+from einquery_server.database.reading import start_reading
 from einquery_server.engine.route.plan import Stage
 from einquery_server.engine.route.request import REQUEST, Request, Rows
 from einquery_server.frontend.sql import relations as r
@@ -21,6 +23,8 @@ from einquery_server.tensor.grid import Grid
 from einquery_server.tensor.host import one_array
 from einquery_server.tensor.load import Role, Tensors
 from einquery_server.tensor.source import ArrowSource
+
+_BATCH_ROWS = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,8 +105,8 @@ class QueryRows(Variable[Rows]):
         text = self.stage.run(env, self.block.names, for_rows=True).sql
         assert text is not None
         started = time.perf_counter()
-        with cursor.sql(text()).to_arrow_reader() as reader:
-            for batch in batches_of(reader):
+        with start_reading(cursor, text(), request.resources.settings.batch_bytes, None, _BATCH_ROWS).reader as reader:
+            for batch in memory.gather(batches_of(reader), f"computing {title}"):
                 request.context.check()
                 batches.append(batch)
                 if (size := size + batch.get_total_buffer_size()) > request.resources.max_bytes:

@@ -31,6 +31,7 @@ from einquery_server.graph.variables import Environment
 
 _MOST_STATEMENTS = 1024
 _OVERHEAD = 4096  # bytes, for each statement
+_PARSED_GROWTH = 200  # a list of short literals takes this many times its text
 _MOST_BINDINGS = 32  # of one statement
 _MOST_PLANS = 16  # of one binding
 
@@ -97,7 +98,8 @@ class Prepared:
 
     @property
     def nbytes(self) -> int:
-        return 20 * self.size + sum(statement.nbytes for statement in self.bound.values())
+        parsed = _PARSED_GROWTH * len(self.script[0]) if self.script else 0
+        return parsed + 20 * self.size + sum(statement.nbytes for statement in self.bound.values())
 
     def keep(self, key: Hashable, statement: BoundStatement) -> None:
         self.bound = dict([*self.bound.items(), (key, statement)][-_MOST_BINDINGS:])

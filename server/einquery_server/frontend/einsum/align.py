@@ -9,13 +9,14 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
+from einquery_server import memory
 from einquery_server.errors import RequestError
 from einquery_server.frontend.einsum.operands import Dimension
 from einquery_server.frontend.planner import Planner
 from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules.group_rows import members
 from einquery_server.frontend.sql.types import SqlType
-from einquery_server.graph.axes import Axis
+from einquery_server.graph.axes import HOST_CELL_BYTES, Axis
 
 Align = Literal["exact", "inner", "outer"]
 
@@ -57,6 +58,7 @@ def _single(positions: np.ndarray) -> Lookup:
 def _match(
     planner: Planner, index: str, dimensions: list[Dimension], owners: list[str], sql_type: SqlType, how: Align
 ) -> tuple[pa.Array, list[Lookup]]:
+    memory.expect(HOST_CELL_BYTES * sum(d.extent for d in dimensions), f"aligning the labels of index {index!r}")
     arrays = [_cast(planner, d, sql_type) for d in dimensions]
     labels = pa.concat_arrays([array.cast(arrays[0].type) for array in arrays])
     classes = planner.scratch.classes(labels, sql_type)

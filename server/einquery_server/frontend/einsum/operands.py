@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from einquery import dense as wire
 from einquery_kernels.formula import Op
+from einquery_server import memory
 from einquery_server.database.sql.names import fold
 from einquery_server.frontend.einsum.equation import invalid
 from einquery_server.frontend.frame import Frame, Labelled
@@ -46,7 +47,10 @@ class Dimension:
 
     @property
     def labels(self) -> pa.Array:
-        return pa.array(np.arange(self.extent, dtype=self.type.dtype)) if self.own_labels is None else self.own_labels
+        if self.own_labels is not None:
+            return self.own_labels
+        memory.expect(8 * self.extent, "the labels of an axis")
+        return pa.array(np.arange(self.extent, dtype=self.type.dtype))
 
     @property
     def positions(self) -> np.ndarray:
@@ -188,6 +192,7 @@ def _dimension(planner: Planner, key: Labelled, extent: int | None, uploaded: bo
             if len(held) == extent and key.labels.ascending:
                 return Dimension(extent, axis, key.type)
             planner.require_room(extent, f"the axis {key.name}")
+            memory.expect(40 * extent, f"the axis {key.name}")
             positions = np.full(extent, ABSENT)
             positions[held] = np.arange(len(held))
             return Dimension(extent, axis, key.type, None, positions)
@@ -202,6 +207,7 @@ def _filled(name: str, dense: wire.Dense) -> np.ndarray:
     if len(columns) != 1:
         raise invalid(f"{name} has {len(columns)} value columns, but einsum needs one")
     values = columns[0].values
+    memory.expect(values.nbytes * ((columns[0].valid is not None) + (dense.present is not None)), name)
     for mask in (columns[0].valid, dense.present):
         values = values if mask is None else np.where(mask, values, np.zeros((), values.dtype))
     return values
@@ -225,6 +231,8 @@ def _numbers(name: str, data: Any, dtype_name: str | None) -> np.ndarray:
             raise invalid(f"{name} is complex, which is not supported; contract the real and imaginary parts apart")
         if dtype != BFLOAT16 and (dtype.kind not in "biuf" or dtype.itemsize > 8):
             raise invalid(f"{name} is of type {dtype}, but einsum needs booleans, integers or floats")
+    if wanted is not None and wanted != array.dtype:
+        memory.expect(array.size * (wanted.itemsize + 1), f"converting {name}")
     with np.errstate(all="ignore"):
         converted = array.astype(
             (wanted or array.dtype).newbyteorder("=") if (wanted or array.dtype) != BFLOAT16 else BFLOAT16, copy=False

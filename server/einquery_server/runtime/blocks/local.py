@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +18,7 @@ from einquery_server.runtime.blocks.choose import USABLE_SHARE, Target
 from einquery_server.runtime.blocks.lane import LOADERS, Held, Lane, Stopped, write
 from einquery_server.runtime.blocks.layouts import Window
 from einquery_server.runtime.blocks.site import Done
-from einquery_server.runtime.blocks.stage import Read, Stage, Task
+from einquery_server.runtime.blocks.stage import RESULTS_IN_FLIGHT, Read, Stage, Task
 from einquery_server.runtime.device import Device
 from einquery_server.tensor.handle import Tensor
 from einquery_server.tensor.pages import populate
@@ -51,6 +52,15 @@ class LocalSite:
 
     def holds(self, tensor: Tensor) -> bool:
         return any(device.holds(tensor) for device in self._devices)
+
+    def host_bytes(self, stage: Stage) -> int:
+        if self.target.on_gpu:
+            return 0
+        space, sizes, lanes = stage.space, stage.blocking.sizes, len(self._devices)
+        in_flight = min(RESULTS_IN_FLIGHT + 1, math.prod(stage.counts) - stage.kept)
+        working = space.host_scratch_bytes(sizes) + in_flight * space.result_bytes(sizes)
+        copies = 0 if self._in_place or not stage.is_cut else min(sum(space.operand_bytes(space.extents)), stage.room)
+        return lanes * (working + copies) + stage.result.nbytes * stage.kept
 
     def run(self, stage: Stage, tasks: Sequence[Task], result: np.ndarray | None) -> list[Done]:
         """Lanes run on threads of their own, so a cancelled request leaves at once. They stop after their block."""

@@ -13,6 +13,7 @@ import numpy as np
 
 from einquery_kernels.backend import OutOfMemory
 from einquery_kernels.layout import Buffer, row_major
+from einquery_server import memory
 from einquery_server.runtime.bindings import Bindings
 from einquery_server.runtime.blocks.choose import BlockOptions
 from einquery_server.runtime.blocks.layouts import Cells, locate
@@ -86,7 +87,8 @@ class BlockedRun:
         if not stage.is_cut:
             tasks = [task._replace(place=self._site.home) for task in tasks]
         value = _Value(stage=stage)
-        done = self._site.run(stage, tasks, None if stage.kept else self._allocate(value))
+        with memory.reserve(self._site.host_bytes(stage) + stage.result.nbytes * (not stage.kept), "a step in blocks"):
+            done = self._site.run(stage, tasks, None if stage.kept else self._allocate(value))
         if stage.kept:
             value.blocks = {task.position: (task.slices, d.block) for task, d in zip(tasks, done, strict=True)}
         self._report(stage, tasks, done, milliseconds_since(started))
@@ -102,18 +104,24 @@ class BlockedRun:
 
     def _on_host(self, value: _Value) -> Tensor:
         if value.host is None:
-            assert value.blocks
-            if len(value.blocks) == 1:
-                ((_, block),) = value.blocks.values()
-                value.host = Tensor(self._site.fetch(block, None), ())
-            else:
-                array = self._allocate(value)
-                for slices, block in value.blocks.values():
-                    self._check()
-                    self._site.fetch(block, array[slices])
-                value.blocks = None
+            assert value.blocks and value.stage
+            is_copied = len(value.blocks) > 1 or self._site.target.on_gpu
+            with memory.reserve(value.stage.result.nbytes * is_copied, "fetching a result"):
+                self._fetch(value)
         assert value.host is not None
         return value.host
+
+    def _fetch(self, value: _Value) -> None:
+        assert value.blocks
+        if len(value.blocks) == 1:
+            ((_, block),) = value.blocks.values()
+            value.host = Tensor(self._site.fetch(block, None), ())
+        else:
+            array = self._allocate(value)
+            for slices, block in value.blocks.values():
+                self._check()
+                self._site.fetch(block, array[slices])
+            value.blocks = None
 
     def _allocate(self, value: _Value) -> np.ndarray:
         assert value.stage is not None

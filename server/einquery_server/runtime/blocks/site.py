@@ -34,6 +34,9 @@ class Site(Protocol):
     def holds(self, tensor: Tensor) -> bool:
         """Whether any block of the tensor is resident."""
 
+    def host_bytes(self, stage: Stage) -> int:
+        """The memory of this process that running a stage takes, beside a result that is written to the host."""
+
     def run(self, stage: Stage, tasks: Sequence[Task], result: np.ndarray | None) -> list[Done]:
         """Write each task's block into its slices of `result`; without one, keep the blocks."""
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import dask
 from distributed import Nanny, Scheduler, Security, SpecCluster
 
-from einquery_kernels.host import CORES, MEMORY
+from einquery_kernels.host import CORES
 from einquery_server.runtime.device import Device
 from einquery_server.settings import Settings
 
@@ -33,7 +33,7 @@ def local_cluster(settings: Settings, devices: Sequence[Device]) -> SpecCluster:
     devices = [*devices] * (2 if len(devices) == 1 and not devices[0].is_gpu else 1)
     shared = {"host": "127.0.0.1", "protocol": "tls://", "security": Security.temporary()}
     shared |= {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
-    memory = MEMORY // (len(devices) + 1)
+    memory = settings.memory // (len(devices) + 1)
 
     def worker(device: Device) -> dict[str, object]:
         own = {

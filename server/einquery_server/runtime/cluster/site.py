@@ -71,6 +71,11 @@ class ClusterSite:
     def holds(self, tensor: Tensor) -> bool:
         return self._cluster.blocks.holds_some(tensor.storage)
 
+    def host_bytes(self, stage: Stage) -> int:
+        """Blocks are copied on their way out and in, a few at a time."""
+        space = stage.space
+        return min(2 * (_BATCH_BYTES + space.footprint(stage.blocking.sizes)), space.footprint(space.extents))
+
     def run(self, stage: Stage, tasks: Sequence[Task], result: np.ndarray | None) -> list[Done]:
         inputs: dict[Read, Future] = {}
         blocks: list[Future] = []

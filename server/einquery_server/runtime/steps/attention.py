@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -35,6 +36,10 @@ class Attention(KernelStep):
 
     def scratch_bytes(self, operand_bytes: Sequence[int]) -> int:
         return self.repacking_bytes(self.precision, operand_bytes)
+
+    def host_scratch_bytes(self, extents: Extents) -> int:
+        """Each operand made compact and then float64, and the scores of sixteen rows."""
+        return 12 * sum(map(math.prod, extents.operands)) + 16 * 16 * extents.operands[1][1]
 
     def block(self, shape: tuple[int, ...], slices: Sequence[slice], first: bool, alone: bool) -> Self:
         return replace(self, shape=shape, operands=(), limits=None if self.limits is None else self.limits[slices[1]])

@@ -106,6 +106,10 @@ class KernelStep(Step, ABC):
         """The device memory that a launch may need beside its operands and its result."""
         return 0
 
+    def host_scratch_bytes(self, extents: Extents) -> int:
+        """The same on the CPU, less the small blocks that every NumPy reference works in."""
+        return 0
+
     def repacking_bytes(self, precision: Precision, operand_bytes: Sequence[int]) -> int:
         """The scratch of a kernel on tensor cores. All but those of plain float64 repack their operands."""
         plain = precision == "full" and all(operand.step.dtype == FLOAT64 for operand in self.operands)

@@ -16,6 +16,8 @@ from einquery_kernels.ops.contract.contraction import Contraction
 from einquery_server.runtime.cost import Work
 from einquery_server.runtime.steps.base import FLOAT32, INT64, Extents, Indexing, KernelStep
 
+_PACKED_CELLS = 1 << 22
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Contract(KernelStep):
@@ -48,6 +50,12 @@ class Contract(KernelStep):
 
     def scratch_bytes(self, operand_bytes: Sequence[int]) -> int:
         return self.repacking_bytes(self.precision, operand_bytes)
+
+    def host_scratch_bytes(self, extents: Extents) -> int:
+        """A packed block of each operand and two of the result, with the digits of integers, or a wider result."""
+        shapes = *extents.operands[:2], extents.out, extents.out
+        packed = 8 * sum(min(math.prod(shape), _PACKED_CELLS) for shape in shapes)
+        return packed * (3 if self.dtype == INT64 else 1) + extents.out_bytes * (self.dtype.itemsize == 2)
 
     def details(self) -> dict[str, Any]:
         a, b, out = set(self.a_indices), set(self.b_indices), set(self.out_indices)

@@ -29,5 +29,9 @@ class Gather(KernelStep):
     def work(self, extents: Extents) -> Work:
         return Work(bytes_moved=extents.operand_bytes[1] + 2 * extents.out_bytes)
 
+    def host_scratch_bytes(self, extents: Extents) -> int:
+        """Offsets along one mode."""
+        return 40 * max(extents.out, default=0)
+
     def launch(self, views: Sequence[View], backend: Backend) -> Computed:
         return gather(backend, views[0], views[1])

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from einquery_kernels.backend import Backend, Computed
+from einquery_kernels.host import CORES
 from einquery_kernels.layout import View
 from einquery_kernels.ops.top_k import top_k
 from einquery_server.runtime.cost import Work
@@ -27,6 +28,11 @@ class TopK(KernelStep):
 
     def work(self, extents: Extents) -> Work:
         return Work(operations=8 * math.prod(extents.operands[0]), bytes_moved=extents.nbytes)
+
+    def host_scratch_bytes(self, extents: Extents) -> int:
+        """A compact copy of the operand, and the keys of four times as many cells as each thread keeps."""
+        cells = math.prod(extents.operands[0])
+        return 8 * cells + 48 * min(cells, 4 * CORES * extents.out[-1])
 
     def launch(self, views: Sequence[View], backend: Backend) -> Computed:
         return top_k(backend, views[0], self.shape[-1], self.largest)

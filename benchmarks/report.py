@@ -40,8 +40,8 @@ def line(row: Row) -> str:
         row.peer,
         _number(row.peer_figure),
         "" if row.ratio is None else f"{_number(row.ratio)}x",
-        "" if row.floor is None else f"{row.floor:g}",
-        "" if row.aim is None else f"{row.aim:g}",
+        "" if row.floor is None else f"{row.floor:.4g}",
+        "" if row.aim is None else f"{row.aim:.4g}",
         "; ".join(filter(None, remarks)),
     ).rstrip()
 

@@ -25,13 +25,13 @@ def test_a_ratio_above_one_is_better(row, ratio, under):
 
 
 @pytest.mark.parametrize("case", ["basics/matmul_comma_one_based", "operators/fused_rms_norm", "contractions/addmm"])
-def test_a_grown_case_has_a_hundred_times_the_rows(case):
+def test_a_grown_case_has_thirty_times_the_rows(case):
     def sizes(setup):
         with duckdb.connect() as plain:
             return dict(plain.execute(f"{setup} SELECT table_name, estimated_size FROM duckdb_tables()").fetchall())
 
     setup = (CASES / f"{case}.sql").read_text().split("\n-- query\n")[0]
-    assert sizes(grown(setup)) == {table: 100 * rows for table, rows in sizes(setup).items()}
+    assert sizes(grown(setup)) == {table: 30 * rows for table, rows in sizes(setup).items()}
 
 
 def test_answers_may_differ_only_in_order_and_rounding():

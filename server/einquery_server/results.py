@@ -90,5 +90,5 @@ def rows_of(dense: Dense) -> pa.Table:
 
 def _batches(dense: Dense) -> Iterator[pa.RecordBatch]:
     """Short ones where the rows are wide."""
-    widths = (c.values.nbytes // max(1, len(c.values)) if isinstance(c, Labels) else 8 for c in dense.columns)
+    widths = (c.values.nbytes // len(c.values) if isinstance(c, Labels) and len(c.values) else 8 for c in dense.columns)
     yield from dense.batches(max(1, min(BATCH_CELLS, _BATCH_BYTES // max(1, sum(widths)))))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from einquery import text, wire
+from einquery_server import memory
 from einquery_server.api.admission import Job
 from einquery_server.api.json_rows import RAW_TYPES, column_values, dumps, row_chunks, small_grid
 from einquery_server.api.service import too_large
@@ -25,6 +26,7 @@ CSV = "text/csv"
 
 _OFFERS = {JSON: JSON, ARROW: ARROW, CSV: CSV, "text/*": CSV, "application/*": JSON, "*/*": JSON}
 _ITEM = re.compile(r'(?:"[^"]*"|[^,])+')  # a quoted parameter may hold commas
+_JSON_STEP_BYTES = 8 << 20
 _LZ4 = re.compile(r"codecs=.*\blz4\b")
 
 
@@ -89,7 +91,7 @@ def _json(result: Result, job: Job, settings: Settings) -> list[bytes]:
     types = _sql_types(tuple(result.schema.types)) if result.types is None else result.types
     columns = [{"name": name, "type": kind} for name, kind in zip(result.schema.names, types, strict=True)]
     pieces = [b'{"columns":' + dumps(columns) + b',"rows":[']
-    size = 0
+    size, room = 0, _JSON_STEP_BYTES // 8
     whole = None if result.answer is None else small_grid(result.answer, types)
     for piece in row_chunks(result.batches(), types) if whole is None else [whole]:
         if size:  # not at the first piece, which may be the count of a write that has committed
@@ -99,6 +101,9 @@ def _json(result: Result, job: Job, settings: Settings) -> list[bytes]:
             error = too_large("the result as JSON", settings, "max_json_bytes")
             raise RequestError(error.code, f"{error.message}; Arrow and CSV have no limit", error.status)
         pieces.append(piece)
+        if size > room:
+            memory.expect(_JSON_STEP_BYTES, "the result as JSON, which unlike Arrow and CSV is not streamed,")
+            room = size + _JSON_STEP_BYTES
     return [*pieces, b'],"stats":' + dumps(result.stats.to_json()) + b"}"]
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from einquery_server import memory
 from einquery_server.api.access import Access
 from einquery_server.api.admission import Gate, Job
 from einquery_server.api.metrics import Metrics
@@ -43,6 +44,10 @@ class Service:
         if isinstance(request, QueryRequest):
             return job.hold(self.engine.query(request, job.context))
         return job.hold(self.engine.einsum(request, job.context))
+
+    def before_admission(self) -> memory.Account:
+        """For the memory that it takes to learn what a request asks."""
+        return memory.Account(self.engine.memory, Context())
 
     def end_session(self, session: str | None, read_only: bool) -> None:
         """It takes no worker, since the session's own request may hold the last one."""

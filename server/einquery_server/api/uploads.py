@@ -15,9 +15,12 @@ from einquery import arrays, sizes, wire
 from einquery.dense import Cells, Dense, Labels
 from einquery.ipc_sizes import CheckedStream
 from einquery.loaders.csv import for_http
+from einquery_server import memory
 from einquery_server.api.service import too_large
 from einquery_server.errors import RequestError
 from einquery_server.settings import Settings
+
+_HASHED_LABEL_BYTES = 96
 
 
 def cut_off(detail: str) -> RequestError:
@@ -40,17 +43,23 @@ class Meter:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self._size = 0
+        self._size = self._most_held = 0
 
     def add(self, size: int) -> None:
         self._size += size
         if self._size > self.settings.max_upload_bytes:
             raise too_large("the upload", self.settings, "max_upload_bytes")
 
-    def hold(self, size: int, what: str) -> None:
-        """Every part of an upload that cannot be read in smaller pieces is declared here, before it is decoded."""
+    def limit(self, size: int, what: str) -> None:
         if size > self.settings.max_dense_bytes:
             raise too_large(what, self.settings, "max_dense_bytes")
+
+    def hold(self, size: int, what: str) -> None:
+        """Every part of an upload that cannot be read in smaller pieces is declared here, before it is decoded."""
+        self.limit(size, what)
+        if size > self._most_held:
+            self._most_held = size
+            memory.expect(2 * size, what)  # as it arrived, and as it is decoded
 
     def foresee(self, total: int, held: int) -> None:
         """For a file's metadata: it will decode to at least `total` bytes, with `held` of them in memory at once."""
@@ -75,7 +84,7 @@ class Meter:
                 for batch in batches:
                     batch.validate(full=True)
                     self.add(size := sizes.decoded_bytes(batch))
-                    if size > self.settings.max_dense_bytes:
+                    if size > min(self.settings.max_dense_bytes, 8 * sizes.PIECE_BYTES):
                         self.hold(int(sum(map(sizes.longest, batch.columns))), "one row of the upload, once decoded,")
                     yield batch
 
@@ -113,7 +122,7 @@ def read_layout(manifest: wire.Manifest, settings: Settings) -> wire.DenseLayout
 
 def receive_dense(layout: wire.DenseLayout, arriving: Iterator[pa.RecordBatch]) -> Dense:
     """A dense form that is what it claims to be: a key column for each axis, and cells of their columns' types."""
-    with parsing("the array"):
+    with parsing("the array"), memory.reserve(layout.nbytes, f"a dense array of shape {layout.shape}"):
         segments = layout.allocate()
         wire.fill(segments, arriving)
         dense = layout.unpack(segments)
@@ -132,6 +141,7 @@ def has_distinct_labels(dense: Dense) -> bool:
     for column in dense.columns:
         if isinstance(column, Labels) and not column.positional:
             labels: Any = column.values
+            memory.expect(_HASHED_LABEL_BYTES * len(labels) + 2 * labels.get_total_buffer_size(), "checking labels")
             try:
                 labels = labels.dictionary_decode() if pa.types.is_dictionary(labels.type) else labels
                 if pa.types.is_floating(labels.type):

@@ -25,15 +25,18 @@ class Account:
     def __init__(self, budget: Budget, context: Context) -> None:
         self.budget, self.context = budget, context
         self.closed = False
+        self._outer: Account | None = None
         self._expected = 0
         self._waited_s = 0.0  # in vain, since it last got memory. A request that tries another way does not wait anew
 
     def __enter__(self) -> Account:
+        self._outer = _current.get()
         self.attach()
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+        _current.set(self._outer)
 
     def attach(self) -> None:
         """From now on, this thread's calls of `reserve` and `expect` are for this request."""

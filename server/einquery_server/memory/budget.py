@@ -110,7 +110,7 @@ class Budget:
             context.check()
             if time.monotonic() > deadline or not self._can_expect_memory(context):
                 gc.collect()  # arrays that only a cycle holds
-                if self._ledger.take(nbytes, trim=True):
+                if self._ledger.take(nbytes, last_try=True):
                     return
                 raise self._refusal(nbytes, what)
             self._pause()

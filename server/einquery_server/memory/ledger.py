@@ -76,12 +76,12 @@ class Ledger:
     def cached(self) -> int:
         return sum(cache.nbytes for cache in self.caches)
 
-    def take(self, nbytes: int, trim: bool = False) -> bool:
-        """Reserve memory if it is free, or can be freed at once. With `trim`, allocators are asked however recently."""
+    def take(self, nbytes: int, last_try: bool = False) -> bool:
+        """Reserve memory if it is free, or can be freed at once. A `last_try` frees all that it can."""
         if self._draw(nbytes):
             return True
         with self._measuring:
-            return self._free_up(nbytes, trim) and self._draw(nbytes)
+            return self._free_up(nbytes, last_try) and self._draw(nbytes)
 
     def give_back(self, nbytes: int) -> None:
         with self._counting:
@@ -146,14 +146,14 @@ class Ledger:
         self._measured = resident, reserved
         return free, usage
 
-    def _free_up(self, nbytes: int, trim: bool = False, insist: bool = False) -> bool:
+    def _free_up(self, nbytes: int, insist: bool) -> bool:
         """What is cheapest to lose goes first. Unless it must `insist`, nothing goes if all would be too little."""
         free, usage = self._measure()
         if free >= nbytes:
             return True
         least = max(self.pool.limit if self._widened else self.pool.floor, usage.working * 5 // 4) if self.pool else 0
         if self._pool_above(max(least, usage.total)) < nbytes - free and (
-            trim or time.monotonic() > self._trimmed_at + _TRIM_EVERY_S
+            (insist and nbytes) or time.monotonic() > self._trimmed_at + _TRIM_EVERY_S
         ):
             self._trim()
             free, usage = self._measure()
@@ -163,7 +163,7 @@ class Ledger:
             self.pool.resize(max(least, self.pool.limit - (nbytes - free) - self._slack // 2))
             self._pool_lowered_at = time.monotonic()
             free, _ = self._measure()
-        while free < nbytes and (not insist or self._resident() > self.usable) and self._evict(nbytes - free):
+        while free < nbytes and (nbytes or self._resident() > self.usable) and self._evict(nbytes - free):
             self._trim()
             free, _ = self._measure()
         return free >= nbytes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import dataclasses
 import math
 import secrets
@@ -12,7 +13,6 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 import pyarrow as pa
-import pydantic_core
 from pyarrow import flight
 from pydantic import BaseModel, Field
 
@@ -26,6 +26,7 @@ from einquery_server.api.encodings import arrow_stream
 from einquery_server.api.flight import parameters
 from einquery_server.api.flight.calls import Call
 from einquery_server.api.flight.incoming import Incoming
+from einquery_server.api.json_requests import SMALL_BYTES, parse_json
 from einquery_server.api.json_rows import dumps
 from einquery_server.api.service import RequestRecord, Service, too_large
 from einquery_server.api.small_results import WHOLE_BYTES, peek
@@ -92,11 +93,8 @@ class Exchanges:
         if len(text) > self._service.settings.max_request_bytes:
             raise too_large("the request", self._service.settings, "max_request_bytes")
         text, _, numbers = text.partition(b"\0")
-        try:
-            fields = pydantic_core.from_json(text)
-        except ValueError as error:
-            raise RequestError("invalid_request", f"the command is not JSON: {error}") from None
-        command = Command.model_validate(fields)
+        with self._service.before_admission() if len(text) > SMALL_BYTES else contextlib.nullcontext():
+            command = Command.model_validate(parse_json(text, "the command"))
         command.numbers = numbers
         record.operation, record.id = command.op.partition("_")[0], command.id or record.id
         return command

@@ -12,27 +12,36 @@ import numpy as np
 import pyarrow as pa
 
 from einquery import ipc_sizes, sizes
+from einquery_server import memory
 from einquery_server.api.service import too_large
 from einquery_server.database.sql.parameter_types import ANY_NUMBER
 from einquery_server.errors import RequestError
 from einquery_server.settings import Settings
 
 _EXACT = 2**53  # a double holds every integer below this
+_VALUE_BYTES = 48  # of a Python number in a list
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
 def read_table(stream: bytes, settings: Settings) -> pa.Table:
     """Parameters from an IPC stream, which may be compressed or encoded, but must be no larger than a request."""
     ipc_sizes.check(pa.py_buffer(stream), lambda total, _: check_size(total, settings))
-    table = pa.ipc.open_stream(stream).read_all()
+    reader = pa.ipc.open_stream(stream)
+    table = pa.Table.from_batches(memory.gather(reader, "the parameters"), reader.schema)
     table.validate(full=True)
-    check_size(sum(map(sizes.decoded_bytes, table.to_batches())), settings)
+    check_size(size := sum(map(sizes.decoded_bytes, table.to_batches())), settings)
+    expect_values(size)
     return table
 
 
 def check_size(size: int, settings: Settings) -> None:
     if size > settings.max_request_bytes:
         raise too_large("the size of the parameters", settings, "max_request_bytes")
+
+
+def expect_values(size: int) -> None:
+    """Take memory for the Python values of so many bytes of Arrow data."""
+    memory.expect(_VALUE_BYTES * size // 4, "the parameters")
 
 
 def from_arrow(column: pa.Array | pa.ChunkedArray, field: pa.Field | None = None) -> list[Any]:
@@ -43,6 +52,7 @@ def from_arrow(column: pa.Array | pa.ChunkedArray, field: pa.Field | None = None
 
 
 def from_array(array: np.ndarray) -> Any:
+    memory.expect(_VALUE_BYTES * array.size, "the parameters")
     return array.tolist()
 
 

@@ -146,7 +146,7 @@ class FlightSql:
             return _Statement(command.query, command.transaction_id, [])
         if not hasattr(command, "prepared_statement_handle"):
             raise messages.unsupported(f"{name}, in this call,")
-        with uploads.parsing("the prepared statement's handle"):
+        with uploads.parsing("the prepared statement's handle"), self._service.before_admission():
             bound = parameters.read_table(command.prepared_statement_handle, self._service.settings)
             facts = bound.schema.metadata or {}
             sql = facts.get(b"sql", b"").decode()
@@ -201,6 +201,7 @@ class FlightSql:
         for piece, size in sizes.pieces(batch):
             if piece.num_rows == 1:
                 parameters.check_size(size, self._service.settings)
+            parameters.expect_values(size * _ROWS_AT_ONCE // max(_ROWS_AT_ONCE, piece.num_rows))
             yield from (piece.slice(start, _ROWS_AT_ONCE) for start in range(0, piece.num_rows, _ROWS_AT_ONCE))
 
     def _ingest(self, call: Call, command: Any, reader: Any) -> int:

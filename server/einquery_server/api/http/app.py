@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable
 from typing import Annotated, Any
 
-import pydantic_core
 from fastapi import FastAPI, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -19,9 +18,10 @@ from einquery_server.api.access import require_write
 from einquery_server.api.admission import Job
 from einquery_server.api.encodings import Body
 from einquery_server.api.http import files, openapi
+from einquery_server.api.http.bodies import admit_json, body_chunks, spool
 from einquery_server.api.http.console import add_console
 from einquery_server.api.http.guard import RETRY_AFTER_S, Endpoint, Guard, error_response
-from einquery_server.api.http.work import FLUSH_BYTES, Work, Workers, body_chunks
+from einquery_server.api.http.work import FLUSH_BYTES, Work, Workers
 from einquery_server.api.json_rows import dumps
 from einquery_server.api.service import Service, invalid, version
 from einquery_server.errors import RequestError
@@ -49,19 +49,15 @@ def create_app(service: Service, pool: Workers, flight_port: int) -> ASGIApp:
 def _add_queries(app: FastAPI, service: Service, pool: Workers) -> dict[str, Endpoint]:
     """Returns the busiest routes. They use nothing of FastAPI's, and are quicker when called directly."""
 
-    async def read_body(request: Request) -> bytes:
-        chunks = body_chunks(request, service.settings, "the request", "max_request_bytes")
-        return b"".join([chunk async for chunk in chunks])
-
     async def compute(request: Request, kind: type[QueryRequest | EinsumRequest]) -> Response:
-        asked = kind.model_validate(_parsed(await read_body(request)))
         media_type = encodings.negotiate(request.headers.get("accept", ""))
         spreadsheet_safe = media_type == encodings.CSV and _flag(request, "spreadsheet_safe")
+        asked: Callable[[], Any] = await admit_json(request, service.settings, kind.model_validate)
 
         def body(job: Job) -> Body:
-            return encodings.encode(service.compute(asked, job), media_type, job, service.settings, spreadsheet_safe)
+            return encodings.encode(service.compute(asked(), job), media_type, job, service.settings, spreadsheet_safe)
 
-        return Work(pool, body, media_type, asked.options)
+        return Work(pool, body, media_type)
 
     @app.post("/v1/query", responses=openapi.RESULT, openapi_extra=openapi.json_body(QueryRequest) | openapi.CSV_FLAG)
     async def query(request: Request) -> Response:
@@ -76,9 +72,8 @@ def _add_queries(app: FastAPI, service: Service, pool: Workers) -> dict[str, End
     @app.post("/v1/explain", openapi_extra=openapi.json_body(QueryRequest, EinsumRequest))
     async def explain(request: Request) -> Response:
         """The steps, layouts and declines of either kind of request, without running it."""
-        body = _parsed(await read_body(request))
-        asked = (EinsumRequest if isinstance(body, dict) and "equation" in body else QueryRequest).model_validate(body)
-        return Work(pool, lambda job: Body([dumps(service.engine.explain(asked, job.context))]), options=asked.options)
+        asked = await admit_json(request, service.settings, _either_request)
+        return Work(pool, lambda job: Body([dumps(service.engine.explain(asked(), job.context))]))
 
     return {"/v1/query": query, "/v1/einsum": einsum}
 
@@ -105,12 +100,7 @@ def _add_tables(app: FastAPI, service: Service, pool: Workers) -> None:
         record = request.scope["record"]
         require_write(record.read_only and not parameters.temporary)
         upload = files.Upload(request, parameters)
-        job = record.admit()
-        try:
-            spooled = await files.spool(request, job, settings)
-        except BaseException:
-            job.close()
-            raise
+        spooled = await spool(body_chunks(request, settings, "the upload", "max_upload_bytes"), record.admit())
 
         def store(job: Job) -> dict[str, Any]:
             data = files.read(spooled, upload, job, settings)
@@ -182,11 +172,8 @@ def _add_probes(app: FastAPI, service: Service, flight_port: int) -> None:
         return Response(await asyncio.to_thread(service.metrics.text), media_type=CONTENT_TYPE_LATEST)
 
 
-def _parsed(text: bytes) -> Any:
-    try:
-        return pydantic_core.from_json(text)  # keeps large integers exact
-    except ValueError as error:
-        raise RequestError("invalid_request", f"the body is not JSON: {error}") from None
+def _either_request(body: Any) -> QueryRequest | EinsumRequest:
+    return (EinsumRequest if isinstance(body, dict) and "equation" in body else QueryRequest).model_validate(body)
 
 
 def _flag(request: Request, name: str) -> bool:

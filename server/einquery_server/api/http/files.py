@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
 import dataclasses
 import email.message
 import gzip
 import math
 import mmap
+import os
 import tempfile
 import typing
 import zlib
-from collections.abc import Iterator
 from typing import IO, Any
 
+import numpy as np
 import pyarrow as pa
 import pydantic
 from starlette.requests import Request
@@ -22,8 +21,10 @@ from starlette.requests import Request
 from einquery import arrays, ipc_sizes, names, sizes
 from einquery.dense import Dense
 from einquery.loaders import arrow, csv, npy, parquet
+from einquery_server import memory
 from einquery_server.api.admission import Job
-from einquery_server.api.http.work import FLUSH_BYTES, body_chunks
+from einquery_server.api.http.bodies import spooling
+from einquery_server.api.http.work import FLUSH_BYTES
 from einquery_server.api.uploads import Meter, parsing
 from einquery_server.errors import RequestError
 from einquery_server.requests import Mode
@@ -45,6 +46,7 @@ FORMATS = {
     "application/x-www-form-urlencoded": None,  # what curl says when it is not told
 }
 _MAGIC = {b"\x93NUMPY": "npy", b"PAR1": "parquet", b"PARE": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
+_CSV_GROWTH, _CSV_BYTES = 16, 64 << 20  # of its text, and the most that the reader takes for one block
 _KNOWN = "application/vnd.apache.arrow.stream, application/x-npy, application/vnd.apache.parquet or text/csv"
 
 
@@ -89,22 +91,6 @@ class Upload:
         self.notes.append(csv.for_http(text))
 
 
-async def spool(request: Request, job: Job, settings: Settings) -> IO[bytes]:
-    """The whole body in a file with no name. A slow client therefore holds no worker and no transaction."""
-    file = job.hold(tempfile.TemporaryFile())  # noqa: SIM115
-    pending = bytearray()
-    with _disk():
-        async for chunk in body_chunks(request, settings, "the upload", "max_upload_bytes"):
-            job.check()
-            pending += chunk
-            if len(pending) >= 4 * FLUSH_BYTES:
-                await asyncio.to_thread(file.write, pending)
-                pending.clear()
-        file.write(pending)
-        file.seek(0)
-    return file
-
-
 def _gunzip(file: IO[bytes], job: Job, settings: Settings) -> IO[bytes]:
     plain, meter = job.hold(tempfile.TemporaryFile()), Meter(settings)  # noqa: SIM115
     with gzip.open(file) as packed:
@@ -117,18 +103,10 @@ def _gunzip(file: IO[bytes], job: Job, settings: Settings) -> IO[bytes]:
                 break
             job.check()
             meter.add(len(chunk))
-            with _disk():
+            with spooling():
                 plain.write(chunk)
     plain.seek(0)
     return plain
-
-
-@contextlib.contextmanager
-def _disk() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RequestError("no_space", f"the server cannot spool the upload: {error.strerror}", 507) from None
 
 
 def read(file: IO[bytes], upload: Upload, job: Job, settings: Settings) -> Dense | pa.RecordBatchReader:
@@ -156,6 +134,7 @@ def read(file: IO[bytes], upload: Upload, job: Job, settings: Settings) -> Dense
         elif kind == "parquet":
             reader = parquet.read(file, admit, min(sizes.PIECE_BYTES, settings.max_dense_bytes // 4))
         else:
+            memory.expect(min(_CSV_GROWTH * os.fstat(file.fileno()).st_size, _CSV_BYTES), "reading the CSV file")
             reader = csv.read(file, upload.csv, tabs=kind == "tsv", note=upload.note, check=job.check)
         rows = meter.decoded_rows(reader.schema, reader, what)
     names.columns(rows.schema.names, upload.note)  # as they will be stored
@@ -166,8 +145,11 @@ def _read_array(file: IO[bytes], dims: list[str] | None, meter: Meter) -> Dense:
     shape, dtype = npy.check(file)
     arrays.check_number(dtype)
     arrays.axis_names(dims, len(shape))
-    meter.hold(math.prod(shape) * dtype.itemsize + 8 * sum(shape), f"a dense array of shape {shape}")
-    array = npy.read(file)
-    if not dtype.isnative:
-        array = array.byteswap(inplace=True).view(dtype.newbyteorder())
-    return arrays.dense_from_array(array, dims)
+    size, what = math.prod(shape) * dtype.itemsize + 8 * sum(shape), f"a dense array of shape {shape}"
+    meter.limit(size, what)
+    with memory.reserve(size, what):
+        array = npy.read(file)
+        if not dtype.isnative:
+            array = array.byteswap(inplace=True).view(dtype.newbyteorder())
+        with memory.reserve(0 if array.flags.c_contiguous else array.nbytes, f"reordering {what}"):
+            return arrays.dense_from_array(np.asarray(array, order="C"), dims)

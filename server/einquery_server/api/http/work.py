@@ -5,46 +5,20 @@ from __future__ import annotations
 import asyncio
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from concurrent import futures
 from typing import Any
 
-from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from einquery_server.api.admission import Job, stalled
+from einquery_server.api.admission import Job
 from einquery_server.api.encodings import Body
-from einquery_server.api.service import too_large
-from einquery_server.api.uploads import cut_off
-from einquery_server.requests import Options
-from einquery_server.settings import Settings
 
 FLUSH_BYTES = 2 << 20  # a shorter body is sent whole, so a failure anywhere in it is still a proper error
 FLUSHES_AHEAD = 4  # with fewer, the socket idles while the worker wakes and makes the next
 SMALL_BYTES = 1 << 16
 WATCH_AFTER_S = 0.05
-
-
-async def body_chunks(request: Request, settings: Settings, what: str, limit: str) -> AsyncIterator[bytes]:
-    """The request's body as it arrives, up to the setting named `limit`."""
-    declared, size = request.headers.get("content-length", ""), 0
-    if declared.isdecimal() and int(declared) > getattr(settings, limit):
-        raise too_large(what, settings, limit)
-    while True:
-        try:
-            async with asyncio.timeout(settings.idle_timeout_s):
-                message = await request.receive()
-        except TimeoutError:
-            raise stalled(settings.idle_timeout_s) from None
-        if message["type"] != "http.request":
-            raise cut_off("the client left")
-        size += len(message["body"])
-        if size > getattr(settings, limit):
-            raise too_large(what, settings, limit)
-        yield message["body"]
-        if not message.get("more_body"):
-            return
 
 
 class Workers:
@@ -79,11 +53,10 @@ class Work(Response):
         pool: Workers,
         body: Callable[[Job], Body],
         media_type: str = "application/json",
-        options: Options | None = None,
         headers: dict[str, str] | None = None,
     ) -> None:
         self.background = None
-        self._pool, self._body, self._options = pool, body, options
+        self._pool, self._body = pool, body
         content_type = f"{media_type}; charset=utf-8" if media_type.startswith("text/") else media_type
         named = {"content-type": content_type, **(headers or {})}
         self.raw_headers = [(name.encode(), value.encode()) for name, value in named.items()]
@@ -92,7 +65,7 @@ class Work(Response):
         self._turn = asyncio.Lock()  # which is granted in order
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        job = scope["record"].job or scope["record"].admit(self._options)
+        job = scope["record"].job or scope["record"].admit()
         loop = asyncio.get_running_loop()
         watchers: list[asyncio.Task[None]] = []  # most requests end before they need one
         timer = loop.call_later(WATCH_AFTER_S, lambda: watchers.append(loop.create_task(_watch_client(receive, job))))

@@ -17,6 +17,7 @@ from einquery import names, sizes
 from einquery.dense import Cells, Dense, Labels
 from einquery.origins import calendars_of
 from einquery.plain import plain_batch, plain_column, plain_schema
+from einquery_server import memory
 from einquery_server.database.catalog.lookup import check_name
 from einquery_server.database.catalog.meta import TableMeta
 from einquery_server.database.session import Session
@@ -36,6 +37,7 @@ _SOURCE = "_einquery_upload"
 _INTEGERS = {sign + kind for sign in ("", "u") for kind in ("tinyint", "smallint", "integer", "bigint", "hugeint")}
 _ROW_GROUP = 122_880  # DuckDB writes whole row groups in parallel, and must merge partial ones
 _CHUNK_BYTES = 96 << 20
+_UNRESERVED_BYTES = 1 << 20
 _ARRAY_OVERHEAD_BYTES = 512
 
 
@@ -205,20 +207,24 @@ def _chunks(
         yield _dense_rows(data, schema, categories)
         return
     held: list[pa.RecordBatch] = []
-    size, first = 0, True
+    room = _UNRESERVED_BYTES
+    size, first, chunk_bytes = 0, True, min(_CHUNK_BYTES, 4 * session.database.batch_bytes)
     for batch in _validated(session, data, meta.positional):
         for name, column in zip(schema.names, batch.columns, strict=True):
             categories.observe(name, column)
         for piece, piece_size in sizes.pieces(batch):
             session.context.check()
+            if size + piece_size > room:
+                memory.expect(chunk_bytes + 2 * piece_size, "storing the upload")
+                room = chunk_bytes + piece_size
             held.append(plain_batch(piece, schema))
             size += piece_size + _ARRAY_OVERHEAD_BYTES * piece.num_columns
-            if size >= _CHUNK_BYTES:
+            if size >= chunk_bytes:
                 rows = pa.Table.from_batches(held, schema)
                 whole = rows.num_rows // _ROW_GROUP * _ROW_GROUP or rows.num_rows
                 yield _reader(rows.slice(0, whole))
                 held = rows.slice(whole).to_batches()
-                size, first = sum(map(sizes.decoded_bytes, held)), False
+                size, first, room = sum(map(sizes.decoded_bytes, held)), False, 0
                 del rows
     if held or first:
         yield _reader(pa.Table.from_batches(held, schema))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import secrets
 import threading
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ import pyarrow as pa
 from cachetools import TTLCache
 
 from einquery.text import sql_type
+from einquery_server import memory
 from einquery_server.api.json_rows import dumps, row_chunks
 from einquery_server.results import Result
 from einquery_server.stats import Stats
@@ -32,7 +34,7 @@ def read_preview(result: Result) -> Preview:
     """Stops at the first limit that it meets, so that the rest of a streamed result is never computed."""
     batches: list[pa.RecordBatch] = []
     rows_left, bytes_left = min(MAX_ROWS, MAX_CELLS // max(1, len(result.schema))), MAX_BYTES
-    for batch in result.batches():
+    for batch in memory.gather(result.batches(), "the rows to show"):
         if not batch.num_rows:
             continue
         count = min(batch.num_rows, rows_left)
@@ -69,12 +71,28 @@ class RecentResults:
         self._kept: TTLCache[str, _Kept] = TTLCache(KEPT_BYTES, KEPT_S, getsizeof=lambda kept: kept.stream.size)
         self._lock = threading.Lock()
 
+    @property
+    def nbytes(self) -> int:
+        with self._lock:
+            return int(self._kept.currsize)
+
+    def evict(self) -> bool:
+        with self._lock, contextlib.suppress(KeyError):
+            return bool(self._kept.popitem())
+        return False
+
     def keep(self, result: Result, batches: list[pa.RecordBatch]) -> str | None:
         """Stores a copy, since a batch may be a slice that keeps a whole tensor in memory. None if it is too large."""
         sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, result.schema) as writer:
-            for batch in batches:
-                writer.write_batch(batch)
+        try:
+            with (
+                memory.reserve(2 * sum(map(pa.ipc.get_record_batch_size, batches)), "keeping the result"),
+                pa.ipc.new_stream(sink, result.schema) as writer,
+            ):
+                for batch in batches:
+                    writer.write_batch(batch)
+        except memory.NoMemory:
+            return None
         if sink.tell() > KEPT_BYTES // 2:
             return None
         result_id = secrets.token_urlsafe()

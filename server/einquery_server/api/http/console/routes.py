@@ -14,13 +14,14 @@ from starlette.responses import FileResponse
 
 from einquery_server.api.admission import Job
 from einquery_server.api.encodings import JSON, Body
+from einquery_server.api.http.bodies import admit_json
 from einquery_server.api.http.console.downloads import MEDIA_TYPES, file_chunks
 from einquery_server.api.http.console.preview import RecentResults, preview_json, read_preview
-from einquery_server.api.http.work import Work, Workers, body_chunks
+from einquery_server.api.http.work import Work, Workers
 from einquery_server.api.json_rows import dumps
 from einquery_server.api.service import Service
 from einquery_server.errors import RequestError
-from einquery_server.requests import EinsumRequest, Model, QueryRequest
+from einquery_server.requests import EinsumRequest, Model, Options, QueryRequest
 from einquery_server.results import Result
 from einquery_server.stats import milliseconds_since
 
@@ -41,6 +42,10 @@ class Task(Model):
         Annotated[QueryRequest, Tag("sql")] | Annotated[EinsumRequest, Tag("einsum")], Discriminator(_language)
     ]
     result_id: str | None = None  # from an earlier run of this request
+
+    @property
+    def options(self) -> Options:
+        return self.request.options
 
 
 def add_console(app: FastAPI, service: Service, pool: Workers) -> None:
@@ -67,12 +72,11 @@ def _add_pages(router: APIRouter) -> None:
 
 def _add_tasks(router: APIRouter, service: Service, pool: Workers) -> None:
     recent = RecentResults()
+    service.engine.memory.add_cache(recent)
 
     async def start(request: Request, body: Callable[[Task, Job], Body], media_type: str = JSON) -> Response:
-        chunks = body_chunks(request, service.settings, "the request", "max_request_bytes")
-        task = Task.model_validate_json(b"".join([chunk async for chunk in chunks]))
-        request.scope["record"].admit(task.request.options, track_progress=True)
-        return Work(pool, lambda job: body(task, job), media_type)
+        task = await admit_json(request, service.settings, Task.model_validate, track_progress=True)
+        return Work(pool, lambda job: body(task(), job), media_type)
 
     def run_again(task: Task, job: Job) -> Result:
         """With no right to write, so that timing or saving a result never repeats a change."""

@@ -7,14 +7,14 @@ indexes and in statistics.
 from __future__ import annotations
 
 import contextlib
-import re
 import tempfile
 from pathlib import Path
 from typing import BinaryIO
 
 import duckdb
 
-from einquery_server.database.failures import request_error
+from einquery_server import memory
+from einquery_server.database.failures import is_out_of_memory, request_error
 from einquery_server.database.session import Session
 from einquery_server.database.sql.names import BACKUP_CATALOG, PRIVATE_SCHEMA, literal, quote
 from einquery_server.database.storage.backup import objects
@@ -25,11 +25,8 @@ from einquery_server.errors import RequestError
 
 _SNAPSHOT = "_einquery_snapshot"
 _LEAST_MEMORY_BYTES = 64 << 20
+_INSTANCE_BYTES = 32 << 20  # what a DuckDB takes beside its limit
 _THREAD_BYTES = 256 << 20  # each thread buffers a row group of its own
-_RESOURCES = "SELECT parse_formatted_bytes(current_setting('memory_limit')), current_setting('threads')"
-_OUT_OF_MEMORY = re.compile(
-    "Out of Memory|failed to (allocate|pin)|could not allocate"
-)  # a commit words it its own way
 
 
 def write_backup(session: Session) -> BinaryIO:
@@ -55,22 +52,26 @@ def _export_file(session: Session, path: Path) -> None:
 
     It fills whatever memory it is given, so it gets a small share, and more only if indexes or wide rows need it.
     """
-    ((memory, threads),) = session.cursor.execute(_RESOURCES).fetchall()
-    limit = min(memory, max(memory // 8, _LEAST_MEMORY_BYTES))
+    ((threads,),) = session.cursor.execute("SELECT current_setting('threads')").fetchall()
+    most = session.database.memory_limit.ceiling
+    limit = min(most, max(most // 8, _LEAST_MEMORY_BYTES))
     snapshot = path.with_name("snapshot.duckdb")
     while True:
         copy_file(session.database, snapshot, session.context)
         config = {**CONFIG, "memory_limit": f"{limit}B", "threads": min(threads, 1 + limit // _THREAD_BYTES)}
         try:
-            with duckdb.connect(config={**config, "temp_directory": str(path.with_name("spill"))}) as cursor:
+            with (
+                memory.reserve(limit + _INSTANCE_BYTES, "the backup"),
+                duckdb.connect(config={**config, "temp_directory": str(path.with_name("spill"))}) as cursor,
+            ):
                 try:
                     return _export_snapshot(session, cursor, snapshot, path)
                 finally:
                     session.context.attach(session.cursor)
         except duckdb.Error as error:  # not for the engine to see, which would take it for a fault of its own DuckDB
-            if limit == memory or not _OUT_OF_MEMORY.search(str(error)):
+            if limit == most or not is_out_of_memory(error):
                 raise request_error(error, session.context) from error
-        limit = min(memory, 2 * limit)
+        limit = min(most, 2 * limit)
         for written in path.parent.glob(f"{path.name}*"):
             written.unlink()
 

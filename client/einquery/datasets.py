@@ -30,6 +30,14 @@ Dims = tuple[str, ...]
 
 
 def tables(dataset: Dataset, dims: Dims | None, keep_nan: bool, note: Note | None = None) -> list[Part]:
+    return [
+        Part(table.data(), table.dims, table.member, table.has_calendar)
+        for table in arrange(dataset, dims, keep_nan, note)
+    ]
+
+
+def arrange(dataset: Dataset, dims: Dims | None, keep_nan: bool, note: Note | None = None) -> list[Table]:
+    """Of data variables, this reads only enough to learn their types."""
     if all(variable.is_coordinate for variable in dataset.variables.values()):
         raise Error("the Dataset has no data variables")
     dataset = _with_distinct_dims(dataset, note)
@@ -42,13 +50,19 @@ def tables(dataset: Dataset, dims: Dims | None, keep_nan: bool, note: Note | Non
         raise Error(f"dims is ({', '.join(dims)}), but the dimensions are ({', '.join(sizes)})")
     groups = _groups(dataset, dims)
     members = names.distinct(["_".join(group) or "scalar" for group in groups], note, "tables")
-    columns = {name: _Column(variable) for name, variable in dataset.variables.items()}
-    parts = []
-    for member, (group, held) in zip(members, groups.items(), strict=True):
-        table = _Table(dataset, columns, {dim: sizes[dim] for dim in group}, held, keep_nan, note)
-        has_calendar = any(dataset.variables[name].calendar for name in (*group, *held) if name in dataset.variables)
-        parts.append(Part(table.data(), group, member if len(groups) > 1 else None, has_calendar))
-    return parts
+    columns = {name: Column(variable) for name, variable in dataset.variables.items()}
+    return [
+        Table(
+            dataset,
+            columns,
+            {dim: sizes[dim] for dim in group},
+            held,
+            member if len(groups) > 1 else None,
+            keep_nan,
+            note,
+        )
+        for member, (group, held) in zip(members, groups.items(), strict=True)
+    ]
 
 
 def operand(array: xarray.DataArray) -> Dense:
@@ -58,7 +72,7 @@ def operand(array: xarray.DataArray) -> Dense:
     schema = dense.schema
     for axis, dim in enumerate(array.dims):
         if dim in array.coords:
-            labels = _Column(variables.from_variable(array[dim].variable, True)).labels()
+            labels = Column(variables.from_variable(array[dim].variable, True)).labels()
             columns[axis] = Labels(axis, labels)
             schema = schema.set(axis, pa.field(schema.names[axis], labels.type))
     return Dense(schema, dense.shape, tuple(columns))
@@ -117,7 +131,7 @@ def _groups(dataset: Dataset, order: Dims | None) -> dict[Dims, list[str]]:
     return groups
 
 
-class _Column:
+class Column:
     """A variable's values as Arrow holds them."""
 
     def __init__(self, variable: Variable) -> None:
@@ -165,40 +179,47 @@ def _is_date(values: np.ndarray) -> np.ndarray:
     return np.array([hasattr(value, "calendar") for value in values], bool)
 
 
-class _Table:
+class Table:
+    """The variables over one tuple of dimensions. With a `member`, that is its name in a schema of several."""
+
     def __init__(
         self,
         dataset: Dataset,
-        columns: dict[str, _Column],
+        columns: dict[str, Column],
         sizes: dict[str, int],
         held: list[str],
+        member: str | None,
         keep_nan: bool,
         note: Note | None,
     ) -> None:
-        self._dims, self._shape, self._keep_nan = tuple(sizes), tuple(sizes.values()), keep_nan
+        self.dims, self.shape, self._keep_nan = tuple(sizes), tuple(sizes.values()), keep_nan
+        self.member, self.has_calendar = (
+            member,
+            any(columns[n].variable.calendar for n in (*sizes, *held) if n in columns),
+        )
         named = names.distinct([*sizes, *held], note)[len(sizes) :]
-        self._values = {name: columns[given] for name, given in zip(named, held, strict=True)}
+        self.values = {name: columns[given] for name, given in zip(named, held, strict=True)}
         self._axes = {dim: columns[dim] for dim in sizes if dim in columns and _is_axis(dim, columns[dim].variable)}
-        self._labels = [self._axes[d].labels() if d in self._axes else pa.array(np.arange(n)) for d, n in sizes.items()]
-        fields = [(dim, labels.type) for dim, labels in zip(sizes, self._labels, strict=True)]
-        fields += [(name, column.type()) for name, column in self._values.items()]
+        self.labels = [self._axes[d].labels() if d in self._axes else pa.array(np.arange(n)) for d, n in sizes.items()]
+        fields = [(dim, labels.type) for dim, labels in zip(sizes, self.labels, strict=True)]
+        fields += [(name, column.type()) for name, column in self.values.items()]
         extras = {name: column for name, column in columns.items() if name not in (*sizes, *held)}
         notes = json.dumps({"xarray": self._notes(dataset, extras)}, allow_nan=False)
         unlabelled = json.dumps({dim: size for dim, size in sizes.items() if dim not in self._axes})
-        self._schema = pa.schema(fields, {wire.ATTRS: notes, wire.POSITIONAL: unlabelled})
-        self._variables = [column.variable for column in self._values.values()]
+        self.schema = pa.schema(fields, {wire.ATTRS: notes, wire.POSITIONAL: unlabelled})
+        self._variables = [column.variable for column in self.values.values()]
         self._cell_bytes = sum(max(variable.dtype.itemsize, 4) for variable in self._variables)
 
     def data(self) -> Dense | Rows:
-        size = math.prod(self._shape)
+        size = math.prod(self.shape)
         numbers = all(arrays.is_number(variable.dtype) for variable in self._variables)
         in_memory = all(variable.chunks is None for variable in self._variables)
         if not (numbers and size * self._cell_bytes <= (MAX_DENSE_BYTES if in_memory else variables.BLOCK_BYTES)):
-            return Rows(self._schema, self._batches(), size)
-        everything = tuple(slice(0, extent) for extent in self._shape)
-        keys = [Labels(axis, labels, self._dims[axis] not in self._axes) for axis, labels in enumerate(self._labels)]
+            return Rows(self.schema, self._batches(), size)
+        everything = tuple(slice(0, extent) for extent in self.shape)
+        keys = [Labels(axis, labels, self.dims[axis] not in self._axes) for axis, labels in enumerate(self.labels)]
         cells = [self._cells(self._read(variable, everything)) for variable in self._variables]
-        return Dense(self._schema, self._shape, (*keys, *cells))
+        return Dense(self.schema, self.shape, (*keys, *cells))
 
     def _cells(self, read: np.ndarray) -> Cells:
         values, missing = np.asarray(read), np.ma.getmask(read)
@@ -208,11 +229,11 @@ class _Table:
 
     def _read(self, variable: Variable, block: Block) -> np.ndarray:
         """With the table's axes, along which a variable that lacks some is repeated."""
-        spans = dict(zip(self._dims, block, strict=True))
+        spans = dict(zip(self.dims, block, strict=True))
         values = variable.read(tuple(spans[dim] for dim in variable.dims))
-        if variable.dims == self._dims:
+        if variable.dims == self.dims:
             return values
-        values = values.transpose([variable.dims.index(dim) for dim in self._dims if dim in variable.dims])
+        values = values.transpose([variable.dims.index(dim) for dim in self.dims if dim in variable.dims])
         for axis, (dim, span) in enumerate(spans.items()):
             if dim not in variable.dims:
                 values = np.expand_dims(values, axis).repeat(span.stop - span.start, axis)
@@ -221,35 +242,35 @@ class _Table:
     def _batches(self) -> Iterator[pa.RecordBatch]:
         """Block by block, so that each chunk of a lazy variable is read once."""
         stored = [dict(zip(v.dims, v.chunks, strict=True)) for v in self._variables if v.chunks is not None]
-        chunks = [max((each.get(dim, 1) for each in stored), default=1) for dim in self._dims]
-        for block in variables.blocks(self._shape, chunks, self._cell_bytes):
+        chunks = [max((each.get(dim, 1) for each in stored), default=1) for dim in self.dims]
+        for block in variables.blocks(self.shape, chunks, self._cell_bytes):
             yield from self._block_batches(block)
 
     def _block_batches(self, block: Block) -> Iterator[pa.RecordBatch]:
         """Each batch is a copy. A view, held by whoever sends it, would keep this block while the next one is read."""
         flat = [self._read(variable, block).reshape(-1) for variable in self._variables]
-        labels = tuple(Labels(axis, self._labels[axis][span]) for axis, span in enumerate(block))
-        key_schema, kinds = pa.schema(list(self._schema)[: len(block)]), self._schema.types[len(block) :]
+        labels = tuple(Labels(axis, self.labels[axis][span]) for axis, span in enumerate(block))
+        key_schema, kinds = pa.schema(list(self.schema)[: len(block)]), self.schema.types[len(block) :]
         grid = Dense(key_schema, tuple(span.stop - span.start for span in block), labels)
         start = 0
         for keys in (batch.columns for batch in grid.batches()) if block else [[]]:
             stop = start + (len(keys[0]) if keys else 1)
             cells = [
                 column.convert(values[start:stop].copy(), not self._keep_nan).cast(kind)
-                for column, values, kind in zip(self._values.values(), flat, kinds, strict=True)
+                for column, values, kind in zip(self.values.values(), flat, kinds, strict=True)
             ]
-            yield pa.record_batch([*keys, *cells], schema=self._schema)
+            yield pa.record_batch([*keys, *cells], schema=self.schema)
             start = stop
 
-    def _notes(self, dataset: Dataset, others: dict[str, _Column]) -> dict[str, Any]:
+    def _notes(self, dataset: Dataset, others: dict[str, Column]) -> dict[str, Any]:
         """What `origins` needs to rebuild the Dataset."""
-        labels = dict(zip(self._dims, self._labels, strict=True))
+        labels = dict(zip(self.dims, self.labels, strict=True))
         dims = {
             dim: self._axes[dim].note() | _order(labels[dim]) if dim in self._axes else {"unlabelled": True}
-            for dim in self._dims
+            for dim in self.dims
         }
         values = {}
-        for name, column in self._values.items():
+        for name, column in self.values.items():
             role: dict[str, Any] = {"unnamed": True} if dataset.unnamed else {}
             role = {"coordinate": list(column.variable.dims)} if column.variable.is_coordinate else role
             values[name] = column.note() | role

@@ -32,6 +32,7 @@ class Variable:
     is_coordinate: bool = False
     calendar: str | None = None  # of its values, if they are cftime dates
     lookup: pa.Array | None = None  # for a type that NumPy lacks: `read` gives positions in this
+    source: Any = None  # whatever the reader of its store needs to know of where its chunks lie
 
     @property
     def size(self) -> int:

@@ -102,7 +102,7 @@ def load(
         else:
             data = (netcdf if kind == "netcdf" else zarr).read(path, select, group, decoding, note, opened)
         parts = _parts(data, keys, keep_nan, note)
-        name = _default_name(path) if table is None else table
+        name = default_name(path) if table is None else table
         rows = db._upload(name, parts, mode)
     return Loaded(tuple(name if part.member is None else f"{name}.{part.member}" for part in parts), rows)
 
@@ -160,7 +160,7 @@ def _parts(data: Any, dims: tuple[str, ...] | None, keep_nan: bool, note: names.
     return parts
 
 
-def _default_name(path: Path) -> str:
+def default_name(path: Path) -> str:
     """A name that SQL needs no quotes for, unless it is a keyword."""
     path = Path(os.path.abspath(path))
     stem = (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).stem

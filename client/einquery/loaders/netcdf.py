@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,16 +23,38 @@ def read(
     root = opened.enter_context(netCDF4.Dataset(path.resolve()))  # it would take a name that looks like a URL for one
     if root.data_model.startswith("NETCDF3") and not _is_whole(path, root):
         raise Error(f"{path.name} is cut off: it ends before its variables do", "incomplete_upload")
-    chosen = choose.group(_filled_groups(root), group)
+    return dataset(root, _stored, select, group, options, note)
+
+
+def dataset(
+    root: Any,
+    stored_of: Callable[[Any], stored.Stored],
+    select: Sequence[str],
+    group: str | None,
+    options: cf.Options,
+    note: Note,
+) -> Dataset:
+    """One group of a file that is open in netCDF4, or in a library with the same interface."""
+    chosen = choose.group(_filled_groups(root, "/"), group)
     node = root if chosen == "/" else root[chosen]
     held = dict(node.variables)
-    for dim in (dim for variable in node.variables.values() for dim in variable.get_dims()):
-        labels = dim.group().variables.get(dim.name)  # which may be in a group above
-        if labels is not None and labels.dimensions == (dim.name,):
-            held.setdefault(dim.name, labels)
-    return stored.dataset(
-        {name: _stored(variable) for name, variable in held.items()}, _attrs(node), select, options, note
-    )
+    for dim in (dim for variable in node.variables.values() for dim in variable.dimensions):
+        owner = node
+        while dim not in owner.dimensions:
+            owner = owner.parent
+        if (labels := owner.variables.get(dim)) is not None and labels.dimensions == (dim,):
+            held.setdefault(dim, labels)
+    variables = {name: stored_of(variable) for name, variable in held.items()}
+    return stored.dataset(variables, attrs_of(node), select, options, note)
+
+
+def default_fill(dtype: np.dtype, by_type: Mapping[str, Any]) -> cf.Fill | None:
+    """What the cells that were never written hold. A byte has too few values to spare one."""
+    return cf.Fill(by_type[dtype.str[1:]], "null") if dtype.kind in "iuf" and dtype.itemsize > 1 else None
+
+
+def attrs_of(node: Any) -> dict[str, Any]:
+    return {name: node.getncattr(name) for name in node.ncattrs()}
 
 
 def _stored(variable: Any) -> stored.Stored:
@@ -43,19 +65,12 @@ def _stored(variable: Any) -> stored.Stored:
     dtype = np.dtype(object if isinstance(variable.datatype, netCDF4.VLType) else variable.dtype)
     chunks = variable.chunking()
     chunks = tuple(chunks) if isinstance(chunks, list) else (1,) * variable.ndim
-    has_default = dtype.kind in "iuf" and dtype.itemsize > 1  # a byte has too few values to spare one
-    fill = cf.Fill(netCDF4.default_fillvals[dtype.str[1:]], "null") if has_default else None
 
     def read_block(block: Block) -> np.ndarray:
         return np.asarray(variable[block or ...], dtype)
 
-    return stored.Stored(
-        Variable(variable.dimensions, variable.shape, dtype, read_block, _attrs(variable), chunks), fill
-    )
-
-
-def _attrs(node: Any) -> dict[str, Any]:
-    return {name: node.getncattr(name) for name in node.ncattrs()}
+    raw = Variable(variable.dimensions, variable.shape, dtype, read_block, attrs_of(variable), chunks)
+    return stored.Stored(raw, default_fill(dtype, netCDF4.default_fillvals))
 
 
 def _is_whole(path: Path, root: Any) -> bool:
@@ -71,8 +86,8 @@ def _is_whole(path: Path, root: Any) -> bool:
     return True
 
 
-def _filled_groups(group: Any) -> Iterator[str]:
+def _filled_groups(group: Any, path: str) -> Iterator[str]:
     if any(variable.dimensions != (name,) for name, variable in group.variables.items()):
-        yield group.path
-    for child in group.groups.values():
-        yield from _filled_groups(child)
+        yield path
+    for name, child in group.groups.items():
+        yield from _filled_groups(child, f"{path}{name}/")

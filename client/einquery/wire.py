@@ -251,10 +251,10 @@ def ipc_stream(
 
 
 def serialize(array: pa.Array) -> pa.Buffer:
-    table = pa.table({"": array})
+    batch = pa.record_batch({"": array})
     sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
+    with pa.ipc.new_stream(sink, batch.schema) as writer:
+        writer.write_batch(batch)
     return sink.getvalue()
 
 

@@ -259,3 +259,14 @@ def test_what_duckdb_computes_from_values_is_a_step(twins):
     sql = "SELECT x.i, MAX(len(list_intersect(x.l, y.l))) FROM lists x, lists y GROUP BY x.i"
     first, second = ([step for step in twins.check(sql)["steps"] if step["op"] == "sql"] for _ in range(2))
     assert first[0]["elapsed_ms"] > 0 and second
+
+
+@pytest.mark.parametrize("test", ["<", ">=", "=", "<>"])
+def test_an_enum_is_compared_in_its_own_order(twins, test):
+    kind = "ENUM('low', 'mid', 'high')"
+    twins.run(
+        f"CREATE OR REPLACE TABLE graded AS SELECT ['low', 'mid', 'high'][i + 1]::{kind} AS grade, k, v "
+        "FROM a WHERE i < 3"
+    )
+    for grade in ("mid", "high", "low"):
+        twins.check(f"SELECT SUM(v), COUNT(*) FROM graded WHERE grade {test} ?::{kind}", [grade])

@@ -32,6 +32,8 @@ def compare_labels(planner: Planner, condition: e.Expr, columns: Mapping[int, La
         name, args = _MIRRORED[name], args[::-1]
     if e.parameters(args[0]) or any(map(e.refs, args[1:])):
         return None
+    if args[0].type.id == "ENUM" and name in ("<", "<=", ">", ">="):  # its labels are text, which has another order
+        return None
     key = planner.evaluate(args[0], columns)
     scalars = [found[0] for arg in args[1:] if Compared.takes(key.labels) and (found := planner.scalar(arg))]
     if len(scalars) < len(args) - 1:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -84,6 +85,12 @@ def plain_duckdb(database: str = ":memory:", **config: Any) -> duckdb.DuckDBPyCo
     connection = duckdb.connect(database, config=config)
     connection.execute("SET enable_progress_bar = false")
     return connection
+
+
+def peak_mb(process: int | str) -> float:
+    """The most memory that a process has had resident."""
+    (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process}/status").read_text())
+    return int(kilobytes) * 1024 / 1e6
 
 
 class MemoryWatch:

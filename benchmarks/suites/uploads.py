@@ -8,7 +8,6 @@ from __future__ import annotations
 import importlib.util
 import io
 import multiprocessing
-import re
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -22,7 +21,7 @@ import pyarrow.parquet
 
 import einquery
 from benchmarks.harness import Bench, Row, median_ms
-from benchmarks.suites._server import plain_duckdb
+from benchmarks.suites._server import peak_mb, plain_duckdb
 from einquery_server.cli.launch import local_server
 
 CHUNK = (8, 720, 1440)  # 33 MB of float32: eight steps of a quarter-degree grid
@@ -50,17 +49,12 @@ def _inflating(bench: Bench) -> Iterator[Row]:
         pyarrow.parquet.write_table(pa.table({"c": column}), file, compression="zstd", store_schema=False)
         limits = "--max-upload-bytes", "100MB", "--max-dense-bytes", "100MB"
         with local_server("--device", bench.device, *limits) as server:
-            before = _peak_mb(server.process.pid)
+            before = peak_mb(server.process.pid)
             response = httpx.put(f"{server.http_url}/v1/tables/t", content=file.getvalue(), timeout=60, trust_env=False)
             if response.status_code != 413:
                 raise AssertionError(f"the file was not refused: {response.text}")
-            growth = _peak_mb(server.process.pid) - before
+            growth = peak_mb(server.process.pid) - before
         yield Row(f"Parquet of {name}, server's growth before refusing", growth, "MB", floor=300)
-
-
-def _peak_mb(process: int | str) -> float:
-    (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process}/status").read_text())
-    return int(kilobytes) * 1024 / 1e6
 
 
 def _array(db: einquery.Client, folder: str, size: int) -> Row:
@@ -83,10 +77,10 @@ def _zarr(db: einquery.Client, url: str, path: str, chunks: int) -> Iterator[Row
         return
     total = _write_store(path, chunks)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        peak_mb = pool.submit(_upload_store, url, path).result()
+        client_mb = pool.submit(_upload_store, url, path).result()
     if not np.isclose(db.sql("SELECT sum(t) FROM store", route="never").to_numpy(), total, rtol=1e-9):
         raise AssertionError("the table's sum differs from the store's")
-    yield Row(work, peak_mb, "MB", floor=500, note=f"{db.describe('store')['rows']:,} rows")
+    yield Row(work, client_mb, "MB", floor=500, note=f"{db.describe('store')['rows']:,} rows")
 
 
 def _write_store(path: str, chunks: int) -> float:
@@ -113,4 +107,4 @@ def _upload_store(url: str, path: str) -> float:
     warnings.simplefilter("ignore")
     with einquery.connect(url, progress=False) as db:
         db.upload("store", xarray.open_zarr(path))
-    return _peak_mb("self")
+    return peak_mb("self")

@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 WAIT_S = 30.0
 _POLL_S = 0.05
+_LEAVING_S = 0.25  # a request's last arrays go a moment after it has ended
 _OVERTAKING_SHARE = 64  # a reservation under the limit divided by this does not queue behind larger ones
 
 
@@ -32,6 +33,7 @@ class Budget:
         self.limit = limit
         self.wait_s = wait_s
         self._waits = self._refusals = 0
+        self._left_at = 0.0
         self._ledger = Ledger(limit, resident)
         self._resident = resident
         self._holders: set[Context] = set()
@@ -102,18 +104,24 @@ class Budget:
     def leave(self, context: Context) -> None:
         """The request has ended, and has let go of its memory."""
         if context in self._holders:
+            self._left_at = time.monotonic()
             self._holders.discard(context)
             self._wake()
 
     def _wait(self, context: Context, nbytes: int, what: str, deadline: float) -> None:
         while self._is_behind_another(context, nbytes) or not self._ledger.take(nbytes):
             context.check()
-            if time.monotonic() > deadline or not self._can_expect_memory(context):
+            if self._is_hopeless(context, deadline):
                 gc.collect()  # arrays that only a cycle holds
                 if self._ledger.take(nbytes, last_try=True):
                     return
-                raise self._refusal(nbytes, what)
+                if self._is_hopeless(context, deadline):  # unless another request has just taken what was freed
+                    raise self._refusal(nbytes, what)
             self._pause()
+
+    def _is_hopeless(self, context: Context, deadline: float) -> bool:
+        now = time.monotonic()
+        return now > deadline or not (now < self._left_at + _LEAVING_S or self._can_expect_memory(context))
 
     def _is_behind_another(self, context: Context, nbytes: int) -> bool:
         """Older requests go first, so that a large one is not starved. A holder must finish to free its memory."""

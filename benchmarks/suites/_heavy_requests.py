@@ -102,7 +102,9 @@ class Client:
     def einsum_as_json(self) -> None:
         array = self._cells(self._size(500, 5000), 1000)
         body = json.dumps({"equation": "ij->", "operands": [{"array": array.tolist()}]})
-        require(_checked(self._http.post("/v1/einsum", content=body)).json()["rows"] == [[array.sum()]], "a JSON einsum")
+        require(
+            _checked(self._http.post("/v1/einsum", content=body)).json()["rows"] == [[array.sum()]], "a JSON einsum"
+        )
 
     def sort(self) -> None:
         count, seen, last = self._size(1e6, EVENTS), 0, ""

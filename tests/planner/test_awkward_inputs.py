@@ -151,3 +151,9 @@ def test_regrouping_declines_before_it_tabulates_more_than_memory_holds():
     regrouped = {axis: Index((Axis("group", 300_000),), np.arange(300_000) % 2) for axis in (x, y)}
     with pytest.raises(NoRoom):
         Substitution(regrouped).position(Index((x, y), np.arange(4).reshape(2, 2)))
+
+
+def test_an_expression_that_duckdb_evaluates_by_a_join_keeps_each_value_with_its_key(cpu_twins):
+    cpu_twins.run("CREATE OR REPLACE TABLE long AS SELECT range AS id FROM range(1_500_000)")
+    wanted = ", ".join(map(str, range(7, 1_500_000, 5003)))
+    assert cpu_twins.kernels(f"SELECT sum(id) FROM long WHERE id IN ({wanted})")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -109,9 +110,8 @@ class Scratch:
             ranks[labels.is_valid().to_numpy(zero_copy_only=False)] = places + nulls_first
             return ranks
         order = f"{'DESC' if descending else 'ASC'} NULLS {'FIRST' if nulls_first else 'LAST'}"
-        numbered = [labels, pa.array(np.arange(len(labels)))]
-        types = [sql_type, BIGINT]
-        ranked = self.select(f"dense_rank() OVER (ORDER BY c0 {order}) - 1", numbered, types, "UTC", "ORDER BY c1")
+        with _sorting([labels]):
+            ranked = self.select(f"dense_rank() OVER (ORDER BY c0 {order}) - 1", [labels], [sql_type], "UTC")
         return np.asarray(ranked.to_numpy())
 
     def frames(
@@ -127,7 +127,8 @@ class Scratch:
             call = e.WindowCall(
                 BIGINT, (place,), name, partition=(), window_order=order, frame=frame, ignore_nulls=False
             )
-            found = self.select(unparse.expression(call), inputs, types, timezone, f"ORDER BY c{place.index}")
+            with _sorting(inputs):
+                found = self.select(unparse.expression(call), inputs, types, timezone)
             return np.asarray(found.fill_null(if_empty).to_numpy())
 
         return edge("min", count), edge("max", -1)
@@ -178,24 +179,22 @@ class Scratch:
                     f"{', '.join(sorted({str(call[0]) for call in calls}))} cannot be evaluated apart from the query"
                 )
 
-    def select(
-        self, text: str, inputs: Sequence[pa.Array], types: Sequence[SqlType], timezone: str, tail: str = ""
-    ) -> pa.Array:
-        return one_array(self._query(text, inputs, types, timezone, tail))
+    def select(self, text: str, inputs: Sequence[pa.Array], types: Sequence[SqlType], timezone: str) -> pa.Array:
+        return one_array(self._query(text, inputs, types, timezone))
 
-    def _query(
-        self, text: str, inputs: Sequence[pa.Array], types: Sequence[SqlType], timezone: str, tail: str = ""
-    ) -> pa.ChunkedArray:
-        cursor = self._cursor(timezone)
-        table = pa.table(list(inputs), names=[unparse.column(n) for n in range(len(inputs))])
+    def _query(self, text: str, inputs: Sequence[pa.Array], types: Sequence[SqlType], timezone: str) -> pa.ChunkedArray:
+        """A value for each row, in their order. A window, or the join that a long IN list becomes, would lose that."""
+        cursor, count, what = self._cursor(timezone), len(inputs[0]), "an expression of keys"
+        memory.expect(8 * count, what)
+        numbers, names = np.arange(count), [unparse.column(n) for n in range(len(inputs) + 1)]
         try:
-            query = f"SELECT {text} FROM ({unparse.typed_select('labels', types)}) {tail}"
-            cursor.register("labels", table)
-            with memory.reserve((_SORTED_ROW_BYTES * len(table) + 3 * table.nbytes) * bool(tail), "ordering keys"):
-                reader = start_reading(cursor, query, self._batch_bytes, None, _BATCH_ROWS).reader
-                rows = pa.Table.from_batches(memory.gather(batches_of(reader), "an expression of keys"), reader.schema)
-            memory.expect(rows.get_total_buffer_size(), "an expression of keys")  # callers join its batches
-            return rows.column(0)
+            query = f"SELECT {text}, {names[-1]} FROM ({unparse.typed_select('labels', [*types, BIGINT])})"
+            cursor.register("labels", pa.table([*inputs, numbers], names=names))
+            reader = start_reading(cursor, query, self._batch_bytes, None, _BATCH_ROWS).reader
+            rows = pa.Table.from_batches(memory.gather(batches_of(reader), what), reader.schema)
+            memory.expect(3 * rows.get_total_buffer_size(), what)  # to order its batches, and to join them
+            values, found = rows.column(0), rows.column(1).to_numpy()
+            return values if np.array_equal(found, numbers) else values.take(np.argsort(found, kind="stable"))
         except duckdb.Error as error:
             reason = first_line(error)
             raise Declined(
@@ -230,6 +229,11 @@ class InZone(NamedTuple):
 
 
 SCRATCH: Variable[InZone] = Variable()
+
+
+def _sorting(columns: Sequence[pa.Array]) -> AbstractContextManager[None]:
+    size = _SORTED_ROW_BYTES * len(columns[0]) + 3 * sum(column.get_total_buffer_size() for column in columns)
+    return memory.reserve(size, "ordering keys")
 
 
 def first_line(error: Exception) -> str:

@@ -204,6 +204,12 @@ class CudaDevice:
         if nbytes:
             self._start(lambda stream: check(fill(pointer, byte, nbytes, stream)))
 
+    def copy_bytes(self, target: int, source: int, nbytes: int) -> None:
+        """Between two addresses on this device."""
+        copy = self.cuda.cuMemcpyDtoDAsync
+        if nbytes:
+            self._start(lambda stream: check(copy(target, source, nbytes, stream)))
+
     def upload(self, array: np.ndarray) -> DeviceBuffer:
         """In a recording, the array is a constant."""
         buffer = self.pool.allocate(array.size, array.dtype)

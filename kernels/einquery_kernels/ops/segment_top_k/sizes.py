@@ -1,0 +1,3 @@
+"""What the kernels share with their launch code."""
+
+THREADS = 128

@@ -37,13 +37,14 @@ from einquery_kernels.ops.contract.wgmma.geometry import (
 
 _ELEMENTS = {"f16": cutlass.Float16, "bf16": cutlass.BFloat16, "s8": cutlass.Int8, "u8": cutlass.Uint8}
 _BOX = BOX_ROWS * BOX_BYTES
-_MATH_WARPS = TILE_M // STORE_ROWS
+MATH_WARPS = TILE_M // STORE_ROWS
+THREADS = 32 * MATH_WARPS + 128
 
 # Shared memory: the ring of A's stages and B's, each warp's staging, then the "full" and the "empty" barriers.
 _RING_BYTES = 192 * 1024
-_FULL = _RING_BYTES + _MATH_WARPS * STAGING_BYTES
+_FULL = _RING_BYTES + MATH_WARPS * STAGING_BYTES
 _EMPTY = _FULL + 64
-_SHARED_BYTES = _EMPTY + 64
+SHARED_BYTES = _EMPTY + 64
 
 
 @dataclass(frozen=True)
@@ -111,9 +112,9 @@ def make(**options: Any) -> Any:
         out_map = hw.make_map(out, maps[2], cutlass.Uint16, STORE_ROWS)
         _product(config, a_map, b_map, out_map, g, Result(out, part_size, offsets, ranges)).launch(
             grid=(blocks, 1, 1),
-            block=(32 * _MATH_WARPS + 128, 1, 1),
+            block=(THREADS, 1, 1),
             cluster=(g.cluster, 1, 1),
-            smem=_SHARED_BYTES,
+            smem=SHARED_BYTES,
             min_blocks_per_mp=1,
             use_pdl=True,
             stream=stream,
@@ -139,22 +140,13 @@ def _product(
     g: Geometry,
     result: Result,
 ) -> None:
-    shared = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, 1024).toint())
-    thread = cute.arch.thread_idx()[0]
-    warp = cute.arch.make_warp_uniform(thread // 32)
     a_address, b_address, out_address = hw.map_address(a_map), hw.map_address(b_map), hw.map_address(out_map)
-    if thread < config.stages:
-        hw.barrier_init(shared + _FULL + 8 * thread, 1)
-        hw.barrier_init(shared + _EMPTY + 8 * thread, _MATH_WARPS * g.cluster)
-        cute.arch.mbarrier_init_fence()
-    if thread == 32:
-        hw.ptx("prefetch.tensormap [$0]; prefetch.tensormap [$1];", a_address, b_address)
-    hw.meet_cluster(relaxed=True)
+    shared, warp = open_ring(config, g, a_address, b_address)
     hw.await_earlier_kernels()
-    if warp >= _MATH_WARPS:
+    if warp >= MATH_WARPS:
         cute.arch.setmaxregister_decrease(40)
-        if warp == _MATH_WARPS:
-            _load_tiles(config, shared, a_address, b_address, g)
+        if warp == MATH_WARPS:
+            load_tiles(config, shared, a_address, b_address, g)
     else:
         cute.arch.setmaxregister_increase(232)
         if cutlass.const_expr(config.arithmetic in ("split", "int8")):
@@ -166,12 +158,32 @@ def _product(
     hw.meet_cluster(relaxed=True)  # a block must outlive its peer's arrivals on its barriers
 
 
-def _units(g: Geometry) -> tuple[Any, Any]:
+@cute.jit
+def open_ring(config: cutlass.Constexpr, g: Geometry, a_address: Any, b_address: Any) -> tuple[Any, Any]:
+    """Set up the cluster's barriers. Gives the address of shared memory, and this warp's number."""
+    shared = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, 1024).toint())
+    thread = cute.arch.thread_idx()[0]
+    warp = cute.arch.make_warp_uniform(thread // 32)
+    if thread < config.stages:
+        hw.barrier_init(shared + _FULL + 8 * thread, 1)
+        hw.barrier_init(shared + _EMPTY + 8 * thread, MATH_WARPS * g.cluster)
+        cute.arch.mbarrier_init_fence()
+    if thread == 32:
+        hw.ptx("prefetch.tensormap [$0]; prefetch.tensormap [$1];", a_address, b_address)
+    hw.meet_cluster(relaxed=True)
+    return shared, warp
+
+
+def staging_of(shared: Any, warp: Any) -> Any:
+    return shared + _RING_BYTES + warp * STAGING_BYTES
+
+
+def units(g: Geometry) -> tuple[Any, Any]:
     """This cluster's first unit of work, and the distance to its next."""
     return cute.arch.cluster_idx()[0], cute.arch.cluster_dim()[0]
 
 
-def _locate(config: Config, g: Geometry, unit: Any) -> Tile:
+def locate(config: Config, g: Geometry, unit: Any) -> Tile:
     tiles, band_tiles = g.m_tiles * g.n_tiles, g.band * g.n_tiles
     matrix, tile = unit // tiles, unit % tiles
     band, within = tile // band_tiles, tile % band_tiles
@@ -208,14 +220,14 @@ def _load_boxes(target: Any, source: Source, rows: Any, k: Any, batch: Any, full
 
 
 @cute.jit
-def _load_tiles(config: cutlass.Constexpr, shared: Any, a_map: Any, b_map: Any, g: Geometry) -> None:
+def load_tiles(config: cutlass.Constexpr, shared: Any, a_map: Any, b_map: Any, g: Geometry) -> None:
     half = config.tile_n // BOX_ROWS // 2
     rank = cute.arch.block_idx_in_cluster()
     a, b = Source(a_map, config.a_along_k, g.m_outer), Source(b_map, config.b_along_k, g.n_outer)
     stage, parity = Int32(0), Int32(1)
-    first_unit, stride = _units(g)
+    first_unit, stride = units(g)
     for unit in cutlass.range(first_unit, g.units, stride, unroll=1):
-        tile = _locate(config, g, unit)
+        tile = locate(config, g, unit)
         a_rows = _box_rows(tile.row, TILE_M // BOX_ROWS, g.m_boxes)
         b_rows = _box_rows(tile.column + rank * half * BOX_ROWS, 2 * half, g.n_boxes)
         a_boxes = _boxes_inside(tile.row, len(a_rows), g.m_boxes * g.m_outer)
@@ -247,7 +259,7 @@ def _operation(config: Config) -> Any:
     return warpgroup.MmaF16BF16Op(a, Float32, shape, *sources)
 
 
-def _fragments(config: Config, shared: Any, group: Any) -> tuple[Any, Any]:
+def fragments(config: Config, shared: Any, group: Any) -> tuple[Any, Any]:
     """A warpgroup's operands, as (instruction, 1, quarter of a step, stage)."""
     mma = cute.make_tiled_mma(_operation(config), (TILE_M // BOX_ROWS, 1, 1))
     mine, depth = mma.get_slice(group * 128), (config.tile_k, config.stages)
@@ -256,7 +268,7 @@ def _fragments(config: Config, shared: Any, group: Any) -> tuple[Any, Any]:
     return mma.make_fragment_A(mine.partition_A(sA)), mma.make_fragment_B(mine.partition_B(sB))
 
 
-def _accumulator(config: Config) -> Any:
+def accumulator(config: Config) -> Any:
     shape = cute.make_tiled_mma(_operation(config)).partition_shape_C((BOX_ROWS, config.tile_n))
     return cute.make_rmem_tensor(shape, Int32 if config.arithmetic == "int8" else Float32)
 
@@ -283,7 +295,7 @@ def _release(shared: Any, g: Geometry, stages: int, stage: Any, when: Any) -> No
 
 
 @cute.jit
-def _start_steps(
+def start_steps(
     config: cutlass.Constexpr, shared: Any, g: Geometry, sums: Any, operands: Any, span: Any, resumed: Any, ring: Any
 ) -> Any:
     """Multiply a span of steps, leaving the last in flight. Step 0 clears the sums, but for `sums[1]` if `resumed`."""
@@ -297,7 +309,7 @@ def _start_steps(
     return stage, parity
 
 
-def _finish_steps(config: Config, shared: Any, g: Geometry, ring: Any) -> None:
+def finish_steps(config: Config, shared: Any, g: Geometry, ring: Any) -> None:
     warpgroup.wait_group(0)
     _release(shared, g, config.stages, ring[0], True)
 
@@ -319,26 +331,26 @@ def _lines(config: Config, g: Geometry, result: Result, tile: Tile, warp: Any) -
 
 @cute.jit
 def _compute_for_tables(config: cutlass.Constexpr, shared: Any, warp: Any, g: Geometry, result: Result) -> None:
-    operands = _fragments(config, shared, warp // 4)
-    staging = shared + _RING_BYTES + warp * STAGING_BYTES
+    operands = fragments(config, shared, warp // 4)
+    staging = staging_of(shared, warp)
     ring = (Int32(0), Int32(0))
-    first_unit, stride = _units(g)
+    first_unit, stride = units(g)
     for unit in cutlass.range(first_unit, g.units, stride, unroll=1):
-        tile = _locate(config, g, unit)
-        total = _accumulator(config)
+        tile = locate(config, g, unit)
+        total = accumulator(config)
         if cutlass.const_expr(config.arithmetic == "split"):
             # The tensor core truncates as it adds, so the large terms are taken out of it every few steps.
-            high, low = _accumulator(config), _accumulator(config)
+            high, low = accumulator(config), accumulator(config)
             total.fill(0.0)
             for start in cutlass.range(tile.first, tile.last, g.steps_per_flush, unroll=1):
                 span = (0, cutlass.min(g.steps_per_flush, tile.last - start))
-                ring = _start_steps(config, shared, g, (high, low), operands, span, start > tile.first, ring)
-                _finish_steps(config, shared, g, ring)
+                ring = start_steps(config, shared, g, (high, low), operands, span, start > tile.first, ring)
+                finish_steps(config, shared, g, ring)
                 total.store(total.load() + high.load())
             total.store(total.load() + low.load() * 2.0**-LOW_SHIFT)
         else:
-            ring = _start_steps(config, shared, g, (total,), operands, (0, tile.last - tile.first), False, ring)
-            _finish_steps(config, shared, g, ring)
+            ring = start_steps(config, shared, g, (total,), operands, (0, tile.last - tile.first), False, ring)
+            finish_steps(config, shared, g, ring)
         lines = _lines(config, g, result, tile, warp)
         trusted = store_by_table(total, config.arithmetic, staging, result.out, *lines, g.store)
         if cutlass.const_expr(config.arithmetic == "split"):
@@ -348,23 +360,23 @@ def _compute_for_tables(config: cutlass.Constexpr, shared: Any, warp: Any, g: Ge
 @cute.jit
 def _compute_for_tma(config: cutlass.Constexpr, shared: Any, warp: Any, g: Geometry, out_map: Any) -> None:
     """A finished tile waits in registers as 16-bit pairs, and is written a box a step while the next one starts."""
-    operands = _fragments(config, shared, warp // 4)
-    staging = shared + _RING_BYTES + warp * STAGING_BYTES
+    operands = fragments(config, shared, warp // 4)
+    staging = staging_of(shared, warp)
     boxes = config.tile_n // BOX_ROWS
     pairs = cute.make_rmem_tensor(config.tile_n // 4, Int32)
     ring = (Int32(0), Int32(0))
-    first_unit, stride = _units(g)
-    waiting = _locate(config, g, first_unit)
+    first_unit, stride = units(g)
+    waiting = locate(config, g, first_unit)
     for unit in cutlass.range(first_unit, g.units, stride, unroll=1):
-        total = _accumulator(config)
-        ring = _start_steps(config, shared, g, (total,), operands, (0, 1), False, ring)
-        tile = _locate(config, g, unit)
+        total = accumulator(config)
+        ring = start_steps(config, shared, g, (total,), operands, (0, 1), False, ring)
+        tile = locate(config, g, unit)
         for box in cutlass.range_constexpr(boxes):
             span = (box + 1, g.steps if box == boxes - 1 else cutlass.min(box + 2, g.steps))
             if unit != first_unit:
                 store_by_tma(pairs, box, staging, out_map, _box_position(g, waiting, warp, box))
-            ring = _start_steps(config, shared, g, (total,), operands, span, False, ring)
-        _finish_steps(config, shared, g, ring)
+            ring = start_steps(config, shared, g, (total,), operands, span, False, ring)
+        finish_steps(config, shared, g, ring)
         round_to_pairs(total, config.arithmetic, pairs)
         waiting = tile
     for box in cutlass.range_constexpr(boxes):

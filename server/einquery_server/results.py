@@ -46,6 +46,11 @@ class Result:
         return cls(dense.schema, _batches(dense), stats, answer=dense)
 
     @classmethod
+    def of_answer(cls, answer: Dense | pa.Table, stats: Stats) -> Self:
+        """Kernels give rows where a column of theirs holds text or lists."""
+        return cls.of_dense(answer, stats) if isinstance(answer, Dense) else cls.of_table(answer, stats)
+
+    @classmethod
     def of_count(cls, count: int, stats: Stats) -> Self:
         return cls.of_table(pa.table({"Count": pa.array([count], pa.int64())}), stats, ["BIGINT"])
 

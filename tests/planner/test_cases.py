@@ -4,7 +4,10 @@ import json
 import re
 from pathlib import Path
 
+import duckdb
 import pytest
+
+import einquery
 
 CASES = sorted((Path(__file__).parents[1] / "cases").glob("*/*.sql"))
 
@@ -21,6 +24,12 @@ def test_case(twins, case):
             twins.oracle.execute(statement.query)
             twins.db.sql(statement.query, route="always" if "SUM(" in statement.query else "never")
         for params in calls:
+            if case.stem.endswith("_raises"):
+                with pytest.raises(duckdb.InvalidInputException):
+                    twins.oracle.execute(query, params)
+                with pytest.raises(einquery.Error, match="NULL"):
+                    twins.db.sql(query, params, route=route)
+                continue
             steps = twins.check(query, params, ordered, 1e-5 if "FLOAT" in setup else 1e-9, route=route)["steps"]
             computing = {step["device"] for step in steps if step["op"] not in ("load", "view", "emit")}
             if route == "always":  # where `auto` settles depends on measured times

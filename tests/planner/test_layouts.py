@@ -248,7 +248,7 @@ def test_auto_lets_duckdb_finish_the_little_that_follows_a_top_k(cpu_twins, othe
     best = f"{PRODUCT} QUALIFY row_number() OVER (PARTITION BY i ORDER BY SUM(a.v * b.v) DESC, j) = 1"
     sql = f"WITH best AS ({best}) SELECT n, SUM(best.v * c.v) FROM best JOIN c USING (j) GROUP BY n"
     steps = cpu_twins.check(first_run(sql), route=route)["steps"]
-    assert "top_k" in [step["op"] for step in steps]
+    assert "nearest" in [step["op"] for step in steps]
     assert 1 + sum("computes" in step for step in steps) == stages
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
+from einquery.dense import Dense
 from einquery_server import memory
 from einquery_server.context import Context
 from einquery_server.database import Session
@@ -234,7 +235,7 @@ class Script:
         with writes.recording(session, statement, reach):
             result = self._run(embedded.around(route.sql()) if route.sql else statement.parsed, params, statement)
         route.finished()
-        if route.answer is not None and embedded.fills_new_table and definition and not definition.if_clause:
+        if isinstance(route.answer, Dense) and embedded.fills_new_table and definition and not definition.if_clause:
             table = session.resolve(definition.name)
             if table is not None and not table.temporary and table.key in session.changes.tables:
                 session.changes.stored[table.key] = route.answer
@@ -258,7 +259,7 @@ class Script:
         if route.answer is not None:
             route.finished()
             self._stats.step("emit", "cpu", rows=route.answer.num_rows)
-            return Result.of_dense(route.answer, self._stats)
+            return Result.of_answer(route.answer, self._stats)
         started, step = time.perf_counter(), self._stats.step("sql", "duckdb")
         sql, params = (route.sql(), None) if route.sql else (statement.parsed, params)
         rows = start_reading(self._session.cursor, sql, self._session.database.batch_bytes, params)

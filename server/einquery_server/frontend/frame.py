@@ -78,7 +78,37 @@ class Parametric:
         return self
 
 
-Column = Labelled | Numeric | Parametric
+@dataclass(frozen=True, eq=False)
+class Vector:
+    """A column of lists or arrays, whose elements lie along an inner axis. That is no axis of the frame."""
+
+    type: SqlType
+    element: Labelled | Numeric
+    along: Axis
+    valid: Term = TRUE  # where the list itself is not NULL
+    filled: Term = TRUE  # which places of the inner axis a list has. They are always its first few
+    identity: Labelled | None = None  # inside a subquery that refers to it, the row that it comes from
+    name: str = ""
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        parts = self.element.axes, self.valid.axes, self.filled.axes
+        return tuple(axis for axis in union(parts) if axis is not self.along)
+
+    @property
+    def length(self) -> int:
+        return self.along.extent
+
+    def substitute(self, substitution: Substitution) -> Vector:
+        element, identity = (
+            self.element.substitute(substitution),
+            self.identity and self.identity.substitute(substitution),
+        )
+        valid, filled = substitution.term(self.valid), substitution.term(self.filled)
+        return replace(self, element=element, valid=valid, filled=filled, identity=identity)
+
+
+Column = Labelled | Numeric | Parametric | Vector
 
 
 class RowOrder(Enum):
@@ -104,7 +134,8 @@ class Frame:
     @property
     def has_picked_labels(self) -> bool:
         """Whether a label is known only once a top-k, MIN or MAX has run."""
-        return any(isinstance(column, Numeric) and column.dictionary is not None for column in self.columns)
+        items = (column.element if isinstance(column, Vector) else column for column in self.columns)
+        return any(isinstance(item, Numeric) and item.dictionary is not None for item in items)
 
     def substitute(self, mapping: Mapping[Axis, Position], axes: Iterable[Axis]) -> Frame:
         """The frame over new axes, of which the old ones are functions."""

@@ -53,6 +53,7 @@ def _describe(grid: Grid, names: Sequence[str]) -> tuple[Hashable, list[Labels]]
             labels.append(key.labels)
             continue
         values = grid.values[name]
+        form.append(values.length)
         form.append(
             (values.cells.dtype, values.valid is None, values.dictionary is None, len(values.cells.zero_outside))
         )
@@ -80,7 +81,7 @@ def grid_input(planner: Planner, source: Variable[Grid], part: Part) -> Input:
         masks = [PRESENT if mask is grid.present else (part[0], "valid") for mask in tensor.zero_outside]
         slot, names = (
             Slot(variable, weakref.ref(tensor), planner.generic),
-            list(map(grid.axis_name, range(len(grid.modes)))),
+            [*map(grid.axis_name, range(len(grid.modes))), "element"],
         )
         node = planner.inputs[tensor] = Input.of(slot, tensor, names, [grid_input(planner, source, m) for m in masks])
         planner.assume(slot)

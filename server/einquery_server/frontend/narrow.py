@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from einquery_server.frontend.planner import Planner
+from einquery_server.frontend.sql.parameters.given import Compared
 from einquery_server.graph.axes import Axis, content, intern
 from einquery_server.graph.inputs import Given
 from einquery_server.graph.terms import BOOL, INT64, Read, Term, read
@@ -24,6 +25,9 @@ class Kept(Variable[np.ndarray]):
     masks: tuple[tuple[Variable[np.ndarray], np.ndarray | None], ...]  # each with the table that it is read through
 
     def evaluate(self, env: Environment) -> np.ndarray:
+        match self.masks:
+            case [(Compared() as mask, None)] if (found := mask.look_up(env)) is not None:
+                return found
         first, *others = (env[mask] if table is None else env[mask][table] for mask, table in self.masks)
         for other in others:
             first = first & other

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -11,10 +13,13 @@ import pyarrow as pa
 from einquery import dense as wire
 from einquery_server import memory
 from einquery_server.frontend.flatten_keys import flatten_keys
-from einquery_server.frontend.frame import Column, Frame, Labelled, Parametric, RowOrder
+from einquery_server.frontend.frame import Column, Frame, Labelled, Numeric, Parametric, RowOrder, Vector
 from einquery_server.frontend.narrow import Narrowing
 from einquery_server.frontend.planner import Planner
+from einquery_server.frontend.rooms import Counted
 from einquery_server.frontend.sql.parameters.scalars import Scalar
+from einquery_server.frontend.sql.rules.move_columns import as_positions
+from einquery_server.frontend.sql.rules.search_vectors import listed_matches
 from einquery_server.graph.axes import Axis, cells, extents, table_over
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.nodes import laid_out
@@ -23,6 +28,8 @@ from einquery_server.graph.variables import Environment, Unmet, Variable
 from einquery_server.results import rows_of
 from einquery_server.tensor.adopt import ComputedDense
 from einquery_server.tensor.handle import Tensor
+from einquery_server.tensor.host import from_numbers
+from einquery_server.tensor.vectors import as_lists
 
 Origin = int | np.ndarray  # the number of a result, or cells that planning knows
 
@@ -53,6 +60,16 @@ class _Cells:
         return labels is not None and not (pa.types.is_integer(labels.type) and not labels.null_count)
 
 
+@dataclass(frozen=True)
+class _Lists:
+    """All but `valid` have one more axis, last."""
+
+    items: _Cells
+    length: int
+    valid: Origin | None
+    filled: Origin | None
+
+
 class Output:
     """Holds no terms once `take_results` has been called, so a plan does not keep its graph."""
 
@@ -63,7 +80,7 @@ class Output:
             raise Declined("its rows are not stored in grid order, which DuckDB would keep; add ORDER BY on the keys")
         if not all(column.type.portable for column in frame.columns):
             raise Declined("a column is of a type that does not pass through Arrow unchanged; cast it")
-        frame = flatten_keys(planner, frame)
+        frame = flatten_keys(planner, listed_matches(planner, frame))
         builder = _Builder(planner, frame)
         self.cells = cells(builder.narrowing.axes)
         planner.require_room(self.cells, "its result")
@@ -72,39 +89,32 @@ class Output:
         sliced = {mask for part in slices.values() for mask in part.masks}
         self._present = builder.mask(all_of(mask for mask in frame.masks if mask not in sliced))
         self._columns = [builder.column(column, dtypes.get(n)) for n, column in enumerate(frame.columns)]
-        self._guards = [builder.result(laid_out(guard, (), FLOAT64)) for guard in frame.guards]
+        guards = {builder.result(laid_out(guard, (), FLOAT64)): getattr(guard, "node", None) for guard in frame.guards}
+        self._rooms = {number: node.room for number, node in guards.items() if isinstance(node, Counted)}
+        self._guards = [number for number in guards if number not in self._rooms]
         self._extents, self._unit_axes = extents(frame.axes), (1,) * builder.unit_axes
         self._results = list(builder.results)
         self.width = len(self._results)
         types = [planner.scratch.arrow_type(column.type, planner.timezone) for column in frame.columns]
         self.schema = pa.schema(list(zip(names, types, strict=True)))
-        self.is_dense = not any(isinstance(c, _Cells) and c.needs_rows for c in self._columns)
+        self.is_dense = all(isinstance(c, _Keys) or (isinstance(c, _Cells) and not c.needs_rows) for c in self._columns)
 
     def take_results(self) -> list[Term]:
         results, self._results = self._results, []
         return results
 
     def dense(self, tensors: Sequence[Tensor], env: Environment) -> wire.Dense:
-        """Raises GuardTripped. `tensors` are the values of its results."""
+        """Raises GuardTripped or Outgrown. `tensors` are the values of its results."""
+        for number, room in self._rooms.items():
+            room.note(env, int(tensors[number].data[0]), may_shrink=len(self._rooms) == 1)
         if any(tensors[guard].data[0] > 0 for guard in self._guards):
             raise GuardTripped
-        shape, kept = [*self._extents, *self._unit_axes], {}
-        for axis, positions, _ in self._slices:
-            kept[axis] = env[positions]
-            shape[axis] = len(kept[axis])
-
-        def filled(source: Origin) -> np.ndarray:
-            computed = isinstance(source, int)
-            array = tensors[source].array() if isinstance(source, int) else source
-            if not array.ndim:
-                return np.broadcast_to(array, shape)
-            memory.expect(array.nbytes * (bool(self._slices) or not array.flags.c_contiguous), "the result")
-            for axis, _, is_windowed in self._slices:
-                array = array[(slice(None),) * axis + (slice(shape[axis]) if computed and is_windowed else kept[axis],)]
-            return np.ascontiguousarray(array).reshape(shape)
+        shape, kept = [*self._extents, *self._unit_axes], {axis: env[positions] for axis, positions, _ in self._slices}
+        for axis, positions in kept.items():
+            shape[axis] = len(positions)
 
         def mask(source: Origin | None) -> np.ndarray | None:
-            return None if source is None or (array := filled(source)).all() else array
+            return None if source is None or (array := self._filled(source, tensors, env, shape)).all() else array
 
         schema, columns, resident = self.schema, list[wire.Labels | wire.Cells](), {}
         for n, column in enumerate(self._columns):
@@ -114,7 +124,11 @@ class Output:
                     wire.Labels(column.axis, labels.take(kept[column.axis]) if column.axis in kept else labels)
                 )
                 continue
-            values = filled(column.values)
+            if isinstance(column, _Lists):  # each row notes its cell, for `table`
+                schema = schema.set(n, schema.field(n).with_type(pa.int64()))
+                columns.append(wire.Cells(np.arange(math.prod(shape)).reshape(shape)))
+                continue
+            values = self._filled(column.values, tensors, env, shape)
             if column.needs_rows:
                 schema = schema.set(n, schema.field(n).with_type(pa.int64()))
             elif column.dictionary is not None:
@@ -126,22 +140,60 @@ class Output:
         return ComputedDense(schema, tuple(shape), tuple(columns), mask(self._present), resident)
 
     def table(self, tensors: Sequence[Tensor], env: Environment) -> pa.Table:
-        table = rows_of(self.dense(tensors, env))
+        table = rows_of(dense := self.dense(tensors, env))
         for n, column in enumerate(self._columns):
-            if isinstance(column, _Cells) and column.dictionary is not None and column.needs_rows:
+            if isinstance(column, _Lists):
+                read = partial(self._filled, tensors=tensors, env=env, shape=dense.shape)
+                lists = _lists(column, read, table.column(n).to_numpy(), self.schema.field(n).type)
+                table = table.set_column(n, self.schema.field(n), lists)
+            elif isinstance(column, _Cells) and column.dictionary is not None and column.needs_rows:
                 row_bytes = 8 + column.dictionary.nbytes // max(1, len(column.dictionary))
                 memory.expect(2 * row_bytes * len(table), "handing the kernels' result to DuckDB")
                 table = table.set_column(n, self.schema.field(n), column.dictionary.take(table.column(n)))
         return table
+
+    def _filled(
+        self,
+        source: Origin,
+        tensors: Sequence[Tensor],
+        env: Environment,
+        shape: Sequence[int],
+        inner: Sequence[int] = (),
+    ) -> np.ndarray:
+        """An origin's cells at the positions that this run keeps."""
+        computed = isinstance(source, int)
+        array = tensors[source].array() if isinstance(source, int) else source
+        if not array.ndim:
+            return np.broadcast_to(array, (*shape, *inner))
+        memory.expect(array.nbytes * (bool(self._slices) or not array.flags.c_contiguous), "the result")
+        for axis, kept, is_windowed in self._slices:
+            array = array[(slice(None),) * axis + (slice(shape[axis]) if computed and is_windowed else env[kept],)]
+        return np.ascontiguousarray(array).reshape((*shape, *inner))
 
     @property
     def nbytes(self) -> int:
         """Of the labels and cells that it keeps."""
         kept = [
             c.labels if isinstance(c, _Keys) else c.values if c.dictionary is None else c.dictionary
-            for c in self._columns
+            for c in (column.items if isinstance(column, _Lists) else column for column in self._columns)
         ]
         return sum(getattr(part, "nbytes", 0) for part in kept)
+
+
+def _lists(column: _Lists, read: Callable[..., np.ndarray], cells: np.ndarray, arrow_type: pa.DataType) -> pa.Array:
+    """The lists at some cells of the result. `read` gives an origin's array."""
+    memory.expect(24 * len(cells) * column.length, "the result")
+    items, length = column.items, column.length
+    values, known, filled = (
+        None if source is None else read(source, inner=[length]).reshape(-1, length)[cells]
+        for source in (items.values, items.valid, column.filled)
+    )
+    lengths = np.full(len(cells), length) if filled is None else filled.sum(1)
+    values, known = (a if a is None else a.reshape(-1) if filled is None else a[filled] for a in (values, known))
+    assert values is not None
+    flat = from_numbers(values, known, arrow_type.value_type if items.dictionary is None else pa.int64())
+    flat = flat if items.dictionary is None else items.dictionary.take(flat)
+    return as_lists(flat, lengths, None if column.valid is None else read(column.valid).reshape(-1)[cells], arrow_type)
 
 
 class _Builder:
@@ -154,8 +206,12 @@ class _Builder:
     def result(self, term: Term) -> int:
         return self.results.setdefault(term, len(self.results))
 
-    def column(self, column: Column, dtype: np.dtype | None) -> _Keys | _Cells:
+    def column(self, column: Column, dtype: np.dtype | None) -> _Keys | _Cells | _Lists:
         planner = self._planner
+        if isinstance(column, Vector):
+            item, inner = column.element, [column.along]
+            items = self._cells(as_positions(item) if isinstance(item, Labelled) else item, None, inner)
+            return _Lists(items, column.length, self.mask(column.valid), self.mask(column.filled, inner))
         if isinstance(column, Parametric):
             planner.scratch.check_round_trip(column.expr, ())
             try:
@@ -173,24 +229,27 @@ class _Builder:
             if not is_number:
                 dictionary = planner.scratch.as_result(column.labels.values, column.type, planner.timezone)
                 return _Cells(table_over(column.at, self._axes), None, dictionary)
-        elif column.dictionary is not None:
-            dictionary = planner.scratch.as_result(column.dictionary.values, column.type, planner.timezone)
-            return _Cells(self._values(column.value, INT64), self.mask(column.valid), dictionary)
-        number = planner.numeric(column)
+            column = planner.numeric(column)
+        return self._cells(column, dtype)
+
+    def mask(self, term: Term, inner: Sequence[Axis] = ()) -> Origin | None:
+        return None if term is TRUE else self._values(term, BOOL, inner)
+
+    def _cells(self, number: Numeric, dtype: np.dtype | None, inner: Sequence[Axis] = ()) -> _Cells:
+        if number.dictionary is not None:
+            labels = self._planner.scratch.as_result(number.dictionary.values, number.type, self._planner.timezone)
+            return _Cells(self._values(number.value, INT64, inner), self.mask(number.valid, inner), labels)
         if number.is_wide and not isinstance(number.value, Read):
             raise Declined("integers past 2^53 can be multiplied and summed, but no more; cast them to DOUBLE")
         if number.bounds[1] > np.iinfo(np.int64).max and number.type.id != "UBIGINT":
             raise Declined(f"kernels hold a {number.type.sql} in 64 signed bits, and it needs more; cast it to DOUBLE")
-        return _Cells(self._values(number.value, dtype or number.type.dtype), self.mask(number.valid))
+        return _Cells(self._values(number.value, dtype or number.type.dtype, inner), self.mask(number.valid, inner))
 
-    def mask(self, term: Term) -> Origin | None:
-        return None if term is TRUE else self._values(term, BOOL)
-
-    def _values(self, term: Term, dtype: np.dtype) -> Origin:
+    def _values(self, term: Term, dtype: np.dtype, inner: Sequence[Axis] = ()) -> Origin:
         if isinstance(term, Const):
             with np.errstate(all="ignore"):
                 return np.array(term.value).astype(dtype)
-        return self.result(laid_out(self.narrowing(term), self.narrowing.axes, dtype))
+        return self.result(laid_out(self.narrowing(term), (*self.narrowing.axes, *inner), dtype))
 
     def _unit_axis(self) -> int:
         self.unit_axes += 1

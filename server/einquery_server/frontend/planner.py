@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from einquery_kernels.backend import Precision
 from einquery_server import memory
-from einquery_server.frontend.frame import Column, Labelled, Numeric, Parametric
+from einquery_server.frontend.frame import Column, Labelled, Numeric, Parametric, Vector
 from einquery_server.frontend.scratch import Scratch
 from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql import unparse
@@ -33,15 +33,17 @@ from einquery_server.graph.axes import (
 )
 from einquery_server.graph.declined import Declined, LeftToDuckDB, NoRoom
 from einquery_server.graph.inputs import Given, Input, constant, host_cells, is_on_host, widened
-from einquery_server.graph.terms import BOOL, EXACT_IN_FLOAT64, FLOAT64, INT64, TRUE, Const, const, read
+from einquery_server.graph.terms import BOOL, EXACT_IN_FLOAT64, FLOAT32, FLOAT64, INT64, TRUE, Const, Term, const, read
 from einquery_server.graph.variables import Environment, Unmet, Variable
 from einquery_server.graph.windows import Window
 from einquery_server.stats import milliseconds_since
 from einquery_server.tensor.grid import Labels
 from einquery_server.tensor.host import from_numbers
+from einquery_server.tensor.vectors import as_lists
 
 T = TypeVar("T")
 _FEW_LABELS = 1 << 16
+_MOST_KNOWN_ELEMENTS = 1 << 20
 _CLOCKS = {"now", "today", "current_date", "get_current_timestamp", "transaction_timestamp", "current_localtimestamp"}
 
 
@@ -90,16 +92,17 @@ class Planner:
         return scalar, value
 
     def given(self, expr: e.Expr, compared: bool = False) -> tuple[Given, tuple[int, int]] | None:
-        """A number or a vector that the arguments give, with the bounds that its integers keep.
+        """A number, a vector or a matrix that the arguments give, with the bounds that its integers keep.
 
         One that is only `compared` cannot overflow, so its bounds are as wide as they can be.
         """
-        element = expr.type.element or expr.type
+        element = expr.type.innermost
         if not (element.is_numeric and (found := self.scalar(expr))) or not np.size(found[1]):
             return None
         scalar, value = found
         if (scalar, compared) not in self._numbers:
             dtype = BOOL if element.id == "BOOLEAN" else INT64 if element.is_exact else FLOAT64
+            dtype = FLOAT32 if element.id == "FLOAT" and np.ndim(value) else dtype
             bounds = (int(np.min(value)), int(np.max(value))) if element.is_exact else (0, 0)
             if max(map(abs, bounds)) >= EXACT_IN_FLOAT64 or (not np.ndim(value) and not np.isfinite(value)):
                 return None
@@ -117,7 +120,7 @@ class Planner:
             if column.dictionary is not None:
                 raise LeftToDuckDB("what is computed from a key that a top-k, MIN or MAX has picked runs in DuckDB")
             return column
-        if not column.type.is_numeric:
+        if isinstance(column, Vector) or not column.type.is_numeric:
             raise Declined(f"kernels compute on numbers, and {column.name or 'an operand'} is {column.type.sql}")
         if isinstance(column, Parametric):
             if found := self.given(column.expr, compared):
@@ -142,6 +145,8 @@ class Planner:
             return column
         if isinstance(column, Parametric):
             return self.evaluate(column.expr, {})
+        if isinstance(column, Vector):
+            return self._as_labels(column)
         if column.origin:
             return self.evaluate(*column.origin)
         if not is_known(column):
@@ -150,10 +155,7 @@ class Planner:
             )
         axes = column.axes
         self.require_room(cells(axes), f"using {column.name or 'a value'} as a key", on_host=True)
-        values, valid = (
-            np.broadcast_to(t.value if isinstance(t, Const) else host_cells(t, axes), extents(axes)).ravel()
-            for t in (column.value, column.valid)
-        )
+        values, valid = _known_cells(column.value, axes), _known_cells(column.valid, axes)
         arrow_type = self.scratch.arrow_type(column.type, self.timezone)
         labels = from_numbers(values, None if column.valid is TRUE else valid.astype(bool), arrow_type)
         return Labelled(column.type, Labels(labels), every_cell(axes), column.name, is_key=not axes)
@@ -200,6 +202,15 @@ class Planner:
         if volatile := {part.name for part in e.walk(expr) if isinstance(part, e.Call)} & self.volatile_functions:
             raise Declined(f"{min(volatile)}() is volatile; store the rows that use it in a table first")
 
+    def _as_labels(self, vector: Vector) -> Labelled:
+        if not is_known(vector):
+            raise Declined(f"{vector.name or 'a vector'} is used as a key, or in a function that kernels lack")
+        axes, element = vector.axes, self.labelled(vector.element)
+        items = element.labels.values.take(table_over(element.at, (*axes, vector.along)).ravel())
+        lengths, valid = np.full(cells(axes), vector.length), _known_cells(vector.valid, axes).astype(bool)
+        lists = as_lists(items, lengths, valid, self.scratch.arrow_type(vector.type, self.timezone))
+        return Labelled(vector.type, Labels(lists), every_cell(axes), vector.name, is_key=False)
+
     def _fixed(self, expr: e.Expr) -> e.Expr | None:
         if isinstance(expr, e.Parameter):
             sql = self.env[ARGUMENTS][expr.name].sql
@@ -212,11 +223,18 @@ class Planner:
 
 def is_known(column: Column) -> bool:
     """Whether planning can learn the column's values without running a kernel."""
+    if isinstance(column, Vector):
+        is_small = cells(column.axes) * column.length <= _MOST_KNOWN_ELEMENTS and column.filled is TRUE
+        return is_small and is_known(column.element) and (column.valid is TRUE or is_on_host(column.valid))
     if not isinstance(column, Numeric) or column.origin:
         return True
     if column.dictionary is not None:
         return False
     return all(isinstance(term, Const) or is_on_host(term) for term in (column.value, column.valid))
+
+
+def _known_cells(term: Term, axes: Sequence[Axis]) -> np.ndarray:
+    return np.broadcast_to(term.value if isinstance(term, Const) else host_cells(term, axes), extents(axes)).ravel()
 
 
 def every_cell(axes: Sequence[Axis]) -> Position:

@@ -10,6 +10,7 @@ from einquery_server.graph import nodes
 from einquery_server.graph.axes import Axis, extents, union
 from einquery_server.graph.inputs import ONE, Given, Input
 from einquery_server.graph.rewrite import Graph, read_by
+from einquery_server.graph.searches import Search, Within
 from einquery_server.graph.terms import Apply, Const, Node, Read, Term, apply
 from einquery_server.passes.views import folded_view, view
 from einquery_server.runtime import steps
@@ -72,6 +73,8 @@ class _Emitter:
             case nodes.TopK():
                 scores = self._folded(node.scores, [*([axis] for axis in axes[:-1]), node.over])
                 return steps.TopK(shape, dtype, (scores,), node.largest)
+            case Search():
+                return self._search(node)
             case nodes.Gather():
                 source = self._folded(node.source, [*([axis] for axis in axes), node.over])
                 return steps.Gather(shape, dtype, (source, self._view(node.positions, axes)))
@@ -95,6 +98,19 @@ class _Emitter:
             *(extents(out), node.dtype, operands, a_indices, b_indices, out_indices),
             *(node.precision, node.magnitudes, node.alpha, node.beta),
         )
+
+    def _search(self, node: Search) -> Step:
+        across, over = [node.across] if isinstance(node, Within) else node.axes[:-2], [node.over]
+        operands = (
+            self._view(node.probes, (*across, node.along)),
+            self._view(node.rows, (*over, node.along)),
+            *(self._view(term, over) for term in (node.present, node.numbers)),
+            *(self._view(key, over if number % 2 else across) for number, key in enumerate(node.keys)),
+        )
+        if not isinstance(node, Within):
+            return steps.Nearest(extents(node.axes), node.dtype, operands, node.ranking, node.passes)
+        operands += self._view(node.limits, across), self._view(node.probe_numbers, across)
+        return steps.Within(extents(node.axes), node.dtype, operands, node.ranking, node.passes, node.reach)
 
     def _formula(self, term: Term, axes: Sequence[Axis]) -> tuple[Formula, tuple[Operand, ...]]:
         if not term.reads:

@@ -13,11 +13,14 @@ from einquery_server.passes.layer_norm import simplify_layer_norms
 from einquery_server.passes.materialise import materialise
 from einquery_server.passes.order import order_contractions
 from einquery_server.passes.push_windows import push_windows
+from einquery_server.passes.searches import choose_scores, search_in_place
 from einquery_server.passes.share import share_nodes
 
 PASSES: tuple[Callable[[Graph], Graph], ...] = (
+    choose_scores,
     share_nodes,
     push_windows,
+    search_in_place,
     simplify_layer_norms,
     fuse_attention,
     keep_sums_equal,

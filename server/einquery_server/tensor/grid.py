@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from einquery_kernels.layout import Strided
 from einquery_server.tensor.handle import Tensor
@@ -45,6 +47,17 @@ class Labels:
         numbers = self.values.to_numpy()
         return bool((numbers[1:] > numbers[:-1]).all())
 
+    def positions_of(self, label: int | str) -> np.ndarray:
+        """Where they equal an integer or a text, in order. Only the first call takes time in proportion to them."""
+        values = self.values if pa.types.is_string(self.values.type) else pa.array(self.numbers[0].data)
+        order, value_at = self._order, lambda position: values[position].as_py()
+        return order[bisect.bisect_left(order, label, key=value_at) : bisect.bisect_right(order, label, key=value_at)]
+
+    @cached_property
+    def _order(self) -> np.ndarray:
+        """The positions of those that are not NULL, sorted by their labels."""
+        return np.asarray(pc.sort_indices(self.values).to_numpy()[: len(self) - self.values.null_count], np.int64)
+
     @cached_property
     def numbers(self) -> tuple[Tensor, Tensor | None]:
         """The values and their validity, for a kernel to read. Raises OverflowError past 64 bits."""
@@ -63,6 +76,7 @@ class Values:
     cells: Tensor
     valid: Tensor | None = None
     dictionary: Labels | None = None  # if set, the cells are positions in it
+    length: int | None = None  # if set, each is a vector, whose elements lie along one more mode of `cells`
 
     @property
     def nbytes(self) -> int:
@@ -82,6 +96,7 @@ class Grid:
     in_row_order: bool = False  # walking the grid in row-major order meets the rows in the table's order
     tried: frozenset[str] = frozenset()  # the columns that were considered as keys
     values: dict[str, Values] = field(default_factory=dict)
+    by_row: bool = False  # its one axis is the rows as they are stored, and its keys' labels may repeat
 
     @property
     def shape(self) -> tuple[int, ...]:

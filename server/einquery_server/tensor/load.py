@@ -11,14 +11,16 @@ import ml_dtypes
 import numpy as np
 import pyarrow as pa
 
+from einquery_kernels.layout import row_major
 from einquery_server import memory
-from einquery_server.tensor.grid import Grid, Labels, Values
+from einquery_server.tensor.grid import Grid, Key, Labels, Values
 from einquery_server.tensor.handle import Tensor
-from einquery_server.tensor.host import Raw, blocks
+from einquery_server.tensor.host import Raw, blocks, from_numbers
 from einquery_server.tensor.regular import Pattern, find_pattern, regular_grid
 from einquery_server.tensor.scatter import Coded, code, place, scattered_grid
 from einquery_server.tensor.source import Source, read
 from einquery_server.tensor.sparsity import check_room
+from einquery_server.tensor.vectors import read_vectors, vector_values
 
 _NARROW_FLOATS = {"float16": np.dtype(np.float16), "bfloat16": np.dtype(ml_dtypes.bfloat16)}
 
@@ -30,6 +32,7 @@ class Role(IntEnum):
     SORT = 1  # ordered by
     VALUE = 2  # aggregated, or computed with
     KEY = 3  # joined or grouped on
+    VECTOR = 4  # a list of numbers, however it is used
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,10 @@ class Tensors:
         """A grid that can serve these columns, perhaps once more of them are loaded into it."""
         keys = [name for name, role in columns.items() if role == Role.KEY]
         candidates = {name for name, role in columns.items() if role != Role.VALUE}
-        for grid in self.grids:
+        by_row = _is_by_row(columns, every_key)
+        for grid in (grid for grid in self.grids if grid.by_row == by_row):
+            if by_row:
+                return grid
             if _has_own_axes(grid, keys) if every_key else grid.fully_keyed or candidates <= grid.tried:
                 return grid
         return None
@@ -89,14 +95,25 @@ class Tensors:
             fresh: dict[str, Raw] = {}
             grid = self.find(columns, every_key)
             if grid is None:
-                grid = self._infer(source, columns, max_cells, every_key, fresh)
+                if _is_by_row(columns, every_key):
+                    modes = row_major([source.rows] if source.rows > 1 else [])
+                    grid = Grid(source.rows, modes, {}, in_row_order=True, by_row=True)
+                else:
+                    plain = {name: role for name, role in columns.items() if role != Role.VECTOR}
+                    grid = self._infer(source, plain, max_cells, every_key, fresh)
                 self.grids.append(grid)
             self._share_values(grid, columns)
             missing = [name for name in columns if name not in grid.keys and name not in grid.values]
-            source.expect([name for name in missing if name not in self._stored])
+            source.expect([name for name in missing if name not in self._stored and columns[name] != Role.VECTOR])
             for name in missing:
-                raw = self._stored.get(name) or fresh.pop(name, None) or read(source, name)
-                grid.values[name] = self._values(source, grid, name, raw)
+                raw = self._stored.get(name) or fresh.pop(name, None)
+                raw = (
+                    raw or (read_vectors(source, name) if columns[name] == Role.VECTOR else None) or read(source, name)
+                )
+                if grid.by_row and (labels := _row_labels(raw)):
+                    grid.keys[name] = Key(0 if grid.modes else None, labels)
+                else:
+                    grid.values[name] = self._values(source, grid, name, raw)
             memory.settle()
             return grid
 
@@ -105,7 +122,8 @@ class Tensors:
         for other in self.grids:
             if grid.offsets is None and other.offsets is None and other.modes == grid.modes:
                 for name in (columns.keys() & other.values.keys()) - grid.keys.keys():
-                    grid.values.setdefault(name, other.values[name])
+                    if not grid.by_row or other.values[name].length:
+                        grid.values.setdefault(name, other.values[name])
 
     def _infer(
         self, source: Source, columns: Mapping[str, Role], max_cells: int, every_key: bool, fresh: dict[str, Raw]
@@ -141,6 +159,9 @@ class Tensors:
         return grid
 
     def _values(self, source: Source, grid: Grid, name: str, raw: Raw) -> Values:
+        if raw.data.ndim > 1:
+            self._stored |= {name: raw} if grid.offsets is None else {}
+            return vector_values(grid, f"{source.name}.{name}", raw)
         if (narrow := _NARROW_FLOATS.get(source.element_type(name) or "")) is not None:
             memory.expect(2 * len(raw.data), f"loading {source.name}.{name}")
             with np.errstate(over="ignore"):
@@ -161,6 +182,20 @@ class Tensors:
         masks = tuple(mask for mask in (grid.present, validity) if mask is not None)
         dictionary = None if raw.dictionary is None else Labels(raw.dictionary)
         return Values(Tensor(data, grid.modes, label, masks), validity, dictionary)
+
+
+def _is_by_row(columns: Mapping[str, Role], every_key: bool) -> bool:
+    """Vectors stay in the order of their rows whatever the keys are, so that all statements share one copy of them."""
+    return not every_key and Role.VECTOR in columns.values()
+
+
+def _row_labels(raw: Raw) -> Labels | None:
+    """A label for each row, unless the column holds floats or vectors, or values of a dictionary that repeat."""
+    if pa.types.is_floating(raw.type) or pa.types.is_nested(raw.type):
+        return None
+    if raw.dictionary is None:
+        return Labels(from_numbers(raw.data, raw.valid, raw.type))
+    return Labels(raw.dictionary) if len(raw.dictionary) == len(raw.data) else None
 
 
 def _has_own_axes(grid: Grid, keys: list[str]) -> bool:

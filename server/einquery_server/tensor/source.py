@@ -40,6 +40,9 @@ class Source(Protocol):
 
     def pieces(self, column: str) -> Iterable[pa.Array]: ...
 
+    def stream(self, column: str) -> Iterable[pa.Array]:
+        """The pieces of a column that may be large though its rows are few. None of them is kept."""
+
     def sample(self, columns: Sequence[str], rows: int) -> pa.Table:
         """About so many different rows, from all over."""
 
@@ -62,6 +65,8 @@ class ArrowSource:
 
     def pieces(self, column: str) -> Iterable[pa.Array]:
         return self._table[column].chunks or [pa.array([], self._table[column].type)]
+
+    stream = pieces
 
     def sample(self, columns: Sequence[str], rows: int) -> pa.Table:
         drawn = np.random.default_rng(0).random(self.rows, np.float32) < rows / self.rows
@@ -101,7 +106,10 @@ class TableSource:
         self.expect([column])
         if column in self._read:
             yield one_array(self._read[column])
-            return
+        else:
+            yield from self.stream(column)
+
+    def stream(self, column: str) -> Iterator[pa.Array]:
         with self._reader([column]) as reader:
             for batch in batches_of(reader):
                 self._session.context.check()

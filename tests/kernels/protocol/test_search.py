@@ -72,7 +72,7 @@ def all_scores(probes, rows, ranking):
 class Case:
     def __init__(self, backend, probes, rows, ranking, present=True, numbers=None, keys=(), store=plain):
         self.backend, self.ranking, count = backend, ranking, len(rows)
-        self.numbers = np.arange(count, dtype=np.int32) if numbers is None else numbers.astype(np.int32)
+        self.numbers = np.arange(count) if numbers is None else numbers
         present = np.broadcast_to(present, count)
         tests = tuple(Comparison(plain(backend, a), plain(backend, b), passes) for a, b, passes in keys)
         sides = store(backend, probes), store(backend, rows)
@@ -105,7 +105,7 @@ class Case:
             gaps = np.flatnonzero(np.diff(ordered) > 1e-12 * np.abs(ordered[1:]))
             gaps = gaps[gaps >= rank]
             limits.append(sign * ordered[gaps[0] : gaps[0] + 2].mean() if len(gaps) else np.nan)
-        limits, numbers = np.array(limits), np.arange(len(limits), dtype=np.int32) + 5
+        limits, numbers = np.array(limits), np.arange(len(limits)) + 5
         passes = (sign * self.scores <= sign * limits[:, None]) | np.isnan(limits)[:, None]
         passes = (passes | (np.isnan(self.scores) & self.ranking.nan_first)) & self.counts
         numbers[list(skipped)], passes[list(skipped)] = -1, False

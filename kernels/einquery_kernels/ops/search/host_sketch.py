@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
 
 from einquery_kernels.cpu.backend import CpuBackend
 from einquery_kernels.cpu.blocks import BLOCK_CELLS
-from einquery_kernels.layout import Buffer, View
+from einquery_kernels.cpu.memory import cells_of
+from einquery_kernels.layout import Buffer, View, is_compact, row_major
 from einquery_kernels.ops.search import bounds
+from einquery_kernels.ops.search.kept import Kept
 from einquery_kernels.ops.search.problem import Metric, Ranking
 
 EXTRA_COLUMNS = 3
@@ -28,17 +28,23 @@ class HostSketch(NamedTuple):
     owner: Buffer  # counts the cells against the backend's budget
 
 
-_kept: weakref.WeakKeyDictionary[Buffer, dict[Hashable, HostSketch]] = weakref.WeakKeyDictionary()
+_kept = Kept[HostSketch]()
 
 
 def sketch_of(host: CpuBackend, view: View, rows: np.ndarray, base: Metric) -> HostSketch:
-    """`rows` are the view's cells."""
-    known, key = _kept.setdefault(view.buffer, {}), (view.modes, view.offset, base)
-    if key not in known:
-        sample, regular = _scaled(rows[:: -(-len(rows) // _CENTRE_SAMPLE)], base)
+    """`rows` are the view's cells. A run of its buffer's rows, as a block is, shares the sketch of all of them."""
+    (count, length), flat = rows.shape, cells_of(view.buffer)
+    first, skew = divmod(view.offset, length)
+    if is_compact(view) and not (skew or flat.size % length) and rows.size < flat.size:
+        whole = flat.reshape(-1, length)
+        sketch = sketch_of(host, View(view.buffer, row_major(whole.shape)), whole, base)
+        return sketch._replace(cells=sketch.cells[first : first + count])
+    if (found := _kept.get(view, base)) is None:
+        sample, regular = _scaled(rows[:: -(-count // _CENTRE_SAMPLE)], base)
         sample = sample[regular & sample.any(1)]  # a NULL is stored as zeros
-        known[key] = sketch_rows(host, rows, np.median(sample, 0) if len(sample) else np.zeros(rows.shape[1]), base)
-    return known[key]
+        found = sketch_rows(host, rows, np.median(sample, 0) if len(sample) else np.zeros(length), base)
+        _kept.put(view, base, found)
+    return found
 
 
 def sketch_rows(host: CpuBackend, rows: np.ndarray, centre: np.ndarray, base: Metric) -> HostSketch:

@@ -66,7 +66,7 @@ def within(device: CudaDevice, search: Search, threshold: Threshold, room: int) 
     limits, numbers = _compact(device, threshold.limits, _FLOAT64), _compact(device, threshold.numbers)
     totals = device.zeros(1 + table.panel_count(_MOST_COUNTS), np.int64)
     for number, panel in enumerate(table.panels(_MOST_COUNTS)):
-        own_limits, own_numbers = address(limits) + 8 * panel.start, address(numbers) + 4 * panel.start
+        own_limits, own_numbers = address(limits) + 8 * panel.start, address(numbers) + 8 * panel.start
         panel.set_floors(own_limits)
         reach = table.count if threshold.reach is None else threshold.reach[panel.start :][: panel.count].max()
         bitmap, job, segments = panel.screen(max(1, int(reach)), _MOST_COUNTS // panel.count)

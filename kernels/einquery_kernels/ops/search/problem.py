@@ -63,7 +63,7 @@ class Search(NamedTuple):
     probes: View  # (..., length)
     rows: View  # (rows, length)
     present: View  # bool; a row counts only where this is true
-    numbers: View  # int32; what the result calls each row. Those of present rows differ, and are not negative
+    numbers: View  # int64; what the result calls each row. Those of present rows differ, and are not negative
     comparisons: tuple[Comparison, ...]
     ranking: Ranking
 
@@ -72,5 +72,5 @@ class Threshold(NamedTuple):
     """For probes along one axis, and an unrounded metric that is its own base."""
 
     limits: View  # for each probe. Every score is as good as a limit that is NaN
-    numbers: View  # int32; what the result calls each probe. One with a negative number is left out
+    numbers: View  # int64; what the result calls each probe. One with a negative number is left out
     reach: np.ndarray | None = None  # a hint: for each probe, no row past so many passes its comparisons

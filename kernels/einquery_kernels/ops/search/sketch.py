@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
 
 from einquery_kernels.cuda.device import CudaDevice, address
 from einquery_kernels.cuda.memory import DeviceBuffer
-from einquery_kernels.layout import Buffer, View
+from einquery_kernels.layout import View
 from einquery_kernels.ops.search import jobs
+from einquery_kernels.ops.search.kept import Kept
 from einquery_kernels.ops.search.problem import Metric
 from einquery_kernels.ops.search.variants import CENTRE, PACK, launch_warps
 
@@ -29,15 +28,15 @@ class Sketches:
 
     def __init__(self, device: CudaDevice) -> None:
         self._device = device
-        self._kept: weakref.WeakKeyDictionary[Buffer, dict[Hashable, Sketch]] = weakref.WeakKeyDictionary()
+        self._kept = Kept[Sketch]()
 
     def forget(self) -> None:
         self._kept.clear()
 
     def of(self, rows: View, base: Metric) -> Sketch:
         """One that is made for a recording is not kept: its buffer will hold other values on each replay."""
-        device, key = self._device, (rows.modes, rows.offset, base)
-        if found := self._kept.get(rows.buffer, {}).get(key):
+        device = self._device
+        if found := self._kept.get(rows, base):
             device.hold(found)
             return found
         centre, length = device.empty(rows.shape[1], np.float64), rows.shape[1]
@@ -45,7 +44,7 @@ class Sketches:
         launch_warps(device, CENTRE[rows.dtype], -(-length // 32), 0, vectors_in(rows), job)
         made = sketch_rows(device, rows, centre, base)
         if device.thread.tape is None:
-            self._kept.setdefault(rows.buffer, {})[key] = made
+            self._kept.put(rows, base, made)
         return made
 
 

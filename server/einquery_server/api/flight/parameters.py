@@ -52,6 +52,9 @@ def from_arrow(column: pa.Array | pa.ChunkedArray, field: pa.Field | None = None
 
 
 def from_array(array: np.ndarray) -> Any:
+    """DuckDB takes an array of floats as it takes lists of them, and kernels need no lists."""
+    if array.dtype in (np.float32, np.float64):
+        return np.require(array, requirements="A")
     memory.expect(_VALUE_BYTES * array.size, "the parameters")
     return array.tolist()
 

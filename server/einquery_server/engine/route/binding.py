@@ -12,6 +12,7 @@ from einquery_server.engine.route.einsum import einsum_columns
 from einquery_server.engine.route.request import Request
 from einquery_server.engine.route.statements import BoundStatement, Prepared
 from einquery_server.errors import RequestError
+from einquery_server.frontend.rooms import ROOMS
 from einquery_server.frontend.sql import relations as r
 from einquery_server.frontend.sql import unparse
 from einquery_server.frontend.sql.parameters.arguments import (
@@ -42,7 +43,7 @@ class Call:
         self._given: dict[str, Argument] = {}
         self._take_arguments()
         self.arguments = Arguments(dict(self._given), lambda sql, _: request.session.cursor.execute(sql).fetchall()[0])
-        self.env = request.environment({ARGUMENTS: self.arguments})
+        self.env = request.environment({ARGUMENTS: self.arguments, ROOMS: prepared.rooms})
 
     @cached_property
     def sql(self) -> str:

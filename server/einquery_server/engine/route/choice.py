@@ -20,7 +20,7 @@ from einquery_server.engine.route.request import Request
 from einquery_server.engine.route.statements import BoundStatement
 from einquery_server.frontend.sql import relations as r
 from einquery_server.frontend.sql.duckdb_cost import ROWS_LOADED_A_SECOND
-from einquery_server.frontend.sql.roles import Roles, find_roles
+from einquery_server.frontend.sql.roles import Roles, by_name, find_roles
 from einquery_server.frontend.sql.rules.aggregate_rows import ROUTED_CALLS
 from einquery_server.frontend.sql.rules.compute_numbers import FUNCTIONS
 from einquery_server.frontend.sql.trees.bound_plan import most_rows
@@ -160,7 +160,7 @@ def _absent(request: Request, blocks: Sequence[r.Block], tables: Sequence[TableN
             return True
         if request.rows(table) <= _QUICK_TO_LOAD:
             return False
-        reads = [dict(zip(scan.columns, roles, strict=True)) for scan, roles in scans() if scan.table == table]
+        reads = [by_name(scan.columns, scan.types, roles) for scan, roles in scans() if scan.table == table]
         return bool(reads) and not any(map(tensors.holding, reads))
 
     return list(filter(is_absent, tables))

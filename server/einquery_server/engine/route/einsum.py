@@ -75,7 +75,7 @@ def run_einsum(statements: Statements, request: Request, einsum: EinsumRequest) 
         raise RequestError("overflow", "the result does not fit in int64; give the operands a float type") from None
     except (Declined, Lossy) as reason:
         raise _refusal(reason) from None
-    assert dense is not None
+    assert isinstance(dense, wire.Dense)
     labels = [column for column in dense.columns if isinstance(column, wire.Labels)]
     keys = [replace(key, positional=flag) for key, flag in zip(labels, plan.positional, strict=False)]
     return replace(dense, columns=(*keys, *dense.columns[len(keys) :]))

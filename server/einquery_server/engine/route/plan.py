@@ -36,7 +36,7 @@ _REGISTERING = 1e-3  # seconds, to show DuckDB one result
 class Route:
     """What is left of a statement once its kernels, if any, have run."""
 
-    answer: Dense | None = None  # where kernels made it all
+    answer: Dense | pa.Table | None = None  # where kernels made it all
     sql: Callable[[], str] | None = None  # shows DuckDB their results, and gives the SELECT that finishes the statement
     finished: Callable[[], None] = lambda: None  # to be called once DuckDB has done its part, which is timed
 
@@ -58,7 +58,7 @@ class Stage:
         self.outputs = [part.rows for part in parts if isinstance(part.rows, Output)]
         results = tuple(term for output in self.outputs for term in output.take_results())
         self.program = Program(emit(optimise(Graph(results, precision))))
-        self.whole = self.outputs[0] if not query and self.outputs[0].is_dense else None
+        self.whole = None if query else self.outputs[0]
 
     def seconds(self, rates: Rates) -> float:
         """An estimate. It leaves out making the statement's own rows, which either route must do."""
@@ -89,6 +89,9 @@ class Stage:
         results = (
             self.program.run(lambda slot: env[slot.source], devices, stats, check, options) if self.outputs else []
         )
+        if self.whole and not self.whole.is_dense:
+            table = self.whole.table(results, env).rename_columns(list(names))
+            return Route(table, lambda: self._text(env, [table], names))
         if self.whole:
             answer = _renamed(self.whole.dense(results, env), names)
             return Route(answer, lambda: self._text(env, [rows_of(answer)], names))

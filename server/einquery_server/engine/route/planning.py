@@ -23,13 +23,12 @@ from einquery_server.frontend.sql.limits import block_limits
 from einquery_server.frontend.sql.lower import Lowering, has_work
 from einquery_server.frontend.sql.parameters.arguments import ARGUMENTS, PLACEHOLDER, PREFIX
 from einquery_server.frontend.sql.parameters.given import Fixed
-from einquery_server.frontend.sql.roles import find_roles
+from einquery_server.frontend.sql.roles import by_name, find_roles
 from einquery_server.frontend.sql.rules.scan_grid import scan_grid
 from einquery_server.frontend.sql.rules.store_shared import store_shared
 from einquery_server.frontend.sql.split_sums import Sum, in_common
 from einquery_server.graph.declined import Declined, LeftToDuckDB, NoRoom
 from einquery_server.graph.variables import Environment
-from einquery_server.tensor.load import Role
 
 _ALWAYS_AFFORDABLE = 1 << 20  # cells
 # In seconds.
@@ -117,8 +116,7 @@ class _StatementPlanner:
 
     def scan(self, scan: r.Scan) -> Frame:
         self._met(self._request.rows(scan.table))
-        roles = self._roles.get(scan) or [Role.OTHER] * len(scan.columns)
-        source = TableGrid(scan.table, dict(zip(scan.columns, roles, strict=True)))
+        source = TableGrid(scan.table, by_name(scan.columns, scan.types, self._roles.get(scan)))
         try:
             return scan_grid(self._planner, source, scan.columns, scan.types)
         except Declined:
@@ -135,10 +133,10 @@ class _StatementPlanner:
             picked = lowered.frame.rows if isinstance(lowered, Lowered) else None
             if self._weighs and picked and little_follows(self._request, self._root, block, picked):
                 raise Declined(f"so little follows {block.title} that DuckDB is as fast; route='always' overrides this")
-            roles, source = self._roles.get(block) or [Role.OTHER] * len(block.types), self.source(block)
+            source = self.source(block)
             if not (count := self._planner.env[source].table.num_rows):
                 self._planner.assume(NoRows(source))
-            grid = QueryGrid(source, dict(zip(block.names, roles, strict=True)))
+            grid = QueryGrid(source, by_name(block.names, block.types, self._roles.get(block)))
             self._loaded[block] = scan_grid(self._planner, grid, block.names, block.types)
             self._met(count)
         return self._loaded[block].renamed()

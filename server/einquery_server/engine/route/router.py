@@ -94,7 +94,7 @@ class Router:
             return None
         self._note(stats, 0, started, "routed")
         stats.step("emit", "cpu", rows=found[0].num_rows)
-        result = Result.of_dense(found[0], stats)
+        result = Result.of_answer(found[0], stats)
         result.sources = found[1]
         return result
 

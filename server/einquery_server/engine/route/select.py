@@ -11,6 +11,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import duckdb
+import pyarrow as pa
 
 from einquery.dense import Dense
 from einquery_kernels.backend import OutOfMemory
@@ -28,6 +29,7 @@ from einquery_server.engine.route.planning import plan_statement
 from einquery_server.engine.route.request import Request
 from einquery_server.engine.route.statements import BoundStatement, Prepared, Statements
 from einquery_server.errors import RequestError
+from einquery_server.frontend.rooms import Outgrown
 from einquery_server.frontend.scratch import first_line
 from einquery_server.frontend.sql.parameters.template import Template
 from einquery_server.frontend.sql.trees.bound_plan import most_rows
@@ -39,10 +41,13 @@ from einquery_server.tensor.host import Lossy
 
 logger = logging.getLogger(__name__)
 PLANNER_FAULT = "einquery failed while routing it (see the server's log)"
+_MOST_ATTEMPTS = 4  # each finds the room that one more threshold needs
 Sources = list[dict[str, Any]]
 
 
-def select_resident(statements: Statements, request: Request, sql: str, params: Params) -> tuple[Dense, Sources] | None:
+def select_resident(
+    statements: Statements, request: Request, sql: str, params: Params
+) -> tuple[Dense | pa.Table, Sources] | None:
     """The answer, if a plan that was made before can give it from resident tensors, with no cursor.
 
     The policy has passed that statement under this catalogue, and its verdict does not depend on a plan's arguments.
@@ -94,7 +99,7 @@ class Select:
         if request.options.route == "never" and not self._has_einsum:
             return Route()
         try:
-            if route := self._route(sources):
+            if route := self._route_with_room(sources):
                 return route
         except (Declined, Lossy, OutOfMemory, TensorLost) as reason:
             request.stats.decline(str(reason))
@@ -123,6 +128,12 @@ class Select:
         never = request.options.model_copy(update={"route": "never"})
         again = Request(request.resources, request.session, never, request.stats, request.context, request.explain)
         return Select(self._statements, again, self._sql, self._params).route()
+
+    def _route_with_room(self, sources: Sources | None) -> Route | None:
+        for _ in range(_MOST_ATTEMPTS):
+            with contextlib.suppress(Outgrown):
+                return self._route(sources)
+        raise Declined("the number of pairs that pass its thresholds keeps changing")
 
     def _route(self, sources: Sources | None) -> Route | None:
         request, history, sql, params = self._request, self._prepared.history, self._sql, self._params

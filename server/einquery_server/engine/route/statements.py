@@ -94,6 +94,7 @@ class Prepared:
     rigid: frozenset[tuple[int, Hashable]] = frozenset()  # tokens, with their kinds, whose values the binder needs
     script: tuple[str, tuple[Statement, ...]] | None = None  # the latest text, parsed
     history: History = field(default_factory=History)
+    rooms: dict[Hashable, int] = field(default_factory=dict)  # for its results whose size only a run can tell
     bound: dict[Hashable, BoundStatement] = field(default_factory=dict)
 
     @property

@@ -13,6 +13,7 @@ from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql import relations as r
 from einquery_server.frontend.sql.duckdb_cost import in_duckdb
 from einquery_server.frontend.sql.limits import Limits, input_limits
+from einquery_server.frontend.sql.rules import correlate_rows
 from einquery_server.frontend.sql.rules.aggregate_rows import aggregate_rows, check_call, window_rows
 from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator
 from einquery_server.frontend.sql.rules.join_rows import join_rows
@@ -22,8 +23,11 @@ from einquery_server.frontend.sql.rules.order_rows import order_rows
 from einquery_server.frontend.sql.rules.scan_grid import scan_range
 from einquery_server.frontend.sql.rules.store_shared import store_normalised
 from einquery_server.frontend.sql.rules.unnest_lists import as_membership, unnest_lists
+from einquery_server.frontend.sql.types import BIGINT
+from einquery_server.frontend.sql.vector_calls import distances_in
 from einquery_server.graph.declined import Declined, LeftToDuckDB
 
+_ONE = e.Constant(BIGINT, (), 1)
 _CORRELATED = "a correlated subquery runs in DuckDB; write it as a join"
 _NO_MERGE = "ROLLUP, CUBE and GROUPING SETS of anything but SUM, AVG, COUNT, MIN and MAX run in DuckDB"
 
@@ -44,7 +48,12 @@ def has_work(relation: r.Relation) -> bool:
     return any(
         isinstance(part, r.Aggregate | r.Window) or (isinstance(part, r.Project) and any(map(_computes, part.outputs)))
         for part in relation.walk()
-    )
+    ) or measures(relation)
+
+
+def measures(relation: r.Relation) -> bool:
+    """Whether these operators take distances between vectors."""
+    return any(distances_in(part.expressions) for part in relation.walk())
 
 
 def _computes(expr: e.Expr) -> bool:
@@ -92,8 +101,8 @@ class Lowering:
             lowered.append(self._lower(child, wanted=all(isinstance(done, Lowered) for done in lowered)))
             if isinstance(relation, r.With):
                 if isinstance(lowered[0], Lowered):
-                    self._named[relation.name] = lowered[0].frame
-            elif len(children) > 1 and isinstance(child, r.Join | r.Filter) and not isinstance(lowered[-1], Lowered):
+                    self._named[relation.name] = self._referred_to(relation, lowered[0].frame)
+            elif len(children) > 1 and _can_be_an_input(child) and not isinstance(lowered[-1], Lowered):
                 lowered[-1] = self._attempt(child, partial(self._rows, child)) or lowered[-1]
         frames = [child.frame for child in lowered if isinstance(child, Lowered)]
         if len(frames) == len(children) and (
@@ -101,10 +110,17 @@ class Lowering:
         ):
             self.duckdb_seconds += in_duckdb(relation, [frame.rows for frame in frames], done.frame.rows)
             return done
+        if isinstance(relation, r.Correlated) and any(sql_type.is_vector for sql_type in children[0].types):
+            return relation  # what was lowered has a row for each outer row, where DuckDB has one for each vector
         return _rebuilt(relation, dict(zip(children, lowered, strict=True)))
+
+    def _referred_to(self, relation: r.With, frame: Frame) -> Frame:
+        return correlate_rows.with_identities(self._planner, frame) if isinstance(relation, r.Correlated) else frame
 
     def _check(self, relation: r.Relation) -> None:
         """Decline what no data would make routable, before any is loaded."""
+        if isinstance(relation, r.Numbered) or _distinct_order(relation):
+            return
         if isinstance(relation, r.Rollup):
             merges = isinstance(relation.inputs[0], r.Partial | r.Union)
             raise LeftToDuckDB("DuckDB merges its subtotals") if merges else Declined(_NO_MERGE)
@@ -121,8 +137,8 @@ class Lowering:
             raise LeftToDuckDB("a LIMIT runs in DuckDB unless it counts rows after an ORDER BY")
         if isinstance(relation, r.Distinct | r.Union):
             raise LeftToDuckDB(f"{type(relation).__name__.upper()} runs in DuckDB")
-        if type(relation) is r.Extend and any(isinstance(part, r.Scan) for part in relation.walk()):
-            raise LeftToDuckDB("unnest of a table's lists runs in DuckDB")
+        if type(relation) is r.Extend and not all(call.args[0].type.innermost.is_numeric for call in relation.calls):
+            raise LeftToDuckDB("unnest of anything but numbers runs in DuckDB")
 
     def _rank_limit(self, relation: r.Relation) -> e.Expr | None:
         """The bound on a window's one call, if that is `row_number()`."""
@@ -153,8 +169,19 @@ class Lowering:
                 return self._inputs.block(relation.block)
             case r.Named():
                 return self._named[relation.name].renamed()
+            case r.Correlated():
+                return correlate_rows.without_identities(frames[1], frames[0])
             case r.With():
                 return frames[1]
+            case r.Numbered():
+                return replace(
+                    frames[0], columns=(*frames[0].columns, correlate_rows.numbered(planner, frames[0].axes))
+                )
+            case r.Join() if relation.kind != "INNER" and correlate_rows.joins_back(frames[0], relation.conditions):
+                return correlate_rows.join_back(planner, relation.kind, frames[0], frames[1], relation.conditions)
+            case r.Distinct():
+                best = keep_best(planner, frames[0], relation.keys, _distinct_order(relation), [_ONE])
+                return replace(best, columns=best.columns[:-1]).take({best.axes[-1]: best.axes[-1].table})
             case r.Range():
                 return scan_range(planner, relation.values)
             case r.Join(kind="MARK" | "SEMI" | "ANTI"):
@@ -185,6 +212,19 @@ class Lowering:
             case r.Order():
                 return order_rows(planner, frames[0], relation.order)
         raise TypeError(relation)
+
+
+def _can_be_an_input(relation: r.Relation) -> bool:
+    """Whether DuckDB should compute it for a join, where kernels cannot. A scalar subquery may give a probe."""
+    is_probe = isinstance(relation, r.Project) and len(relation.types) == 1 and relation.types[0].is_vector
+    return is_probe or isinstance(relation, r.Join | r.Filter)
+
+
+def _distinct_order(relation: r.Relation) -> list[e.Ordering]:
+    """For a DISTINCT ON over distances, the order in which it takes the first of each group."""
+    if not (isinstance(relation, r.Distinct) and measures(relation)):
+        return []
+    return [ordering for ordering in relation.order if ordering.key not in relation.keys]
 
 
 def _inner_join(relation: r.Relation) -> tuple[list[r.Relation], list[e.Expr]]:

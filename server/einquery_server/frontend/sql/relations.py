@@ -86,6 +86,11 @@ class With(Relation):
 
 
 @dataclass(frozen=True, eq=False)
+class Correlated(With):
+    """DuckDB's form of a subquery that refers to the rows around it, which are the first input."""
+
+
+@dataclass(frozen=True, eq=False)
 class Project(Relation):
     outputs: tuple[Expr, ...]
 
@@ -114,6 +119,11 @@ class Extend(Relation):
 @dataclass(frozen=True, eq=False)
 class Window(Extend):
     calls: tuple[WindowCall, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Numbered(Window):
+    """The `row_number()` that DuckDB gives the first input of a `Correlated`. Any distinct numbers will do."""
 
 
 @dataclass(frozen=True, eq=False)

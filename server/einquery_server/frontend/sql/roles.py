@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql import relations as r
+from einquery_server.frontend.sql.types import SqlType
 from einquery_server.tensor.load import Role
 
 Roles = list[Role]
@@ -34,6 +35,12 @@ def find_roles(blocks: Sequence[r.Block]) -> dict[r.Relation | r.Block, Roles]:
                 stack.append((child, uses[: len(child.types)]))
                 uses = uses[len(child.types) :]
     return roles
+
+
+def by_name(names: Sequence[str], types: Sequence[SqlType], roles: Roles | None) -> dict[str, Role]:
+    """The roles that an input is loaded for."""
+    columns = zip(names, types, roles or [Role.OTHER] * len(names), strict=True)
+    return {name: Role.VECTOR if sql_type.is_vector else role for name, sql_type, role in columns}
 
 
 def _input_roles(relation: r.Relation, outputs: Roles) -> Roles:

@@ -6,6 +6,7 @@ from einquery_server.database import TableName
 from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql import relations as r
 from einquery_server.frontend.sql.trees.bound_plan import FLOAT_SUMS
+from einquery_server.frontend.sql.vector_calls import DISTANCES, distances_in
 
 Sum = tuple[TableName, tuple[str, ...] | None]  # a table, and the operations on its values if those are known
 
@@ -18,7 +19,14 @@ def sums_of(block: r.Block) -> set[Sum]:
 
 
 def sums_in(relation: r.Relation) -> set[Sum]:
-    return {
+    distances: set[Sum] = {
+        (table, (DISTANCES[call.name].base.name,))
+        for part in relation.walk()
+        for call in distances_in(part.expressions)
+        for source in part.inputs
+        for table in _tables_under(source)
+    }
+    return distances | {
         (table, tuple(sorted(inner.name for inner in e.walk(call.args[0]) if isinstance(inner, e.Call))))
         for part in relation.walk()
         if isinstance(part, r.Aggregate | r.Window)

@@ -69,6 +69,16 @@ class SqlType:
         return self.is_float or self.is_exact
 
     @property
+    def innermost(self) -> SqlType:
+        """The type itself, or that of the values in its lists, however those are nested."""
+        return self if self.element is None else self.element.innermost
+
+    @property
+    def is_vector(self) -> bool:
+        """Whether it is a LIST or an ARRAY of floats, or of integers of up to 64 bits."""
+        return self.element is not None and (self.element.is_float or self.element.id in _INTEGERS)
+
+    @property
     def dtype(self) -> np.dtype:
         """What holds a numeric type's cells. Decimals are held unscaled."""
         return np.dtype(_DTYPES[self.id])

@@ -81,8 +81,10 @@ def _cuts_so_far(space: Space, held: Mapping[Step, Stage]) -> dict[int, tuple[in
     return cuts
 
 
-def _merge(stage: Stage) -> Merge:
+def _merge(stage: Stage) -> KernelStep:
     step, shape = stage.space.step, stage.shape[1:]
     names = tuple(stage.space.indices[number].name for number in stage.space.out)
-    partials = (Operand(stage.result, row_major(shape), n * math.prod(shape), names) for n in range(stage.partials))
-    return Merge(shape, step.dtype, tuple(partials), step.merged_by)
+    partials = tuple(
+        Operand(stage.result, row_major(shape), n * math.prod(shape), names) for n in range(stage.partials)
+    )
+    return step.merger(partials) or Merge(shape, step.dtype, partials, step.merged_by)

@@ -8,6 +8,7 @@ from einquery_server.runtime.steps.fallback import Fallback
 from einquery_server.runtime.steps.gather import Gather
 from einquery_server.runtime.steps.map import Map
 from einquery_server.runtime.steps.reduce import Reduce
+from einquery_server.runtime.steps.search import Nearest, Within
 from einquery_server.runtime.steps.slots import Argument, Load, Slot
 from einquery_server.runtime.steps.top_k import TopK
 
@@ -25,10 +26,12 @@ __all__ = [
     "KernelStep",
     "Load",
     "Map",
+    "Nearest",
     "Operand",
     "Reduce",
     "Slot",
     "Step",
     "TopK",
+    "Within",
     "in_order",
 ]

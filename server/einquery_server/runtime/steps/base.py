@@ -139,6 +139,10 @@ class KernelStep(Step, ABC):
         """How partial results combine."""
         return "sum"
 
+    def merger(self, partials: tuple[Operand, ...]) -> KernelStep | None:
+        """The step that combines partial results, if they are not `merged_by` a reduction of each cell."""
+        return None
+
     def launch_onto(self, total: View, views: Sequence[View], backend: Backend) -> Computed | None:
         """Launch a partial result and combine it with `total` in the same kernel, if this kind of step can."""
         return None

@@ -78,7 +78,7 @@ class _Segment:
         return loop(start, stop, 32, batch, state)
 
     def number_at(self, place: Value) -> Value:
-        return Float64(load("global.nc", self.job.numbers + Int64(row_at(place)) * 4, Int32)[0])
+        return Float64(load("global.nc", self.job.numbers + Int64(row_at(place)) * 8, Int64)[0])
 
     def _scores(self, rows: Values) -> list[Value]:
         job, length = self.job, Int32(self._rows.length)
@@ -157,7 +157,7 @@ def _keep(segment: _Segment, warp: Value, lists: Lists) -> None:
 
 def _count(segment: _Segment, warp: Value, matches: Matches) -> None:
     job, limit = segment.job, element(matches.limits, segment.probe, 8)
-    (number,) = load("global.nc", matches.probe_numbers + segment.probe * 4, Int32)
+    (number,) = load("global.nc", matches.probe_numbers + segment.probe * 8, Int64)
 
     def test(place: Value, score: Value, count: Value) -> list[Value]:
         passes = ((job.largest != 0) & (score >= limit)) | ((job.largest == 0) & (score <= limit))
@@ -180,7 +180,7 @@ def _write(segment: _Segment, warp: Value, matches: Matches) -> None:
         return [sum((Int64(select(first + n < warp, count, 0)) for n, count in enumerate(counts)), total)]
 
     def put(place: Value, score: Value, written: Value) -> list[Value]:
-        (probe,) = load("global.nc", matches.probe_numbers + segment.probe * 4, Int32)
+        (probe,) = load("global.nc", matches.probe_numbers + segment.probe * 8, Int64)
         cell = select(lane() == 0, score, select(lane() == 1, segment.number_at(place), Float64(probe)))
         store(
             "global",

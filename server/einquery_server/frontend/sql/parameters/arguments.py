@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import decimal
+import itertools
 import re
 import uuid
 from collections.abc import Callable, Hashable
@@ -38,6 +39,7 @@ class Argument:
     value: Any  # as Python holds it, where that is plain; else None
     write: Callable[[], str]
     adapts: bool = False  # it takes its type from what stands beside it, as a string does
+    type: str = ""  # where that is known without asking DuckDB
 
     @cached_property
     def sql(self) -> str:
@@ -106,20 +108,31 @@ def _type_name(value: Any) -> str | None:
 
 
 def _of_list(items: list[Any] | np.ndarray, ask: Ask) -> Argument:
-    if isinstance(items, np.ndarray) and not (items.ndim == 1 and items.size and items.dtype.kind == "f"):
-        items = items.tolist()
-    types = {float} if isinstance(items, np.ndarray) else set(map(type, items))
-    small = int not in types or all(type(item) is not int or -(2**31) <= item < 2**31 for item in items)
-    if types and types <= {int, float} and small:
-        name, numbers = (
-            ("DOUBLE[]", np.asarray(items, np.float64)) if float in types else ("INTEGER[]", np.array(items))
-        )
-        return Argument(name, numbers, lambda: cast(str(numbers.tolist()), name))
-    if types == {str}:
+    if (numbers := _as_numbers(items)) is not None:
+        name = ("DOUBLE" if numbers.dtype.kind == "f" else "INTEGER") + "[]" * numbers.ndim
+        return Argument(name, numbers, lambda: cast(str(numbers.tolist()), name), type=name)
+    items = items.tolist() if isinstance(items, np.ndarray) else items
+    if set(map(type, items)) == {str}:
         return Argument("VARCHAR[]", items, lambda: f"CAST([{', '.join(map(literal, items))}] AS VARCHAR[])")
     (name,) = ask("SELECT typeof($1)", [items])
     written = f"[{', '.join(of_parameter(item, ask).sql for item in items)}]"
     return Argument(None, None, lambda: written if '"NULL"' in name else f"CAST({written} AS {name})")
+
+
+def _as_numbers(items: list[Any] | np.ndarray) -> np.ndarray | None:
+    """A vector or a matrix that DuckDB takes as DOUBLE or INTEGER. float32 stays as it is, which saves a copy."""
+    if isinstance(items, np.ndarray):
+        is_float = items.dtype in (np.float32, np.float64) and items.ndim <= 2 and items.size
+        return items if is_float else _as_numbers(items.tolist())
+    is_matrix = bool(items) and all(type(line) is list and len(line) == len(items[0]) for line in items)
+    flat = list(itertools.chain.from_iterable(items)) if is_matrix else items
+    types = set(map(type, flat))
+    small = int not in types or all(type(item) is not int or -(2**31) <= item < 2**31 for item in flat)
+    return (
+        np.array(items, np.float64 if float in types else np.int64)
+        if types and types <= {int, float} and small
+        else None
+    )
 
 
 def cast(text: str, sql_type: str) -> str:

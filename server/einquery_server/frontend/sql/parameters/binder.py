@@ -13,7 +13,7 @@ from typing import Any
 from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql import relations as r
 from einquery_server.frontend.sql.parameters.arguments import PLACEHOLDER, Arguments, clock_of
-from einquery_server.frontend.sql.trees.bound_plan import Bound, Unbound
+from einquery_server.frontend.sql.trees.bound_plan import Bound, Unbound, stand_in
 
 _MOST_TRIED_ALONE = 8
 
@@ -60,7 +60,8 @@ class Binder:
     def _spellings(self, name: str) -> list[str]:
         if self._arguments[name].adapts:
             return [f"${name}", f"CAST(${name} AS VARCHAR)"]
-        return [f"CAST(${name} AS {self._type_of(self._arguments[name].sql)})", f"${name}"]
+        sql_type = self._arguments[name].type or self._type_of(self._arguments[name].sql)
+        return [f"CAST(${name} AS {sql_type})", f"${name}", *[stand_in(name, sql_type)] * sql_type.endswith("]")]
 
 
 def _agree(written: Any, general: Any) -> bool:

@@ -24,6 +24,7 @@ from einquery_server.tensor.host import storage_type
 _NUMPY = {"=": np.equal, "<": np.less, "<=": np.less_equal}
 _ARROW = {"=": pc.equal, "<": pc.less, "<=": pc.less_equal}
 _NEGATIONS = {"<>": "=", ">=": "<", ">": "<=", "NOT IN": "IN"}
+_QUICK_TO_COMPARE = 1 << 16  # labels
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +41,7 @@ class Fixed(Variable[None]):
 
 @dataclass(frozen=True, eq=False)
 class Numbers(Variable[np.ndarray]):
-    """A finite number, or a vector of a known length. Integers keep within their bounds."""
+    """A finite number, or an array of a known shape. Integers keep within their bounds."""
 
     scalar: Scalar
     shape: tuple[int, ...]
@@ -49,7 +50,7 @@ class Numbers(Variable[np.ndarray]):
 
     def evaluate(self, env: Environment) -> np.ndarray:
         value = env[self.scalar]
-        if (len(value),) != self.shape if self.shape else not math.isfinite(value):
+        if np.shape(value) != self.shape if self.shape else not math.isfinite(value):
             raise Unmet
         if self.bounds and not self.bounds[0] <= np.min(value) <= np.max(value) <= self.bounds[1]:
             raise Unmet
@@ -69,8 +70,24 @@ class Compared(Variable[np.ndarray]):
         held = labels.values.type
         return pa.types.is_string(held) or (storage_type(held) is not None and not pa.types.is_decimal(held))
 
+    @property
+    def plain_test(self) -> tuple[str, bool]:
+        """=, <, <= or IN, and whether this is its negation."""
+        return _NEGATIONS.get(self.test, self.test), self.test in _NEGATIONS
+
+    @property
+    def is_of_integers(self) -> bool:
+        held = storage_type(self.labels.values.type)
+        return held is not None and held.kind in "iu"
+
+    def look_up(self, env: Environment) -> np.ndarray | None:
+        """The positions that pass an equality with many labels, with no look at each."""
+        is_exact = self.is_of_integers or pa.types.is_string(self.labels.values.type)
+        is_long = self.test == "=" and is_exact and len(self.labels) > _QUICK_TO_COMPARE
+        return self.labels.positions_of(env[self.scalars[0]]) if is_long else None
+
     def evaluate(self, env: Environment) -> np.ndarray:
-        test, values = _NEGATIONS.get(self.test, self.test), [env[scalar] for scalar in self.scalars]
+        test, values = self.plain_test[0], [env[scalar] for scalar in self.scalars]
         wanted: Any = values[0] if test != "IN" or isinstance(values[0], list | np.ndarray) else values
         if pa.types.is_string(self.labels.values.type):
             labels = self.labels.values

@@ -55,7 +55,7 @@ class Scalar(Variable[Any]):
         return intern((Scalar, sql), Scalar(expr, Written(sql)))
 
     def evaluate(self, env: Environment) -> Any:
-        is_decimal = (self.expr.type.element or self.expr.type).id == "DECIMAL"
+        is_decimal = self.expr.type.innermost.id == "DECIMAL"
         value = None if is_decimal else _plain(self.expr, env[ARGUMENTS])
         if value is None:
             value = _as_held(env[self.written])
@@ -118,13 +118,22 @@ def _cast(value: Any, target: SqlType, first: bool) -> Any:
             return value if target.id == "DATE" else datetime.datetime(value.year, value.month, value.day)
         case list() if target.sql == "VARCHAR[]":
             return value
-        case np.ndarray() if (element := target.element) and target.length in (None, len(value)):
+        case np.ndarray() if element := _element_type(target, value.shape):
             if element.is_float:
-                return _floats(value.astype(np.float64, copy=False), element)
+                return value if value.dtype == np.float32 else _floats(value.astype(np.float64, copy=False), element)
             if element.is_integer and value.dtype.kind == "i":
                 return value if element.range[0] <= value.min() and value.max() <= element.range[1] else None
             return value if first and element.id == "DECIMAL" else None
     return None
+
+
+def _element_type(target: SqlType, shape: tuple[int, ...]) -> SqlType | None:
+    """That of the innermost values, if an array of this shape fits the target."""
+    for extent in shape:
+        if target.element is None or target.length not in (None, extent):
+            return None
+        target = target.element
+    return target
 
 
 def _floats(numbers: np.ndarray, target: SqlType) -> np.ndarray | None:

@@ -10,8 +10,10 @@ from einquery_server.frontend.planner import Planner
 from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator
 from einquery_server.frontend.sql.rules.group_rows import group_rows
+from einquery_server.frontend.sql.rules.make_lists import make_list, makes_list, nearest_for
 from einquery_server.frontend.sql.rules.pick_rows import ARG_EXTREMES
 from einquery_server.frontend.sql.rules.reduce_groups import AGGREGATES, EXTREMES, PAIRED, Groups
+from einquery_server.frontend.sql.rules.search_vectors import listed_matches
 from einquery_server.frontend.sql.rules.slide_windows import SHIFTS, check_sliding, slide_window
 from einquery_server.graph.axes import Axis, cells
 from einquery_server.graph.declined import Declined
@@ -23,6 +25,8 @@ _COMPENSATED = {"fsum", "kahan_sum", "sumkahan", "favg"}
 
 def check_call(call: e.AggregateCall) -> None:
     """Decline what no data would make routable, before any is loaded."""
+    if makes_list(call):
+        return
     if call.name == "row_number":
         raise Declined(
             "row_number runs in DuckDB, unless it is the only window and is bounded, as by QUALIFY ... <= 10"
@@ -44,15 +48,23 @@ def check_call(call: e.AggregateCall) -> None:
 
 
 def aggregate_rows(planner: Planner, frame: Frame, keys: Sequence[e.Expr], calls: Sequence[e.AggregateCall]) -> Frame:
-    frame, columns, kept = _group(planner, frame, keys)
+    grouped, columns, kept = _group(planner, frame, keys)
+    if found := nearest_for(planner, grouped, kept, calls):
+        grouped, calls = found
+    elif (matches := listed_matches(planner, frame, summed=True)) is not frame:
+        grouped, columns, kept = _group(planner, matches, keys)
+    frame, lists = grouped, {}
+    for call in filter(makes_list, calls):
+        lists[call], frame = make_list(planner, frame, kept, call)
     groups = Groups(planner, frame, kept, may_be_empty=not keys)
-    results = tuple(groups.aggregate(call) for call in calls)
+    results = tuple(lists.get(call) or groups.aggregate(call) for call in calls)
     masks = tuple(conjuncts(groups.exists)) if keys else ()
     density = min(1, frame.rows / cells(kept)) if masks else 1
     return Frame(kept, (*columns, *results), masks, RowOrder.FREE, density, groups.frame.guards, True)
 
 
 def window_rows(planner: Planner, frame: Frame, calls: Sequence[e.WindowCall]) -> Frame:
+    frame = listed_matches(planner, frame, summed=True)
     for call in calls:
         frame, _, kept = _group(planner, frame, call.partition)
         if _slides(call):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 import numpy as np
+import pyarrow as pa
 
 from einquery_server.frontend.frame import Labelled, Numeric
 from einquery_server.frontend.planner import Planner
@@ -65,5 +66,7 @@ def ask_about_labels(planner: Planner, condition: e.Expr, columns: Mapping[int, 
 
 
 def _mask(planner: Planner, variable: Variable[np.ndarray], at: Position) -> Term:
-    node = Given((Axis("label", len(planner.assume(variable))),), BOOL, variable)
+    """One that cannot be `Unmet` is worked out only by the runs that read it."""
+    is_sure = isinstance(variable, Compared) and not pa.types.is_floating(variable.labels.values.type)
+    node = Given((Axis("label", len(planner.env[variable] if is_sure else planner.assume(variable))),), BOOL, variable)
     return read(intern((Given, id(variable)), node), [at])

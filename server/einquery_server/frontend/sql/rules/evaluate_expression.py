@@ -5,12 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 
 from einquery_kernels.formula import Op
-from einquery_server.frontend.frame import Column, Frame, Labelled, Numeric, Parametric
+from einquery_server.frontend.frame import Column, Frame, Labelled, Numeric, Parametric, Vector
 from einquery_server.frontend.planner import Planner, is_known
 from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules import compute_numbers
 from einquery_server.frontend.sql.rules.compare_labels import ask_about_labels, compare_labels
+from einquery_server.frontend.sql.rules.compute_vectors import VectorFunctions
 from einquery_server.frontend.sql.types import BOOLEAN
+from einquery_server.frontend.sql.vector_calls import distances_in
 from einquery_server.graph.axes import cells, union
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.nodes import anywhere, fallback, fit
@@ -48,7 +50,12 @@ class Evaluator:
                 e.transform(expr, lambda part: given.get(part.index) if isinstance(part, e.Ref) else None)
             )
         labels = {n: column for n, column in inputs.items() if isinstance(column, Labelled)}
-        on_labels = len(labels) == len(inputs) and _few_labels(list(inputs.values()))
+        measures = bool(inputs and distances_in([expr]))  # DuckDB must not compute those too: its bits would differ
+        of_vectors = measures or any(isinstance(column, Vector) for column in inputs.values())
+        if of_vectors and (found := VectorFunctions(self._planner, self.column, self.guard).compute(expr)):
+            self._computed |= measures
+            return found
+        on_labels = not measures and len(labels) == len(inputs) and _few_labels(list(inputs.values()))
         varies = self._planner.generic and bool(e.parameters(expr))
         if varies and not inputs:
             self._planner.require_steady(expr)
@@ -57,7 +64,7 @@ class Evaluator:
             return mask
         if on_labels and not varies:
             return compute_numbers.literal(expr) or self._planner.evaluate(expr, inputs)
-        known = all(is_known(column) for column in inputs.values())
+        known = not measures and all(is_known(column) for column in inputs.values())
         try:
             result = self._compute(expr)
         except Declined:

@@ -12,6 +12,7 @@ from einquery_server.frontend.frame import Frame, Labelled
 from einquery_server.frontend.planner import Planner
 from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator
+from einquery_server.frontend.sql.vector_calls import distances_in
 from einquery_server.graph.axes import MAX_HOST_CELLS, Axis, cells
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.inputs import Given, Input, constant, host_cells, is_on_host
@@ -29,10 +30,11 @@ def filter_rows(planner: Planner, frame: Frame, condition: e.Expr) -> Frame:
     column = planner.numeric(column)
     if (truth := all_of([column.valid, column.value])) is FALSE:
         raise Declined("no row passes its joins and filters")
-    return replace(evaluator.frame, computed=frame.computed).masked(truth, _share(planner, column.value))
+    computed = frame.computed or bool(distances_in([condition]))
+    return replace(evaluator.frame, computed=computed).masked(truth, passing_share(planner, column.value))
 
 
-def _share(planner: Planner, mask: Term) -> float:
+def passing_share(planner: Planner, mask: Term) -> float:
     """Of the rows that pass. A mask that arguments give is taken to pass as many as it does now."""
     if isinstance(mask, Read) and isinstance(mask.node, Given):
         passes = planner.env[mask.node.value]

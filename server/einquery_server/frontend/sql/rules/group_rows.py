@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from einquery_server.frontend.frame import Column, Frame, Labelled
+from einquery_server.frontend.frame import Column, Frame, Labelled, Vector
 from einquery_server.frontend.planner import Planner, is_known
 from einquery_server.frontend.sql.rules.extend_taps import affine_fill, drop_implied_masks, extend_taps
 from einquery_server.frontend.sql.rules.filter_rows import tidy
@@ -27,7 +27,8 @@ from einquery_server.tensor.source import encode
 def group_rows(planner: Planner, frame: Frame, keys: Sequence[Column]) -> tuple[Frame, list[Column], tuple[Axis, ...]]:
     """The same rows, the keys over them, and the axes that tell the groups apart."""
     width = len(frame.columns)
-    frame = replace(frame, columns=(*frame.columns, *keys))
+    identities = [key.identity for key in keys if isinstance(key, Vector) and key.identity]
+    frame = replace(frame, columns=(*frame.columns, *keys, *identities))
     settled: set[int] = set()
 
     def kept() -> tuple[Axis, ...]:
@@ -40,7 +41,7 @@ def group_rows(planner: Planner, frame: Frame, keys: Sequence[Column]) -> tuple[
             frame = _separate(planner, frame, number, axes)
         settled.add(number)
     frame = drop_implied_masks(tidy(frame))
-    return replace(frame, columns=frame.columns[:width]), list(frame.columns[width:]), kept()
+    return replace(frame, columns=frame.columns[:width]), list(frame.columns[width : width + len(keys)]), kept()
 
 
 def _difficulty(key: Column, kept: set[Axis]) -> tuple[bool, bool, bool, int]:

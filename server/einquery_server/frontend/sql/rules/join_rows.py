@@ -13,9 +13,10 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from einquery_server.frontend.frame import Frame, Labelled, RowOrder
+from einquery_server.frontend.frame import Column, Frame, Labelled, Numeric, RowOrder, Vector
 from einquery_server.frontend.planner import Planner, is_known
 from einquery_server.frontend.sql import expressions as e
+from einquery_server.frontend.sql.rules.compare_keys import compare_keys
 from einquery_server.frontend.sql.rules.extend_taps import drop_implied_masks, extend_taps
 from einquery_server.frontend.sql.rules.filter_rows import filter_rows, keep, tidy
 from einquery_server.frontend.sql.rules.group_rows import factor_axis, members
@@ -33,7 +34,13 @@ def join_rows(planner: Planner, inputs: Sequence[Frame], conditions: Sequence[e.
         planner.check()
         condition = min(pending, key=lambda condition: _urgency(frame, condition))
         pending.remove(condition)
-        if sides := _separate_sides(frame, condition):
+        if _is_tautology(frame, condition):
+            continue
+        if rows := _identities(frame, condition):
+            frame = _equate(planner, frame, rows[0], rows[1], nulls_match=True)
+        elif masked := compare_keys(planner, frame, condition):
+            frame = masked
+        elif sides := _separate_sides(frame, condition):
             left, right = (extend_taps(frame, planner.evaluate(side, frame.columns)) for side in sides)
             if summed:  # a key such as `d // 32` must become an axis of its own for a contraction to batch over it
                 frame = replace(frame, columns=(*frame.columns, left, right))
@@ -72,8 +79,33 @@ def _separate_sides(frame: Frame, condition: e.Expr) -> tuple[e.Expr, ...] | Non
     return condition.args if known and left and right and not left & right else None
 
 
+def _same_or_null(frame: Frame, condition: e.Expr) -> list[Column]:
+    """The two columns of an IS NOT DISTINCT FROM, which is how DuckDB joins a subquery back."""
+    if not (isinstance(condition, e.Form) and condition.name == "IS NOT DISTINCT FROM"):
+        return []
+    columns = [frame.columns[side.index] for side in condition.args if isinstance(side, e.Ref)]
+    return columns if len(columns) == 2 else []
+
+
+def _identities(frame: Frame, condition: e.Expr) -> list[Labelled]:
+    """For a condition between two copies of a vector that a subquery refers to: the rows that they come from."""
+    rows = [c.identity for c in _same_or_null(frame, condition) if isinstance(c, Vector) and c.identity]
+    return rows if len(rows) == 2 and rows[0].labels is rows[1].labels else []
+
+
+def _is_tautology(frame: Frame, condition: e.Expr) -> bool:
+    match _identities(frame, condition) or _same_or_null(frame, condition):
+        case [Labelled() as a, Labelled() as b]:
+            return a.labels is b.labels and a.at is b.at
+        case [Numeric() as a, Numeric() as b]:
+            return (a.value, a.valid, a.dictionary) == (b.value, b.valid, b.dictionary)
+    return False
+
+
 def _urgency(frame: Frame, condition: e.Expr) -> tuple[int, int]:
     """Slices first, then joins from the simplest up, then masks over what is left."""
+    if _identities(frame, condition):
+        return -1, 0
     axes = _axes(frame, condition)
     return 0 if len(axes) < 2 else 1 if _separate_sides(frame, condition) else 2, len(axes)
 

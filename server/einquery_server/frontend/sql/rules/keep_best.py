@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from einquery_kernels.formula import Op
-from einquery_server.frontend.frame import Column, Frame, Labelled, Numeric, Parametric, RowOrder
+from einquery_server.frontend.frame import Column, Frame, Labelled, Numeric, RowOrder
 from einquery_server.frontend.narrow import Narrowing
 from einquery_server.frontend.planner import Planner
 from einquery_server.frontend.sql import expressions as e
@@ -21,11 +21,13 @@ from einquery_server.frontend.sql.parameters.scalars import Scalar
 from einquery_server.frontend.sql.rules.compute_numbers import narrow
 from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator
 from einquery_server.frontend.sql.rules.group_rows import group_rows
+from einquery_server.frontend.sql.rules.move_columns import moved
 from einquery_server.frontend.sql.rules.order_rows import order_rows
+from einquery_server.frontend.sql.rules.search_vectors import nearest_rows
 from einquery_server.frontend.sql.types import BIGINT
-from einquery_server.graph.axes import Axis, cells, intern
+from einquery_server.graph.axes import Axis, cells, intern, union
 from einquery_server.graph.declined import Declined, LeftToDuckDB
-from einquery_server.graph.inputs import Given, constant
+from einquery_server.graph.inputs import Given
 from einquery_server.graph.nodes import Gather, TopK, anywhere, fallback, reduce, store
 from einquery_server.graph.terms import (
     BOOL,
@@ -44,7 +46,7 @@ from einquery_server.graph.terms import (
 )
 from einquery_server.tensor.grid import Labels
 
-_MOST_KEPT = 1 << 14
+MOST_KEPT = 1 << 14
 _LEAST_CAPACITY = 16
 _NONE = e.Constant(BIGINT, (), 0)
 
@@ -57,8 +59,8 @@ def keep_best(
     There are at least as many as the sum of the `counts`, and more if those may differ on the next run.
     """
     count = sum(_count(planner, expr) for expr in counts)
-    if not (order and 0 < count <= _MOST_KEPT):
-        raise LeftToDuckDB(f"a top-k keeps 1 to {_MOST_KEPT:,} rows by a value; DuckDB does any other")
+    if not (order and 0 < count <= MOST_KEPT):
+        raise LeftToDuckDB(f"a top-k keeps 1 to {MOST_KEPT:,} rows by a value; DuckDB does any other")
     evaluator = Evaluator(planner, frame)
     score, keys = evaluator.column(order[0].key), [evaluator.column(key) for key in partition]
     if not isinstance(score, Numeric) or (order[0].nulls_first and score.valid is not TRUE):
@@ -75,12 +77,20 @@ def keep_best(
         inner = order_rows(planner, replace(frame, axes=ranked), ties)
     except LeftToDuckDB:
         raise Declined("top-k breaks ties on keys alone; order by one value, then by key columns") from None
+    score = narrow(planner.numeric(inner.columns[-1]))
+    room = count + (len(inner.axes) > 1)  # one more leaves a top-k over the other axes something to choose from
+    whole = replace(inner, axes=(*kept, *inner.axes))
+    if found := nearest_rows(
+        planner, whole, inner.axes, (score.value, score.valid), order[0].descending, room, bool(ties)
+    ):
+        if room == count:
+            return replace(found, columns=(*found.columns[:-1], _ranks(found.axes[-1])))
+        inner = replace(found, axes=found.axes[len(kept) :])
     inner = _narrowed(planner, inner, kept, count)
     *columns, last = inner.columns
     present = all_of(inner.masks)
-    best = _Best(kept, inner.axes, narrow(planner.numeric(last)), present, order[0].descending, count)
-    numbers = Labelled(BIGINT, Labels(pa.array(np.arange(1, count + 1))), best.axes[-1], "rank")
-    picked = (*map(best.column, columns), numbers)
+    best = Best(kept, inner.axes, narrow(planner.numeric(last)), present, order[0].descending, count)
+    picked = (*map(best.column, columns), _ranks(best.axes[-1]))
     masks = tuple(conjuncts(best.pick(present)))
     return Frame(best.axes, picked, masks, RowOrder.FREE, 1, inner.guards + best.guards, True)
 
@@ -91,6 +101,10 @@ def limit_rows(planner: Planner, frame: Frame, order: Sequence[e.Ordering], coun
     if planner.generic and (e.parameters(count) or e.parameters(offset)):
         return best.masked(read(Given((rank,), BOOL, _page((count, offset), rank.extent)), [rank]), 1)
     return best.take({rank: rank.table[_count(planner, offset) :]})
+
+
+def _ranks(axis: Axis) -> Labelled:
+    return Labelled(BIGINT, Labels(pa.array(axis.table + 1)), axis, "rank")
 
 
 def _count(planner: Planner, expr: e.Expr) -> int:
@@ -114,21 +128,12 @@ def _narrowed(planner: Planner, frame: Frame, kept: Sequence[Axis], count: int) 
     if cells(narrowing.axes) <= count:
         return frame
 
-    def narrowed(column: Column) -> Column:
-        if isinstance(column, Parametric) or not narrowing.shortens(column.axes):
-            return column
-        number = _positions(column) if isinstance(column, Labelled) else column
-        return replace(number, value=narrowing(number.value), valid=narrowing(number.valid), origin=None)
-
-    return replace(frame, axes=narrowing.axes, columns=tuple(map(narrowed, frame.columns)), masks=narrowing.masks)
+    shortened = [axis for axis in frame.axes if narrowing.shortens([axis])]
+    columns = tuple(moved(column, shortened, narrowing) for column in frame.columns)
+    return replace(frame, axes=narrowing.axes, columns=columns, masks=narrowing.masks)
 
 
-def _positions(column: Labelled) -> Numeric:
-    numbers = constant(np.arange(len(column.labels)), [column.at])
-    return Numeric(column.type, numbers, name=column.name, dictionary=column.labels)
-
-
-class _Best:
+class Best:
     """The best few cells of the ranked axes, for each cell of the kept ones."""
 
     def __init__(
@@ -150,17 +155,14 @@ class _Best:
         return map_reads(term, self._gathered)
 
     def column(self, column: Column) -> Column:
-        if isinstance(column, Parametric) or not set(column.axes) & set(self._ranked):
-            return column
         if isinstance(column, Labelled) and (column.at,) == self._ranked:
             return Numeric(column.type, self._positions, name=column.name, dictionary=column.labels)
-        number = _positions(column) if isinstance(column, Labelled) else column
-        return replace(number, value=self.pick(number.value), valid=self.pick(number.valid), origin=None)
+        return moved(column, self._ranked, self.pick)
 
     def _gathered(self, source: Read) -> Term:
         if not set(source.axes) & set(self._ranked):
             return source
         if source not in self._picked:
-            picked = Gather(self.axes, source.node.dtype, source, self._ranked, self._positions)
-            self._picked[source] = read(picked, self.axes)
+            axes = union([self.axes, (axis for axis in source.axes if axis not in self._ranked)])
+            self._picked[source] = read(Gather(axes, source.node.dtype, source, self._ranked, self._positions), axes)
         return self._picked[source]

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from einquery_kernels.formula import Op
-from einquery_server.frontend.frame import Column, Labelled, Numeric, Parametric
+from einquery_server.frontend.frame import Column, Labelled, Numeric, Parametric, Vector
 from einquery_server.frontend.narrow import Narrowing
 from einquery_server.frontend.planner import Planner
 from einquery_server.frontend.sql.rules.compute_numbers import narrow
@@ -37,7 +37,7 @@ def movable(planner: Planner, column: Column) -> Numeric:
 
 def sortable(planner: Planner, column: Column) -> Numeric:
     """Numbers in the order of a column's values. Unless it is numeric, they are places in their sorted `dictionary`."""
-    if isinstance(column, Parametric) or column.type.is_numeric:
+    if isinstance(column, Parametric | Vector) or column.type.is_numeric:
         return narrow(planner.numeric(column))
     labels = column.labels if isinstance(column, Labelled) else column.dictionary
     assert labels is not None

@@ -8,19 +8,21 @@ from dataclasses import replace
 import numpy as np
 
 from einquery_kernels.formula import Op, Reduction
-from einquery_server.frontend.frame import Column, Frame, Labelled, Numeric
+from einquery_server.frontend.frame import Column, Frame, Labelled, Numeric, Vector
+from einquery_server.frontend.narrow import Narrowing
 from einquery_server.frontend.planner import Planner
 from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules.compute_numbers import narrow
 from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator
 from einquery_server.frontend.sql.rules.measure_spread import OF_ONE, OF_TWO, measure_spread
-from einquery_server.frontend.sql.rules.pick_rows import ARG_EXTREMES, ARG_MAX, pick_row, sortable
+from einquery_server.frontend.sql.rules.move_columns import moved, null_unless
+from einquery_server.frontend.sql.rules.pick_rows import ARG_EXTREMES, ARG_MAX, of_labels, pick_row, sortable
 from einquery_server.frontend.sql.rules.sums import Sums
 from einquery_server.frontend.sql.types import BOOLEAN
-from einquery_server.graph.axes import Axis, cells, index
+from einquery_server.graph.axes import FIRST, Axis, cells, index
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.inputs import constant
-from einquery_server.graph.terms import FALSE, TRUE, Term, all_of, apply, conjuncts, const, select
+from einquery_server.graph.terms import FALSE, TRUE, Substitution, Term, all_of, apply, conjuncts, const, select
 from einquery_server.tensor.grid import Labels
 
 SUMS = {"sum", "sum_no_overflow", "avg", "mean", "count_if", "countif"}
@@ -62,6 +64,8 @@ class Groups:
         is_constant = set(columns[0].axes) <= set(self.kept)
         if call.name in (*_PICKS, *EXTREMES) and is_constant and self._reached(masks) is TRUE:
             return columns[0]
+        if call.name in _PICKS and isinstance(columns[0], Vector) and (only := self._only_row(columns[0], masks)):
+            return only
         if call.name in _PICKS:
             raise Declined(f"{call.name}() picks among different values; use MIN or MAX")
         if call.name in EXTREMES and isinstance(columns[0], Labelled) and not call.type.is_numeric:
@@ -82,6 +86,15 @@ class Groups:
     def _reached(self, masks: Sequence[Term]) -> Term:
         """Whether a group that exists has a row that passes these masks."""
         return TRUE if not self._may_be_empty and set(masks) == set(self._masks) else self._sums.any(masks)
+
+    def _only_row(self, vector: Vector, masks: Sequence[Term]) -> Column | None:
+        """The vector of a group that has at most one row, as `(SELECT emb FROM docs WHERE id = $1)` has."""
+        narrowing = Narrowing(self._planner, self._sums.split(masks)[1], self._summed, np.inf)
+        if cells(narrowing.axes) > 1:
+            return None
+        only = moved(vector, self._summed, narrowing).substitute(Substitution(dict.fromkeys(narrowing.axes, FIRST)))
+        assert isinstance(only, Vector)
+        return null_unless(only, self._reached(masks))
 
     def _pick(self, call: e.AggregateCall, picked: Column, score: Numeric, masks: Sequence[Term]) -> Numeric:
         skipped = [] if call.name.endswith("_null") else counted(self._evaluator, replace(call, args=call.args[:1]))
@@ -149,4 +162,12 @@ class Groups:
 
 def counted(evaluator: Evaluator, call: e.AggregateCall) -> list[Term]:
     """Where none of a call's arguments is NULL."""
-    return [evaluator.truth(e.Form(BOOLEAN, (arg,), "IS NOT NULL")) for arg in call.args]
+    return [_is_known(evaluator, arg) for arg in call.args]
+
+
+def _is_known(evaluator: Evaluator, arg: e.Expr) -> Term:
+    column = evaluator.column(arg) if isinstance(arg, e.Ref) else None
+    if isinstance(column, Numeric) and column.dictionary is not None:
+        known = column.dictionary.values.is_valid().to_numpy(zero_copy_only=False)
+        return all_of([column.valid, TRUE if known.all() else of_labels(known, column)])
+    return evaluator.truth(e.Form(BOOLEAN, (arg,), "IS NOT NULL"))

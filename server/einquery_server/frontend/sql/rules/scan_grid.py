@@ -7,12 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from einquery_server.frontend.frame import Column, Frame, Labelled, Numeric, RowOrder
+from einquery_server.frontend.frame import Column, Frame, Labelled, Numeric, RowOrder, Vector
 from einquery_server.frontend.grids import PRESENT, SameGrid, grid_input
 from einquery_server.frontend.planner import Planner
 from einquery_server.frontend.sql.types import BIGINT, SqlType
 from einquery_server.graph.axes import FIRST, Axis, Index, spread
 from einquery_server.graph.declined import Declined
+from einquery_server.graph.distances import element_axis
 from einquery_server.graph.inputs import host_cells
 from einquery_server.graph.terms import TRUE, read
 from einquery_server.graph.variables import Variable
@@ -48,10 +49,13 @@ def _column(planner: Planner, source: Variable[Grid], axes: tuple[Axis, ...], na
     valid = None if values.valid is None else grid_input(planner, source, (name, "valid"))
     if values.dictionary is not None:
         return Labelled(sql_type, values.dictionary, Index(axes, host_cells(read(numbers, axes), axes)), name, False)
-    if sql_type.is_numeric:
-        bounds = numbers.cells.bounds() if sql_type.is_exact else (0, 0)
-        planner.generalised |= sql_type.is_exact and bounds != values.cells.bounds
-        return Numeric(sql_type, read(numbers, axes), read(valid, axes) if valid else TRUE, bounds, name=name)
+    if (element := sql_type.element or sql_type).is_numeric:
+        bounds, known = numbers.cells.bounds() if element.is_exact else (0, 0), read(valid, axes) if valid else TRUE
+        planner.generalised |= element.is_exact and bounds != values.cells.bounds
+        if values.length is None:
+            return Numeric(sql_type, read(numbers, axes), known, bounds, name=name)
+        along = element_axis(values.length)
+        return Vector(sql_type, Numeric(element, read(numbers, (*axes, along)), TRUE, bounds), along, known, name=name)
     arrow_type = planner.scratch.arrow_type(sql_type, planner.timezone)
     labels = from_numbers(numbers.cells.values(), valid.cells.values() if valid else None, arrow_type)
     at = sum(spread(mode.offsets(), [axis], axes) for mode, axis in zip(grid.modes, axes, strict=True))

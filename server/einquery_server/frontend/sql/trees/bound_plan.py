@@ -15,14 +15,17 @@ from einquery_server.database import TableName, literal, quote
 from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql import relations as r
 from einquery_server.frontend.sql import unparse
+from einquery_server.frontend.sql.parameters.arguments import PREFIX
 from einquery_server.frontend.sql.trees.plan_fields import check_fields
 from einquery_server.frontend.sql.types import BIGINT, BOOLEAN, DOUBLE, SqlType
+from einquery_server.frontend.sql.vector_calls import DISTANCES
 from einquery_server.graph.declined import Declined
 
 Json = dict[str, Any]
 
 FLOAT_SUMS = {"sum", "avg", "mean"}
 _SELF = "__einquery_self"
+_CORRELATED = re.compile(r"__duckdb_delim_\d+")
 _NEWLINE = "\n"  # ends a comment that the SQL may end with
 _PLAIN_TYPES = {
     *("BOOLEAN", "TINYINT", "SMALLINT", "INTEGER", "BIGINT", "HUGEINT", "UTINYINT", "USMALLINT", "UINTEGER", "UBIGINT"),
@@ -119,6 +122,7 @@ def bind(
         if "qname" in part and part.get("type") != "LOGICAL_GET":
             functions.add(name := part["qname"]["path"][-1])
             sums_floats |= name in FLOAT_SUMS and part.get("return_type", {}).get("id") == "DOUBLE"
+            sums_floats |= name in DISTANCES
         elif "qname" in part:
             sources.add(part["qname"]["path"][-1])
             tables.update(filter(None, [_table(part)]))
@@ -197,6 +201,8 @@ def _constant(node: Json) -> e.Expr:
         return e.Constant(sql_type, (), None)
     if sql_type.is_exact and isinstance(value, dict):
         value = value["upper"] * 2**64 + value["lower"]
+    if (sql_type.id == "ARRAY" and sql_type.is_vector) or (sql_type.element and sql_type.element.is_vector):
+        return e.Constant(sql_type, (), _list_text(node))
     if sql_type.id == "LIST" and value and value.get("children"):
         items = (_constant({"type": node["type"]["type_info"]["child_type"], **item}) for item in value["children"])
         return e.Call(sql_type, tuple(items), "list_value")
@@ -210,6 +216,13 @@ def _constant(node: Json) -> e.Expr:
     if not (sql_type.is_numeric or sql_type.id == "VARCHAR") or not isinstance(value, bool | int | float | str):
         raise Declined(f"a constant of type {sql_type.sql} is not planned for")
     return e.Constant(sql_type, (), value)
+
+
+def _list_text(node: Json) -> str:
+    value = node.get("value")
+    if isinstance(value, dict):
+        return f"[{', '.join(map(_list_text, value['children']))}]"
+    return "NULL" if node["is_null"] else repr(value)
 
 
 class _Reader:
@@ -242,6 +255,9 @@ class _Reader:
                 leaf, types = self._leaves[node["cte_index"]], tuple(map(_type, node["chunk_types"]))
                 return r.Named((), types, leaf) if isinstance(leaf, str) else r.Input((), types, leaf)
             case "MATERIALIZED_CTE":
+                if _CORRELATED.fullmatch(node["ctename"]):
+                    outer = _numbered(inputs[0], node["children"][0])
+                    return r.Correlated((outer, inputs[1]), str(self._leaves[node["table_index"]]))
                 return r.With(inputs, str(self._leaves[node["table_index"]]))
             case "PROJECTION":
                 passes_all = [expr.index if isinstance(expr, e.Ref) else -1 for expr in exprs] == [*range(len(scope))]
@@ -280,6 +296,15 @@ class _Reader:
         if kind in ("CTE_REF", "RECURSIVE_CTE"):
             raise Declined("a recursive CTE runs in DuckDB; write each round as a statement of its own")
         raise Declined(f"its {kind.replace('_', ' ').lower()} runs in DuckDB; give the aggregate a CTE of its own")
+
+
+def _numbered(outer: r.Relation, node: Json) -> r.Relation:
+    """A correlated subquery's outer rows, with DuckDB's own numbering of them marked as such."""
+    if isinstance(outer, r.Filter):
+        return r.Filter((_numbered(outer.inputs[0], node),), outer.conditions)
+    window = next((part for part in parts_of(node) if part.get("type") == "LOGICAL_WINDOW"), None)
+    is_own = window and [call.get("alias") for call in window["expressions"]] == ["limit_rownum"]
+    return r.Numbered(outer.inputs, outer.calls) if is_own and isinstance(outer, r.Window) else outer
 
 
 def _kept_columns(node: Json, whole: r.Relation) -> list[int]:
@@ -375,7 +400,7 @@ def _expression(node: Json, scope: tuple[SqlType, ...]) -> e.Expr:
     if kind == "COMPARE_EQUAL" and all(map(_is_row, node["children"])):
         return _equal_rows(*(_fields(row, scope) for row in node["children"]))
     sql_type = BOOLEAN if family == "BOUND_CONJUNCTION" else _expression_type(node["return_type"])
-    args = tuple(_expression(child, scope) for child in node.get("children") or ())
+    args = tuple(_open_end(node, n) or _expression(child, scope) for n, child in enumerate(node.get("children") or ()))
     if family == "BOUND_REF" and node["index"] < len(scope) and scope[node["index"]] == sql_type:
         return e.Ref(sql_type, (), node["index"], node.get("alias", ""))
     if family == "BOUND_CASE":
@@ -388,6 +413,8 @@ def _expression(node: Json, scope: tuple[SqlType, ...]) -> e.Expr:
     if kind == "COMPARE_BETWEEN" and all(node["function_data"].values()):
         sides = (e.Form(BOOLEAN, (args[0], args[1]), ">="), e.Form(BOOLEAN, (args[0], args[2]), "<="))
         return e.Form(BOOLEAN, sides, "AND")
+    if kind == "OPERATOR_CAST" and (name := _stood_for(args[0])):
+        return e.Parameter(sql_type, (), name)
     if kind == "OPERATOR_CAST":
         return e.Cast(sql_type, args, node["function_data"]["try_cast"])
     if family not in ("BOUND_FUNCTION", "BOUND_AGGREGATE", "BOUND_WINDOW"):
@@ -416,6 +443,23 @@ def _expression(node: Json, scope: tuple[SqlType, ...]) -> e.Expr:
         frame=_frame(node, scope),
         ignore_nulls=node["ignore_nulls"],
     )
+
+
+def _open_end(node: Json, number: int) -> e.Expr | None:
+    """The end that a slice such as `emb[:64]` leaves out, which DuckDB writes as an empty list."""
+    child, is_slice = node["children"][number], "qname" in node and node["qname"]["path"][-1] == "array_slice"
+    is_open = is_slice and len(node["children"]) == 3 and number and child.get("return_type", {}).get("id") == "LIST"
+    return e.Constant(BIGINT, (), 1 if number == 1 else -1) if is_open and not child.get("children") else None
+
+
+def stand_in(name: str, sql_type: str) -> str:
+    """SQL that is read as a parameter, for the places where DuckDB will not plan one, such as `len($1)`."""
+    return f"CAST(system.main.error({literal(name)}) AS {sql_type})"
+
+
+def _stood_for(expr: e.Expr) -> str | None:
+    text = getattr(expr.args[0], "value", None) if isinstance(expr, e.Call) and expr.name == "error" else None
+    return text if isinstance(text, str) and text.startswith(PREFIX) else None
 
 
 def _are_wide_decimals(args: tuple[e.Expr, ...]) -> bool:

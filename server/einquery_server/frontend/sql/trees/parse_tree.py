@@ -23,7 +23,7 @@ from einquery_server.frontend.sql.parameters.arguments import PLACEHOLDER, PREFI
 from einquery_server.frontend.sql.parameters.binder import Binder
 from einquery_server.frontend.sql.parameters.template import Template
 from einquery_server.frontend.sql.relations import Block, EinsumCall
-from einquery_server.frontend.sql.trees.bound_plan import Json, Unbound, bind
+from einquery_server.frontend.sql.trees.bound_plan import Json, Unbound, bind, parts_of
 from einquery_server.frontend.sql.trees.folding import Folding
 from einquery_server.frontend.sql.trees.syntax import parse, parse_with_placeholders, same_tree
 from einquery_server.frontend.sql.types import SqlType
@@ -159,6 +159,9 @@ class Splitter:
                 self._table(part, scope, depth, found)
             elif part.get("type") == "TABLE_FUNCTION" and part["function"].get("function_name", "").lower() == "einsum":
                 self._einsum(part, scope, depth, found)
+            elif part.get("type") == "TABLE_FUNCTION" and _unnests_one_list(part):
+                self._as_written = None
+                stack.append(_as_subquery(part))
             elif part.get("type") == "SUBQUERY":
                 title = (part["alias"] if "class" not in part else "") or "a subquery"
                 part["subquery"]["node"] = self._subquery(part["subquery"]["node"], scope, depth, found, title)
@@ -249,6 +252,37 @@ class Splitter:
 def _select_all_template() -> bytes:
     with duckdb.connect() as connection:
         return orjson.dumps(parse(connection, "SELECT * FROM t"))
+
+
+def _unnests_one_list(ref: Json) -> bool:
+    """Whether it is `unnest(list) AS t(x)`, perhaps WITH ORDINALITY, of a list that is the same if written twice."""
+    function = ref["function"]
+    if fold(function.get("function_name", "")) != "unnest" or len(function["arguments"]) != 1 or ref["sample"]:
+        return False
+    parts = list(parts_of(function["arguments"]))
+    is_plain = all(part.get("function_name", "-") in ("-", "list_value") and "subquery" not in part for part in parts)
+    return is_plain and bool(ref["column_name_alias"]) and not function["arguments"][0]["name"]
+
+
+def _as_subquery(ref: Json) -> Json:
+    """The table function as a SELECT, whose plan can hold parameters. Its reference is changed in place."""
+    listed, numbered = ref["function"]["arguments"][0]["expression"], ref["with_ordinality"] == "WITH_ORDINALITY"
+    subquery: Json = orjson.loads(_unnest_template())
+    outputs = subquery["subquery"]["node"]["select_list"]
+    del outputs[1 + numbered :]
+    for output in outputs:
+        output["arguments"][0]["expression"] = listed
+    subquery |= {key: ref[key] for key in ("alias", "column_name_alias")}
+    ref.clear()
+    ref.update(subquery)
+    return ref
+
+
+@functools.cache
+def _unnest_template() -> bytes:
+    with duckdb.connect() as connection:
+        sql = "FROM (SELECT unnest(x) AS unnest, system.main.generate_subscripts(x, 1) AS ordinality)"
+        return orjson.dumps(parse(connection, sql)["from_table"])
 
 
 def _view_body(definition: str) -> str:

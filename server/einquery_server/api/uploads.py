@@ -20,7 +20,7 @@ from einquery_server.api.service import too_large
 from einquery_server.errors import RequestError
 from einquery_server.settings import Settings
 
-_HASHED_LABEL_BYTES = 96
+_HASHED_LABEL_BYTES = 176
 
 
 def cut_off(detail: str) -> RequestError:

@@ -19,7 +19,7 @@ from einquery_server.tensor.pages import fresh
 _READ_WHOLE = 1 << 19  # up to this many rows, one query reads all the columns wanted
 _BATCH = 1 << 19
 _SAMPLE = 1 << 14
-_HASHED_BYTES = 96  # for each distinct value, while Arrow's hash table grows
+_HASHED_BYTES = 176  # for each distinct value, while Arrow's hash table grows
 
 
 class Source(Protocol):

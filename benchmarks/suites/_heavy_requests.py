@@ -1,4 +1,4 @@
-"""Requests that each take much memory, and check their own answers. Cells are small whole numbers, so sums are exact."""
+"""Requests that each take much memory, and check their own answers. Cells are small integers, so sums are exact."""
 
 from __future__ import annotations
 

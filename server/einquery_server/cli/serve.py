@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from einquery_server.cli import CommandError
-from einquery_server.cli.arenas import limit_arenas
+from einquery_server.cli.allocators import configure_allocators
 from einquery_server.errors import StartupError
 from einquery_server.settings import Settings
 
@@ -30,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = read_settings(args)
-    limit_arenas()
+    configure_allocators(settings.memory)
     if settings.device.startswith(("auto", "cuda")):
         from einquery_kernels.cuda import start_early
 

@@ -9,8 +9,19 @@ The reservation covers the block alone. What outlives it, such as a cached tenso
 because the budget measures the process. A cache joins with `Budget.add_cache`, and is then asked to give way.
 """
 
-from einquery_server.memory.account import Account, expect, gather, more_for_duckdb, reserve, settle
+from einquery_server.memory.account import Account, expect, gather, more_for_duckdb, reserve, settle, waiting_at_most
 from einquery_server.memory.budget import Budget, NoMemory
 from einquery_server.memory.ledger import Usage
 
-__all__ = ["Account", "Budget", "NoMemory", "Usage", "expect", "gather", "more_for_duckdb", "reserve", "settle"]
+__all__ = [
+    "Account",
+    "Budget",
+    "NoMemory",
+    "Usage",
+    "expect",
+    "gather",
+    "more_for_duckdb",
+    "reserve",
+    "settle",
+    "waiting_at_most",
+]

@@ -25,6 +25,7 @@ class Account:
     def __init__(self, budget: Budget, context: Context) -> None:
         self.budget, self.context = budget, context
         self.closed = False
+        self.wait_s = budget.wait_s
         self._outer: Account | None = None
         self._expected = 0
         self._waited_s = 0.0  # in vain, since it last got memory. A request that tries another way does not wait anew
@@ -70,7 +71,7 @@ class Account:
         self.settle()
         started = time.monotonic()
         try:
-            self.budget.take(self.context, nbytes, what, self.budget.wait_s - self._waited_s)
+            self.budget.take(self.context, nbytes, what, self.wait_s - self._waited_s)
         except NoMemory:
             self._waited_s += time.monotonic() - started
             raise
@@ -109,6 +110,19 @@ def gather(batches: Iterable[pa.RecordBatch], what: str) -> Iterator[pa.RecordBa
             expect(ahead := max(2 * size, 4 * SMALL_BYTES), what)
         yield batch
     settle()
+
+
+@contextlib.contextmanager
+def waiting_at_most(seconds: float) -> Iterator[None]:
+    """For work that can be done another way, which is soon better than waiting."""
+    if (account := _account()) is None:
+        yield
+        return
+    before, account.wait_s = account.wait_s, min(seconds, account.budget.wait_s)
+    try:
+        yield
+    finally:
+        account.wait_s = before
 
 
 def more_for_duckdb() -> AbstractContextManager[bool]:

@@ -41,11 +41,6 @@ class Pool(Protocol):
         """Also returns freed pages to the system. The limit stays as it was if too much is in use."""
 
 
-def usable_bytes(limit: int) -> int:
-    """The rest is for allocations too small to reserve, and for what grows between two measurements."""
-    return limit - min(limit // 8, (256 << 20) + limit // 32)
-
-
 class Ledger:
     """Free memory is what remains beside the resident size, the reservations and the pool's unspent limit.
 
@@ -53,7 +48,8 @@ class Ledger:
     """
 
     def __init__(self, limit: int, resident: Callable[[], int]) -> None:
-        self.usable = usable_bytes(limit)
+        # The rest is for allocations too small to reserve, and for what grows between two measurements.
+        self.usable = limit - min(limit // 8, (256 << 20) + limit // 32)
         self.reserved = 0
         self.pool: Pool | None = None
         self.caches: list[Cache] = []
@@ -81,22 +77,24 @@ class Ledger:
         if self._draw(nbytes):
             return True
         with self._measuring:
-            return self._free_up(nbytes, last_try) and self._draw(nbytes)
+            if last_try:
+                self._trim()
+            return self._free_up(nbytes, insist=last_try) and self._draw(nbytes)
 
     def give_back(self, nbytes: int) -> None:
         with self._counting:
             self.reserved -= nbytes
 
     def rebalance(self, may_grow: bool) -> None:
-        """If much has changed, free memory or let the pool have what is spare."""
+        """If much has changed, make up for what grew unreserved, or let the pool have what is spare."""
         resident, reserved = self._measured
-        if abs(self._resident() - resident) + abs(self.reserved - reserved) < self._slack // 4 and (
-            self._known_free < 2 * self._slack or not self.pool or self.pool.limit == self.pool.ceiling
-        ):
-            return
-        with self._measuring:
-            if self._free_up(0, insist=True) and may_grow:
-                self._grow_pool()
+        has_changed = abs(self._resident() - resident) + abs(self.reserved - reserved) > self._slack // 4
+        has_spare = self.pool and self.pool.limit < self.pool.ceiling and self._known_free > 2 * self._slack
+        if has_changed or (has_spare and may_grow):
+            with self._measuring:
+                # Reserved memory may be resident already. Counting it twice is no reason to evict anything.
+                if self._free_up(-self.reserved, insist=True) and may_grow:
+                    self._grow_pool()
 
     def pool_working(self) -> int:
         with self._measuring:
@@ -152,9 +150,8 @@ class Ledger:
         if free >= nbytes:
             return True
         least = max(self.pool.limit if self._widened else self.pool.floor, usage.working * 5 // 4) if self.pool else 0
-        if self._pool_above(max(least, usage.total)) < nbytes - free and (
-            (insist and nbytes) or time.monotonic() > self._trimmed_at + _TRIM_EVERY_S
-        ):
+        unspent = self._pool_above(max(least, usage.total))
+        if unspent < nbytes - free and time.monotonic() > self._trimmed_at + _TRIM_EVERY_S:
             self._trim()
             free, usage = self._measure()
         if self._pool_above(least) + self.cached < nbytes - free and not insist:
@@ -163,7 +160,7 @@ class Ledger:
             self.pool.resize(max(least, self.pool.limit - (nbytes - free) - self._slack // 2))
             self._pool_lowered_at = time.monotonic()
             free, _ = self._measure()
-        while free < nbytes and (nbytes or self._resident() > self.usable) and self._evict(nbytes - free):
+        while free < nbytes and (nbytes > 0 or self._resident() > self.usable) and self._evict(nbytes - free):
             self._trim()
             free, _ = self._measure()
         return free >= nbytes
@@ -172,11 +169,14 @@ class Ledger:
         return max(0, self.pool.limit - least) if self.pool else 0
 
     def _grow_pool(self) -> None:
-        if self.pool and self.pool.limit < self.pool.ceiling and (spare := self._measure()[0] - self._slack) > 0:
-            with self._counting:
-                spare = min(spare, self._known_free)
-                self._known_free -= spare
-            self.pool.resize(min(self.pool.ceiling, self.pool.limit + spare))
+        if self.pool is None or self.pool.limit == self.pool.ceiling:
+            return
+        untouched = self._measure()[1].working // 4  # at a guess. It looks spent, and has yet to become resident
+        with self._counting:
+            gain = max(0, min(self._known_free - self._slack - untouched, self.pool.ceiling - self.pool.limit))
+            self._known_free -= gain
+        if gain:
+            self.pool.resize(self.pool.limit + gain)
 
     def _evict(self, nbytes: int) -> bool:
         """About so many bytes, from the largest cache. False if the caches are empty."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import math
 import time
 from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property, partial
@@ -34,13 +35,14 @@ from einquery_server.frontend.scratch import first_line
 from einquery_server.frontend.sql.parameters.template import Template
 from einquery_server.frontend.sql.trees.bound_plan import most_rows
 from einquery_server.graph.declined import Declined
-from einquery_server.memory import NoMemory, expect
+from einquery_server.memory import NoMemory, expect, waiting_at_most
 from einquery_server.runtime.device import TensorLost
 from einquery_server.stats import Stats
 from einquery_server.tensor.host import Lossy
 
 logger = logging.getLogger(__name__)
 PLANNER_FAULT = "einquery failed while routing it (see the server's log)"
+_LEAST_PATIENCE_S = 3.0
 _MOST_ATTEMPTS = 4  # each finds the room that one more threshold needs
 Sources = list[dict[str, Any]]
 
@@ -99,8 +101,9 @@ class Select:
         if request.options.route == "never" and not self._has_einsum:
             return Route()
         try:
-            if route := self._route_with_room(sources):
-                return route
+            with self._patience(self._prepared.history.duckdb_seconds or 0):
+                if route := self._route_with_room(sources):
+                    return route
         except (Declined, Lossy, OutOfMemory, TensorLost) as reason:
             request.stats.decline(str(reason))
         except NoMemory as reason:
@@ -171,7 +174,13 @@ class Select:
         if weighs and (verdict := choice.before_running(request, history, plan)):
             self._decline(verdict)
             return None
-        return _run(call, plan, call.column_names(statement), self._started)
+        with self._patience(plan.duckdb_seconds):
+            return _run(call, plan, call.column_names(statement), self._started)
+
+    def _patience(self, duckdb_seconds: float) -> contextlib.AbstractContextManager[None]:
+        """Under `auto`, kernels wait for memory about as long as DuckDB would take."""
+        has_choice = self._request.options.route == "auto" and not self._has_einsum
+        return waiting_at_most(max(duckdb_seconds, _LEAST_PATIENCE_S) if has_choice else math.inf)
 
     def _plan(self, call: Call, statement: BoundStatement) -> Plan:
         request = self._request

@@ -57,6 +57,7 @@ class Ledger:
         self._resident = resident
         self._slack = limit // 16  # kept from the pool, so that most reservations need not lower its limit
         self._known_free = -1  # nothing is, until the first measurement
+        self._given_back = 0  # since then. It may be free, or resident
         self._measured = self.least_resident, 0  # the resident and the reserved bytes, at the last measurement
         self._trimmed_at = self._pool_lowered_at = 0.0
         self._widened = 0  # how many requests need the pool's limit to stay as it is
@@ -84,12 +85,14 @@ class Ledger:
     def give_back(self, nbytes: int) -> None:
         with self._counting:
             self.reserved -= nbytes
+            self._given_back += nbytes
 
     def rebalance(self, may_grow: bool) -> None:
         """If much has changed, make up for what grew unreserved, or let the pool have what is spare."""
         resident, reserved = self._measured
         has_changed = abs(self._resident() - resident) + abs(self.reserved - reserved) > self._slack // 4
-        has_spare = self.pool and self.pool.limit < self.pool.ceiling and self._known_free > 2 * self._slack
+        maybe_free = self._known_free + self._given_back
+        has_spare = self.pool and self.pool.limit < self.pool.ceiling and maybe_free > 2 * self._slack
         if has_changed or (has_spare and may_grow):
             with self._measuring:
                 # Reserved memory may be resident already. Counting it twice is no reason to evict anything.
@@ -140,6 +143,7 @@ class Ledger:
         resident = max(resident, self._resident())
         with self._counting:
             free = self._known_free = self.usable - resident - max(reserved, self.reserved) - unspent
+            self._given_back = max(0, reserved - self.reserved)
         self.least_resident = min(self.least_resident, resident)
         self._measured = resident, reserved
         return free, usage

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from einquery_kernels.layout import Strided
 from einquery_server.tensor.handle import Tensor
 from einquery_server.tensor.host import to_numbers
+from einquery_server.tensor.placement import Placement
 
 
 class TooLarge(Exception):
@@ -91,12 +92,13 @@ class Grid:
     rows: int
     modes: tuple[Strided, ...]
     keys: dict[str, Key]
-    offsets: np.ndarray | None = None  # of each row's cell; None where the column, as stored, is the buffer
+    placement: Placement | None = None  # None where the column, as stored, is the buffer
     present: Tensor | None = None
     in_row_order: bool = False  # walking the grid in row-major order meets the rows in the table's order
     tried: frozenset[str] = frozenset()  # the columns that were considered as keys
     values: dict[str, Values] = field(default_factory=dict)
     by_row: bool = False  # its one axis is the rows as they are stored, and its keys' labels may repeat
+    fullest: float = 0  # the greatest share of cells that were rows, in the earlier versions that it was made from
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -105,6 +107,19 @@ class Grid:
     @property
     def cells(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def offsets(self) -> np.ndarray | None:
+        """Of each row's cell."""
+        return None if self.placement is None else self.placement.all_cells()
+
+    @cached_property
+    def has_unused_labels(self) -> bool:
+        """Whether all the rows at some position of an axis have been deleted."""
+        if self.present is None or not self.fullest:
+            return False
+        present, axes = self.present.array(), set(range(len(self.modes)))
+        return not all(present.any(tuple(axes - {axis})).all() for axis in axes)
 
     @property
     def fully_keyed(self) -> bool:

@@ -63,7 +63,7 @@ class Tensors:
         for grid in list(self.grids):
             arrays.update((id(v.cells.data), v.nbytes) for v in list(grid.values.values()))
             arrays.update((id(key.labels), key.labels.values.nbytes) for key in grid.keys.values())
-            arrays[id(grid)] = (0 if grid.offsets is None else grid.offsets.nbytes) + bool(grid.present) * grid.cells
+            arrays[id(grid)] = (grid.placement.nbytes if grid.placement else 0) + bool(grid.present) * grid.cells
         return sum(arrays.values())
 
     @property
@@ -110,7 +110,7 @@ class Tensors:
                 raw = (
                     raw or (read_vectors(source, name) if columns[name] == Role.VECTOR else None) or read(source, name)
                 )
-                if grid.by_row and (labels := _row_labels(raw)):
+                if grid.by_row and not grid.placement and (labels := _row_labels(raw)):
                     grid.keys[name] = Key(0 if grid.modes else None, labels)
                 else:
                     grid.values[name] = self._values(source, grid, name, raw)
@@ -120,7 +120,7 @@ class Tensors:
     def _share_values(self, grid: Grid, columns: Mapping[str, Role]) -> None:
         """Grids that read the rows in place and alike have the same tensors, which a device then holds once."""
         for other in self.grids:
-            if grid.offsets is None and other.offsets is None and other.modes == grid.modes:
+            if not (grid.placement or other.placement) and other.modes == grid.modes:
                 for name in (columns.keys() & other.values.keys()) - grid.keys.keys():
                     if not grid.by_row or other.values[name].length:
                         grid.values.setdefault(name, other.values[name])
@@ -160,7 +160,7 @@ class Tensors:
 
     def _values(self, source: Source, grid: Grid, name: str, raw: Raw) -> Values:
         if raw.data.ndim > 1:
-            self._stored |= {name: raw} if grid.offsets is None else {}
+            self._stored |= {} if grid.placement else {name: raw}
             return vector_values(grid, f"{source.name}.{name}", raw)
         if (narrow := _NARROW_FLOATS.get(source.element_type(name) or "")) is not None:
             memory.expect(2 * len(raw.data), f"loading {source.name}.{name}")
@@ -172,11 +172,11 @@ class Tensors:
             ):
                 raw.data = narrowed
         data, valid = raw.data, raw.valid
-        if grid.offsets is None:
+        if (offsets := grid.offsets) is None:
             self._stored[name] = raw
         else:
-            data = place(data, grid.offsets, grid.cells)
-            valid = None if valid is None else place(valid, grid.offsets, grid.cells)
+            data = place(data, offsets, grid.cells)
+            valid = None if valid is None else place(valid, offsets, grid.cells)
         label = f"{source.name}.{name}"
         validity = None if valid is None else Tensor(valid, grid.modes, f"{label} IS NOT NULL")
         masks = tuple(mask for mask in (grid.present, validity) if mask is not None)
@@ -199,7 +199,7 @@ def _row_labels(raw: Raw) -> Labels | None:
 
 
 def _has_own_axes(grid: Grid, keys: list[str]) -> bool:
-    if not grid.keys.keys() >= set(keys):
+    if not grid.keys.keys() >= set(keys) or grid.has_unused_labels:
         return False
     axes = [grid.keys[name].axis for name in keys if grid.keys[name].axis is not None]
     return len(set(axes)) == len(axes)

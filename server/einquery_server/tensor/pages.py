@@ -10,6 +10,7 @@ import threading
 import numpy as np
 
 from einquery_kernels.host import CORES
+from einquery_server.tensor.spare import with_room
 
 _MADV_POPULATE_WRITE = 23  # faults pages in and changes no byte, so it may race with writers. Older kernels refuse it
 _LEAST_BYTES = 32 << 20
@@ -19,7 +20,7 @@ _THREADS = max(1, min(4, CORES // 2))
 
 def fresh(size: int, dtype: np.dtype) -> np.ndarray:
     """An empty array that is about to be filled."""
-    array = np.empty(size, dtype)
+    array = with_room(size, dtype)
     populate(array, threading.Event())
     return array
 

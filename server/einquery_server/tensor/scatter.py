@@ -14,6 +14,7 @@ from einquery_server import memory
 from einquery_server.tensor.grid import Grid, Key, Labels, TooLarge
 from einquery_server.tensor.handle import Tensor
 from einquery_server.tensor.host import Raw, blocks, from_numbers
+from einquery_server.tensor.placement import Placement
 from einquery_server.tensor.source import encode
 
 _SAMPLE = 1 << 16  # rows
@@ -105,7 +106,7 @@ def scattered_grid(
     modes, cells = row_major(shape), math.prod(shape)
     ascending = bool((offsets[1:] > offsets[:-1]).all())
     present = None if cells == rows else Tensor(place(np.broadcast_to(True, rows), offsets, cells), modes, name)
-    return Grid(rows, modes, keys, None if ascending and cells == rows else offsets, present, ascending)
+    return Grid(rows, modes, keys, None if ascending and cells == rows else Placement(offsets), present, ascending)
 
 
 def _dense_subset(rows: int, keys: Mapping[str, Coded]) -> dict[str, Coded] | None:

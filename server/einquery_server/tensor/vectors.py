@@ -49,11 +49,11 @@ def read_vectors(source: Source, column: str) -> Raw | None:
 def vector_values(grid: Grid, label: str, raw: Raw) -> Values:
     """The cells have the grid's modes, and then one for the elements."""
     data, valid, length = raw.data, raw.valid, raw.data.shape[1]
-    if grid.offsets is not None:
+    if (offsets := grid.offsets) is not None:
         memory.expect(grid.cells * data[0].nbytes, f"loading {label}")
         data = np.zeros((grid.cells, length), data.dtype)
-        data[grid.offsets] = raw.data
-        valid = None if valid is None else place(valid, grid.offsets, grid.cells)
+        data[offsets] = raw.data
+        valid = None if valid is None else place(valid, offsets, grid.cells)
     outer = (Strided(mode.shape, tuple(stride * length for stride in mode.stride)) for mode in grid.modes)
     cells = Tensor(data.reshape(-1), (*outer, Strided((length,), (1,))), label)
     return Values(cells, None if valid is None else Tensor(valid, grid.modes, f"{label} IS NOT NULL"), length=length)

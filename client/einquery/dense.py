@@ -30,6 +30,10 @@ class Cells:
     values: np.ndarray
     valid: np.ndarray | None = None
 
+    @property
+    def dtype(self) -> np.dtype:
+        return self.values.dtype
+
 
 @dataclass(frozen=True)
 class Dense:

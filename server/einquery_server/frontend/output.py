@@ -26,7 +26,7 @@ from einquery_server.graph.nodes import laid_out
 from einquery_server.graph.terms import BOOL, FLOAT64, INT64, TRUE, Const, Read, Term, all_of
 from einquery_server.graph.variables import Environment, Unmet, Variable
 from einquery_server.results import rows_of
-from einquery_server.tensor.adopt import ComputedDense
+from einquery_server.tensor.adopt import ComputedCells
 from einquery_server.tensor.handle import Tensor
 from einquery_server.tensor.host import from_numbers
 from einquery_server.tensor.vectors import as_lists
@@ -103,8 +103,11 @@ class Output:
         results, self._results = self._results, []
         return results
 
-    def dense(self, tensors: Sequence[Tensor], env: Environment) -> wire.Dense:
-        """Raises GuardTripped or Outgrown. `tensors` are the values of its results."""
+    def dense(self, tensors: Sequence[Tensor], env: Environment, download: bool = True) -> wire.Dense:
+        """Raises GuardTripped or Outgrown. `tensors` are the values of its results.
+
+        Without `download`, the columns that are whole tensors stay where they lie until they are read.
+        """
         for number, room in self._rooms.items():
             room.note(env, int(tensors[number].data[0]), may_shrink=len(self._rooms) == 1)
         if any(tensors[guard].data[0] > 0 for guard in self._guards):
@@ -116,7 +119,7 @@ class Output:
         def mask(source: Origin | None) -> np.ndarray | None:
             return None if source is None or (array := self._filled(source, tensors, env, shape)).all() else array
 
-        schema, columns, resident = self.schema, list[wire.Labels | wire.Cells](), {}
+        schema, columns = self.schema, list[wire.Labels | wire.Cells]()
         for n, column in enumerate(self._columns):
             if isinstance(column, _Keys):
                 labels = env[column.labels] if isinstance(column.labels, Variable) else column.labels
@@ -128,16 +131,19 @@ class Output:
                 schema = schema.set(n, schema.field(n).with_type(pa.int64()))
                 columns.append(wire.Cells(np.arange(math.prod(shape)).reshape(shape)))
                 continue
+            if isinstance(column.values, int) and column.dictionary is None and not kept:
+                columns.append(ComputedCells(tensors[column.values], tuple(shape), mask(column.valid)))
+                if download:
+                    tensors[column.values].storage.to_host()
+                continue
             values = self._filled(column.values, tensors, env, shape)
             if column.needs_rows:
                 schema = schema.set(n, schema.field(n).with_type(pa.int64()))
             elif column.dictionary is not None:
                 memory.expect(8 * values.size, "the result")
                 values = np.asarray(column.dictionary.to_numpy()[values])
-            elif isinstance(column.values, int) and not kept:
-                resident[n] = tensors[column.values]
             columns.append(wire.Cells(values, mask(column.valid)))
-        return ComputedDense(schema, tuple(shape), tuple(columns), mask(self._present), resident)
+        return wire.Dense(schema, tuple(shape), tuple(columns), mask(self._present))
 
     def table(self, tensors: Sequence[Tensor], env: Environment) -> pa.Table:
         table = rows_of(dense := self.dense(tensors, env))

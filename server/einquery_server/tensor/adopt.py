@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+import math
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -16,11 +16,25 @@ from einquery_server.tensor.handle import Tensor
 from einquery_server.tensor.host import one_array, storage_type
 
 
-@dataclass(frozen=True)
-class ComputedDense(wire.Dense):
-    """A dense form that kernels made. `tensors` hold some of its columns, by number, and may still be on a device."""
+class ComputedCells(wire.Cells):
+    """A column that kernels made. Its tensor may lie on a device alone until `values` is first read."""
 
-    tensors: Mapping[int, Tensor] = field(default_factory=dict)
+    def __init__(self, tensor: Tensor, shape: tuple[int, ...], valid: np.ndarray | None) -> None:
+        self.tensor, self._shape = tensor, shape
+        object.__setattr__(self, "valid", valid)
+
+    @property
+    def values(self) -> np.ndarray:
+        return self.tensor.array().reshape(self._shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.tensor.dtype
+
+
+def cell_bytes(dense: wire.Dense) -> int:
+    """Of its value columns, with a mask for each."""
+    return math.prod(dense.shape) * sum(c.dtype.itemsize + 1 for c in dense.columns if isinstance(c, wire.Cells))
 
 
 def grid_of(name: str, dense: wire.Dense) -> Grid | None:
@@ -29,7 +43,6 @@ def grid_of(name: str, dense: wire.Dense) -> Grid | None:
     if not dense.num_rows or len({fold(n) for n in names}) < len(names) or not all(map(_exact, dense.schema.types)):
         return None
     dense = _trimmed(dense)
-    computed = dense.tensors if isinstance(dense, ComputedDense) else {}
     kept = [axis for axis, extent in enumerate(dense.shape) if extent > 1]
     modes = row_major([dense.shape[axis] for axis in kept])
 
@@ -37,18 +50,20 @@ def grid_of(name: str, dense: wire.Dense) -> Grid | None:
         return None if array is None else Tensor(np.require(array, requirements=["C", "A"]).reshape(-1), modes, label)
 
     grid = Grid(dense.num_rows, modes, {}, None, tensor(dense.present, name), True, frozenset(names))
-    for number, (key, kind, column) in enumerate(zip(names, dense.schema.types, dense.columns, strict=True)):
+    for key, kind, column in zip(names, dense.schema.types, dense.columns, strict=True):
         if isinstance(column, wire.Labels):
             axis = kept.index(column.axis) if column.axis in kept else None
             grid.keys[key] = Key(axis, Labels(one_array(column.values)))
             continue
-        values, stored = column.values, storage_type(kind)
-        if stored is None or values.dtype.kind in "mMO":
+        dtype, stored, label = column.dtype, storage_type(kind), f"{name}.{key}"
+        if stored is None or dtype.kind in "mMO":
             return None
-        if not (stored == np.float32 and values.dtype.itemsize == 2 and values.dtype.kind in "fV"):
-            values = values.astype(stored, copy=False)
-        label, as_computed = f"{name}.{key}", values is column.values and number in computed
-        cells = computed[number].viewed(modes, label) if as_computed else tensor(values, label)
+        if stored == np.float32 and dtype.itemsize == 2 and dtype.kind in "fV":
+            stored = dtype
+        if isinstance(column, ComputedCells) and dtype == stored:
+            cells: Tensor | None = column.tensor.viewed(modes, label)
+        else:
+            cells = tensor(column.values.astype(stored, copy=False), label)
         assert cells is not None
         grid.values[key] = Values(cells, tensor(column.valid, f"{label} IS NOT NULL"))
     return grid

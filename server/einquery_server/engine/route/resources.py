@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import weakref
-
 from einquery_server.database import Session, TableName
-from einquery_server.database.temporaries import Temporaries
 from einquery_server.engine.route.preload import Preloader
+from einquery_server.engine.route.session_tensors import SessionTensors
 from einquery_server.frontend.scratch import Scratch
 from einquery_server.graph.axes import HOST_CELL_BYTES, MAX_HOST_CELLS
 from einquery_server.memory import Budget
@@ -37,20 +35,14 @@ class Resources:
         self.max_bytes = min(settings.max_dense_bytes, host_memory)
         planning = max(settings.host_memory or memory.largest, _LEAST_PLANNING_BYTES)
         self.max_host_cells = min(planning // HOST_CELL_BYTES, MAX_HOST_CELLS)
-        self._temporary: weakref.WeakKeyDictionary[Temporaries, dict[TableName, Key]] = weakref.WeakKeyDictionary()
+        self.session_tensors = SessionTensors(self.cache, host_memory // 2)
 
     @property
     def rates(self) -> Rates:
         return self.devices.working[0].rates
 
     def temporary_key(self, session: Session, table: TableName) -> Key:
-        """A temporary table's place in the cache, which it leaves when it changes or its session ends."""
-        if (keys := self._temporary.get(session.temporaries)) is None:
-            keys = self._temporary[session.temporaries] = {}
-            session.on_close.append(lambda: self.cache.drop(keys.values()))
-        old, keys[table] = keys.get(table), (table, session.temporary_version(table))
-        self.cache.drop([old] if old and old != keys[table] else [])
-        return keys[table]
+        return self.session_tensors.key(session, table)
 
     def close(self) -> None:
         self.preloader.close()

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from einquery.dense import Cells, Dense
+from einquery.dense import Dense
 from einquery_kernels.backend import OutOfMemory
 from einquery_server import memory
 from einquery_server.context import Context
@@ -30,7 +30,7 @@ from einquery_server.requests import EinsumRequest, Options, QueryRequest
 from einquery_server.results import Result
 from einquery_server.settings import Settings
 from einquery_server.stats import Stats, milliseconds_since
-from einquery_server.tensor.adopt import grid_of
+from einquery_server.tensor.adopt import cell_bytes, grid_of
 from einquery_server.tensor.load import Tensors
 
 _STATEMENT_SHARE = 4  # prepared statements may hold this many times less than the tensors' budget
@@ -105,7 +105,7 @@ class Router:
     def stored(self, table: TableName, version: int, dense: Dense) -> None:
         """Note that a table holds exactly these rows, so that it needs no scan."""
         try:
-            with memory.reserve(0 if dense.present is None else _cell_bytes(dense), f"caching {table.name}"):
+            with memory.reserve(0 if dense.present is None else cell_bytes(dense), f"caching {table.name}"):
                 grid = grid_of(table.name, dense)
         except memory.NoMemory:
             return
@@ -162,7 +162,3 @@ class Router:
                 for step in steps:
                     if step["op"] == "load":
                         self._counts["tensor_hits" if step["cached"] else "tensor_misses"] += 1
-
-
-def _cell_bytes(dense: Dense) -> int:
-    return sum(column.values.nbytes + column.values.size for column in dense.columns if isinstance(column, Cells))

@@ -137,6 +137,26 @@ class Client:
             parts = sources.tables(data, None if names is None else tuple(names), keep_nan)
             return self._upload(name, parts, mode, temporary)
 
+    def attach(
+        self,
+        name: str,
+        location: str | os.PathLike[str],
+        group: str | None = None,
+        *,
+        raw_times: bool = False,
+        fill_as: Literal["data", "null"] | None = None,
+        ignore_valid_range: bool = False,
+    ) -> dict[str, Any]:
+        """Make read-only tables of a Zarr store, a NetCDF file or a glob of them, which are read where they lie.
+
+        `location` is a path or a URL as the server sees it, under its `--read-dirs`. The reply has the `tables` made,
+        their `rows`, and `notes` on what was assumed.
+        """
+        with reported(f"attach {name}"):
+            decoding = {"raw_times": raw_times, "fill_as": fill_as, "ignore_valid_range": ignore_valid_range}
+            request = {"name": name, "location": os.fspath(location), "group": group, **decoding}
+            return dict(self._ask({"op": "attach", "request": request}))
+
     def tables(self) -> Listing:
         with reported("list the tables"):
             return Listing(Description(table) for table in self._ask({"op": "tables"}))

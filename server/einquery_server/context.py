@@ -33,6 +33,7 @@ class Context:
         self.started = time.monotonic()
         self._timeout_s = timeout_s
         self._cancelled = False
+        self._failure: RequestError | None = None
         self._cursor: duckdb.DuckDBPyConnection | None = None
         self._lock = threading.Lock()
 
@@ -49,6 +50,10 @@ class Context:
         if self._cursor is not None:
             _watchdog.watch(self)
 
+    def fail(self, error: RequestError) -> None:
+        """End the request with an error that was met where it cannot be raised, such as inside a scan by DuckDB."""
+        self._failure = self._failure or RequestError(error.code, error.message, error.status)
+
     @property
     def elapsed_s(self) -> float:
         return time.monotonic() - self.started
@@ -58,6 +63,8 @@ class Context:
         return self._cancelled or (self._timeout_s is not None and self.elapsed_s > self._timeout_s)
 
     def check(self) -> None:
+        if self._failure is not None:
+            raise self._failure
         if self._cancelled:
             raise RequestError("cancelled", "the request was cancelled", 499)
         if self.stopped:

@@ -29,6 +29,16 @@ class QueryRequest(Model):
     options: Options = Options()
 
 
+class AttachRequest(Model):
+    name: str
+    location: str = Field(max_length=4096)
+    group: str | None = None
+    raw_times: bool = False
+    fill_as: Literal["data", "null"] | None = None
+    ignore_valid_range: bool = False
+    options: Options = Options()
+
+
 class TableOperand(Model):
     table: str
     dims: list[str] | None = None

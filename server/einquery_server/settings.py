@@ -63,8 +63,8 @@ class Settings(BaseSettings):
     )
     tls_cert: Path | None = Field(None, description="A PEM certificate chain, for TLS on both ports")
     tls_key: Path | None = Field(None, description="The certificate's PEM private key")
-    read_dirs: Annotated[list[Path], NoDecode, BeforeValidator(_split_commas)] = Field(
-        [], description="Folders that SQL may read data files from"
+    read_dirs: Annotated[list[Path | str], NoDecode, BeforeValidator(_split_commas)] = Field(
+        [], description="Folders that SQL may read data files from, and folders or URLs that may be attached"
     )
 
     workers: Count = Field(max(8, min(32, CORES)), description="Requests that run at once")
@@ -100,6 +100,15 @@ class Settings(BaseSettings):
         if not re.fullmatch(r"auto|cpu(,cpu)*|cuda:\d+(,cuda:\d+)*", device):
             raise ValueError(f"device is {device!r}; it must be auto, cpu, or cuda:0[,cuda:1...]")
         return device
+
+    @field_validator("read_dirs")
+    @classmethod
+    def _check_read_dirs(cls, given: list[Path | str]) -> list[Path | str]:
+        """A folder becomes a Path, and a URL stays text."""
+        urls = [each for each in given if isinstance(each, str) and "://" in each]
+        if not all(re.fullmatch(r"(s3|gs|https)://[^/@?#\s]+(/[^?#]*)?", url) for url in urls):
+            raise ValueError("a URL in --read-dirs must start s3://, gs:// or https://, and have no user or query")
+        return [each if each in urls else Path(each) for each in given]
 
     @model_validator(mode="after")
     def _check_cluster(self) -> Self:

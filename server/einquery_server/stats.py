@@ -11,6 +11,7 @@ class Stats:
         self._started = time.perf_counter()
         self.steps: list[dict[str, Any]] = []
         self.declined: list[str] = []
+        self.chunks: dict[str, dict[str, Any]] = {}  # what `load` steps say of attached columns, by their names
         self.planned = False  # whether the request had to make a plan
         self.planning_ms = 0.0  # choosing a route, finding or making a plan, and binding it
 
@@ -29,9 +30,23 @@ class Stats:
             "elapsed_ms": milliseconds_since(self._started),
             "planned": self.planned,
             "planning_ms": round(self.planning_ms, 3),
-            "steps": self.steps,
+            "steps": self._with_chunks() if self.chunks else self.steps,
             "declined": self.declined,
         }
+
+    def _with_chunks(self) -> list[dict[str, Any]]:
+        """A column has one `load` step, however often it was read. One that only DuckDB read has had none so far."""
+        loads: dict[str, dict[str, Any]] = {
+            name: {"op": "load", "device": "duckdb", "tensor": name} for name in self.chunks
+        }
+        others = []
+        for step in self.steps:
+            if step["op"] == "load" and (name := step.get("tensor")) in loads:
+                elapsed_ms = round(loads[name].get("elapsed_ms", 0) + step.get("elapsed_ms", 0), 3)
+                loads[name] = step | {"elapsed_ms": elapsed_ms}
+            else:
+                others.append(step)
+        return [*(step | self.chunks[name] for name, step in loads.items()), *others]
 
 
 def milliseconds_since(start: float) -> float:

@@ -12,6 +12,7 @@ COMMANDS = {
     "serve": "start the server",
     "sql": "run a statement, a file of them, or a shell",
     "load": "store a data file as a table",
+    "attach": "query a Zarr store or NetCDF files where they lie",
     "backup": "save a copy of a running server's database",
     "demo": "start a server, load data, and time a query beside plain DuckDB",
     "kernels": "compile the GPU kernels ahead of time",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import sys
+from collections.abc import Callable
 
 from einquery import loaders
 from einquery_server.cli.connection import add_connection_flags, connected
@@ -22,11 +23,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("NetCDF, Zarr, .npz and safetensors").add_argument
     add("--select", action="append", default=[], metavar="NAME", help="load only this array; may be repeated")
-    add("--group", metavar="PATH", help="the group to load, where there are several")
     add("--keep-nan", action="store_true", help="store a variable's NaN as NaN, not as NULL")
-    add("--raw-times", action="store_true", help="keep times as the numbers that the file holds")
-    add("--fill-as", choices=("data", "null"), help="how to take a fill value that no attribute declares")
-    add("--ignore-valid-range", action="store_true", help="keep values outside a variable's valid range")
+    add_decoding_flags(add)
 
     add = parser.add_argument_group("CSV and TSV", "Each is inferred unless it is given.").add_argument
     add("--encoding", metavar="NAME", help="such as utf-8, cp1252 or shift_jis")
@@ -41,6 +39,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--date-order", choices=("dmy", "mdy", "ymd"), help="how to read a date such as 01/02/03")
     add("--null", action="append", default=[], metavar="VALUE", help="a value that means NULL; may be repeated")
     add("--text", action="append", default=[], metavar="COLUMN", help="keep this column as text; may be repeated")
+
+
+def add_decoding_flags(add: Callable[..., object]) -> None:
+    add("--group", metavar="PATH", help="the group to read, where there are several")
+    add("--raw-times", action="store_true", help="keep times as the numbers that the file holds")
+    add("--fill-as", choices=("data", "null"), help="how to take a fill value that no attribute declares")
+    add("--ignore-valid-range", action="store_true", help="keep values outside a variable's valid range")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -12,7 +12,9 @@ from typing import Any, Self
 import duckdb
 import pyarrow as pa
 
+from einquery_server.archives import Attachment
 from einquery_server.context import Context
+from einquery_server.database.attached import SCAN_PREFIX, AttachedTables
 from einquery_server.database.catalog.entries import Entry, Part, PartName, edited
 from einquery_server.database.catalog.foreign_keys import Ties, known_ties, read_ties
 from einquery_server.database.catalog.meta import NO_META, TableMeta, write_meta
@@ -49,6 +51,7 @@ class Session:
         self.aborted: str | None = None  # why the user's transaction was rolled back, until the user ends it too
         self.changes = Changes()
         self.temporaries = Temporaries()
+        self.attached = AttachedTables(self.cursor, database.archives, context)
         self.prepared: dict[str, Statement] = {}
         self.stream: pa.RecordBatchReader | None = None  # a result that is still being read from the cursor
         self.on_close: list[Callable[[], None]] = []
@@ -69,6 +72,7 @@ class Session:
 
     def start_request(self, context: Context, timezone: str) -> None:
         self.context = context
+        self.attached.start(context, {})
         context.attach(self.cursor)
         if context.track_progress and not self._tracks_progress:
             self.cursor.execute("SET enable_progress_bar_print = false; SET enable_progress_bar = true")
@@ -91,6 +95,7 @@ class Session:
         elif self.aborted is None and (failed or not self._is_usable()):
             self.abort("one of its statements failed or was cancelled")
         self._registered.clear()
+        self.attached.clear()
 
     def register(self, table: pa.Table) -> str:
         """Show DuckDB some rows under the name that is returned, until the request's result is closed."""
@@ -119,6 +124,7 @@ class Session:
                     with contextlib.suppress(duckdb.Error):
                         self._undo()
                 self.cursor.close()
+                self.attached.start(self.context, {})
             finally:
                 self._end()
 
@@ -228,6 +234,7 @@ class Session:
         self.context.check()
         self._undo()
         self._pin(self.writable)
+        self.attached.show(self.attached.reached)
 
     @property
     def snapshot_age_s(self) -> float:
@@ -287,7 +294,29 @@ class Session:
         return max(found, key=lambda entry: entry.name.temporary, default=None)
 
     def view_sql(self, table: TableName) -> str | None:
-        return next((entry.view_sql for entry in self.part("views").get(table.key[1], ()) if entry.name == table), None)
+        """None for an attached table, although DuckDB holds it as a view."""
+        sql = next((entry.view_sql for entry in self.part("views").get(table.key[1], ()) if entry.name == table), None)
+        return None if sql is None or self.attachment(table) else sql
+
+    def attachment(self, table: TableName) -> Attachment | None:
+        return self.stored_meta(table).attachment
+
+    def is_scan(self, view: TableName) -> bool:
+        """Whether `reach_attached` would put an attached table's rows in this view's place."""
+        attachments = (meta.attachment for meta in self.part("meta").values()) if view.temporary else ()
+        return any(attachment and attachment.scan == view.name for attachment in attachments)
+
+    def reach_attached(self, names: Iterable[str] | None) -> None:
+        """Let DuckDB read the attached tables whose views hold any of these names; all of them, if None."""
+        scans = None if names is None else {name for name in names if name.startswith(SCAN_PREFIX)}
+        reached: dict[TableName, Attachment] = {}
+        for key, meta in self.part("meta").items() if scans is None or scans else ():
+            if meta.attachment and (scans is None or meta.attachment.scan in scans):
+                views = self.part("views").get(key[1], ())
+                reached |= {
+                    view.name: meta.attachment for view in views if view.name.key == key and not view.name.temporary
+                }
+        self.attached.show(reached)
 
     def meta(self, table: TableName) -> TableMeta:
         key = self.part("keys").get(table)

@@ -26,6 +26,7 @@ from einquery_server.database.sql.writes import is_private, with_triggered
 from einquery_server.database.storage.backup import write_backup
 from einquery_server.database.storage.ingest import store
 from einquery_server.engine import tables
+from einquery_server.engine.attach import attach
 from einquery_server.engine.explain import column_types, explain_sql
 from einquery_server.engine.route import Router
 from einquery_server.engine.script import Script, parse
@@ -33,7 +34,7 @@ from einquery_server.engine.sessions import Sessions
 from einquery_server.engine.streams import SessionStream
 from einquery_server.errors import RequestError
 from einquery_server.memory import Budget
-from einquery_server.requests import EinsumRequest, Mode, Options, QueryRequest, TableOperand
+from einquery_server.requests import AttachRequest, EinsumRequest, Mode, Options, QueryRequest, TableOperand
 from einquery_server.results import Result
 from einquery_server.settings import Settings
 from einquery_server.stats import Stats
@@ -55,6 +56,7 @@ class Engine:
         except BaseException:
             self._database.close()
             raise
+        self.memory.add_cache(self._database.archives)
         self.memory.watch(self._database.memory_limit)
 
     def query(self, request: QueryRequest, context: Context) -> Result:
@@ -125,6 +127,10 @@ class Engine:
             )
             session.autocommit()
             return count
+
+    def attach(self, request: AttachRequest, context: Context) -> dict[str, Any]:
+        with self._session(context) as session:
+            return attach(session, request)
 
     def tables(self, context: Context | None = None) -> list[dict[str, Any]]:
         with self._session(context or Context(), only_looks=True) as session:
@@ -224,10 +230,13 @@ class Engine:
             return Result.of_count(count, stats)
 
     def _contract(self, session: Session, request: EinsumRequest, stats: Stats, explain: bool = False) -> Result:
+        names: set[str] = set()
         for operand in request.operands if session.part("views") else ():
             if isinstance(operand, str | TableOperand):
                 name = operand if isinstance(operand, str) else operand.table
-                policy.check_table(session, lookup.find(session, name).name)
+                names |= policy.check_table(session, lookup.find(session, name).name).names
+        session.reach_attached(names)
+        session.attached.start(session.context, stats.chunks)
         return self._router.einsum(session, request, stats, explain=explain)
 
     def _connect(self, context: Context, timezone: str = "UTC") -> Session:

@@ -29,6 +29,7 @@ def explain_sql(session: Session, router: Router, request: QueryRequest, stats: 
     session.begin(writable=writes.may_write(session, statement) and not session.context.read_only)
     memory.expect(running_bytes(statement.text, params), "binding the statement and its parameters")
     policy.check(session, statement, params)
+    session.attached.start(session.context, stats.chunks, may_narrow=statement.is_select)
     if statement.is_select:
         route = router.select(session, statement.text, params, request.options, stats, explain=True)
         stats.step(*(("sql", "duckdb") if route.answer is None else ("emit", "cpu")))

@@ -28,6 +28,7 @@ def listing(session: Session, router: Router, counts: Counts) -> list[dict[str, 
     rows = {entry: _count(session, entry.name) if (n := counts.get(key)) is None else n for entry, key in keys.items()}
     counts.clear()
     counts.update((key, rows[entry]) for entry, key in keys.items() if key[1] is not None)
+    rows |= {entry: found.rows for entry in entries if entry.is_view and (found := session.attachment(entry.name))}
     return [
         {
             **_summary(session, entry, columns[entry.name], rows.get(entry)),
@@ -44,8 +45,9 @@ def describe(session: Session, router: Router, name: Name) -> dict[str, Any]:
     relation = session.cursor.sql(f"FROM {table.sql}")
     columns = [{"name": name, "type": str(kind)} for name, kind in zip(relation.columns, relation.types, strict=True)]
     meta = session.meta(table)
+    rows = session.attached.reading.table(meta.attachment).rows if meta.attachment else _count(session, table)
     return {
-        **_summary(session, entry, columns, _count(session, table)),
+        **_summary(session, entry, columns, rows),
         "sql": table.sql,
         "primary_key": list(meta.primary_key),
         "element_types": meta.element_types,
@@ -72,15 +74,16 @@ def drop_statement(session: Session, name: Name) -> str:
 
 
 def _summary(session: Session, entry: Entry, columns: list[dict[str, str]], rows: int | None) -> dict[str, Any]:
-    dims = session.stored_meta(entry.name).dims
+    meta = session.stored_meta(entry.name)
     return {
         "name": str(entry.name),
         "schema": entry.name.schema,
-        "kind": "view" if entry.is_view else "table",
+        "kind": "view" if entry.is_view and not meta.attachment else "table",
         "temporary": entry.name.temporary,
         "columns": columns,
         "rows": rows,
-        "dims": None if dims is None else list(dims),
+        "dims": None if meta.dims is None else list(meta.dims),
+        **({"location": meta.attachment.source.location} if meta.attachment else {}),
     }
 
 

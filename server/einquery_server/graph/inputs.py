@@ -50,6 +50,9 @@ class Input(Node):
 class Cells(Variable[Tensor]):
     """An input's values. These are the same on every run."""
 
+    is_known = True  # whether planning can look at them
+    most_bytes: int | None = None  # that may be put together at once, if they lie in chunks
+
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor
 
@@ -162,7 +165,7 @@ ONE = constant(Tensor(np.ones(1, np.int8), ()), ())
 
 def is_on_host(term: Term) -> bool:
     """Whether planning can look at a term's cells. A plan that does so holds only for the same ones."""
-    return isinstance(term, Read) and isinstance(term.node, Input)
+    return isinstance(term, Read) and isinstance(term.node, Input) and term.node.cells.is_known
 
 
 def cells_of(term: Term) -> Cells | None:

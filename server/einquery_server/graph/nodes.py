@@ -40,6 +40,15 @@ class Reduction(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Reductions(Node):
+    """Several of them in one pass. The first axis numbers them."""
+
+    ops: tuple[Reducer, ...]
+    parts: tuple[Term, ...]
+    over: tuple[Axis, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Stored(Node):
     """A term's value in a buffer of its own. ROW operations in it reduce over the last `row_axes` axes."""
 

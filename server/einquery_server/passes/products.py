@@ -112,7 +112,7 @@ def float_range_risks(product: Product) -> list[Term]:
     spare = _FLOAT_EXPONENTS - abs(math.log2(abs(product.coefficient) or 2.0**-1000))
     unknown = []
     for factor in (*product.factors, *product.parameters):
-        if isinstance(source := source_of(factor), Input):
+        if isinstance(source := source_of(factor), Input) and source.cells.is_known:
             spare -= source.cells.exponent()
         else:
             unknown.append(factor)

@@ -43,7 +43,8 @@ class Recorder:
         self._last: list[weakref.ref[Buffer]] = []
         self._changing: frozenset[int] = frozenset()
         self.is_worthwhile = (
-            device.rates.seconds(schedule.kernel_work) <= _LONGEST_SECONDS
+            not schedule.chunk_loads
+            and device.rates.seconds(schedule.kernel_work) <= _LONGEST_SECONDS
             and sum(step.nbytes for step in schedule.large_results) <= _MOST_COPIED_BYTES
             and sum(load.buffer_bytes for load in schedule.loads) + schedule.peak_bytes <= device.budget
         )

@@ -10,6 +10,7 @@ from einquery_kernels.backend import DeviceFailed, OutOfMemory
 from einquery_kernels.layout import row_major
 from einquery_server.runtime.bindings import Bind, Bindings
 from einquery_server.runtime.blocks.choose import NO_BLOCK_OPTIONS, BlockOptions
+from einquery_server.runtime.blocks.chunks import load_grains
 from einquery_server.runtime.blocks.local import LocalSite, spreading_seconds
 from einquery_server.runtime.blocks.plan import plan_blocks
 from einquery_server.runtime.blocks.run import BlockedRun
@@ -162,7 +163,8 @@ class Program:
         """Inputs are not charged for, since they stay on the workers."""
         fetching = LATENCY_S + sum(step.nbytes for step in self.results) / BYTES_PER_SECOND
         slow = nominal_rates(device.is_gpu).seconds(self.schedule.kernel_work) > 2 * fetching
-        return slow or options != NO_BLOCK_OPTIONS or self.schedule.peak_bytes > device.budget
+        is_large = self.schedule.peak_bytes > device.budget or self.schedule.must_stream
+        return slow or is_large or options != NO_BLOCK_OPTIONS
 
     def _site(self, group: list[Device], home: Device, divisor: int, check: Callable[[], None]) -> LocalSite:
         budget = min(device.budget for device in group) // divisor
@@ -184,7 +186,7 @@ class Program:
                 stats.step(device=device.name, **description, kernel=_kernel_family(step, device.name))
 
     def _explain_blocks(self, bound: Bindings, site: Site, options: BlockOptions, stats: Stats) -> None:
-        plan = plan_blocks(self.schedule, site.target, options)
+        plan = plan_blocks(self.schedule, site.target, options, load_grains(self.schedule, bound))
         for step, description in self.schedule.descriptions.items():
             if isinstance(step, Slot):
                 cached = isinstance(step, Load) and site.holds(bound.tensor(step))
@@ -198,7 +200,9 @@ class Program:
 
 
 def _row_major(step: Step) -> Step:
-    return step if step.modes == row_major(step.shape) else Copy(step.shape, step.dtype, (Operand.whole(step),))
+    """A selection lasts no longer than its statement, so it cannot be a result itself."""
+    is_ready = step.modes == row_major(step.shape) and not (isinstance(step, Load) and step.most_bytes is not None)
+    return step if is_ready else Copy(step.shape, step.dtype, (Operand.whole(step),))
 
 
 def _names(devices: Sequence[Device]) -> str:

@@ -45,6 +45,8 @@ class Schedule:
         self.small_results = [step for step in computed if step.nbytes <= SMALL_BYTES]
         self.large_results = [step for step in computed if step.nbytes > SMALL_BYTES]
         self.loads = [step for step in self.steps if isinstance(step, Load)]
+        self.chunk_loads = [load for load in self.loads if load.most_bytes is not None]
+        self.must_stream = any(load.nbytes > (load.most_bytes or 0) for load in self.chunk_loads)
         self.arguments = [step for step in self.steps if isinstance(step, Argument)]
         self.block_plans: LRUCache[Hashable, Any] = LRUCache(_BLOCK_PLANS_KEPT)  # by target and block options
         self.lock = threading.Lock()  # guards `block_plans`

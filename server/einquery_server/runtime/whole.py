@@ -18,6 +18,7 @@ from cachetools import LRUCache
 from einquery_kernels.backend import Finished, Submission
 from einquery_kernels.layout import Buffer, View
 from einquery_server import memory
+from einquery_server.runtime.assemble import assemble
 from einquery_server.runtime.bindings import Bindings
 from einquery_server.runtime.blocks.choose import SLICE_SECONDS
 from einquery_server.runtime.device import Device
@@ -27,6 +28,7 @@ from einquery_server.runtime.schedule import Schedule
 from einquery_server.runtime.steps import Fallback, KernelStep, Load, Slot, Step
 from einquery_server.stats import Stats
 from einquery_server.tensor.handle import Tensor
+from einquery_server.tensor.selection import Selection
 
 _QUEUED_SECONDS = 0.05  # of work on a GPU, after which a run waits, so that it sees a cancellation soon
 _PREDICTIONS_KEPT = 8
@@ -41,7 +43,8 @@ class NeedsBlocks(Exception):
 
 def fits(schedule: Schedule, device: Device) -> bool:
     """Whether the device can hold every step whole, and finish each soon enough for a cancellation to be seen."""
-    return schedule.peak_bytes <= device.budget and (device.is_gpu or schedule.longest_seconds[0] <= SLICE_SECONDS)
+    has_room = schedule.peak_bytes <= device.budget and not schedule.must_stream
+    return has_room and (device.is_gpu or schedule.longest_seconds[0] <= SLICE_SECONDS)
 
 
 class WholeRunner:
@@ -178,7 +181,7 @@ class _Run:
                 self._note_slot(schedule, step)
             else:
                 self._check()
-                buffers[step] = device.buffer(storage)
+                buffers[step] = assemble(device, storage) if isinstance(storage, Selection) else device.buffer(storage)
                 if step.name:
                     submission.lap()
                     self._laps.append(self._note(schedule, step, "cached", False, 0))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from einquery_kernels.layout import Tabled, View
-from einquery_kernels.ops.copy import copy
+from einquery_kernels.ops.copy import copy, stack
 from support.backend_oracles import DTYPES, plain, random_array, scrambled
 
 
@@ -48,6 +48,15 @@ def test_large_transposes(backend, shape, order, dtype):
     np.testing.assert_array_equal(
         backend.download(copy(backend, plain(backend, array, order), array.dtype).view), array
     )
+
+
+@pytest.mark.parametrize("dtype", ["f8", "f2"])
+def test_buffers_are_stacked_in_rows(backend, dtype):
+    rows = [np.arange(size, dtype=dtype) + size for size in (5, 3, 7)]
+    stacked = backend.download(stack(backend, list(map(backend.upload, rows)), 5).view)
+    assert stacked.shape == (3, 5)
+    for got, row in zip(stacked, rows, strict=True):
+        np.testing.assert_array_equal(got[: len(row)], row[:5])
 
 
 def test_a_table_of_one_position_moves_the_view(backend):

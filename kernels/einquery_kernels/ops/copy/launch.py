@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,7 @@ from einquery_kernels.backend import Computed
 from einquery_kernels.cuda.catalogue import Variant
 from einquery_kernels.cuda.device import CudaDevice, address
 from einquery_kernels.cuda.words import Words, cached_plan, on_device
-from einquery_kernels.layout import Mode, Strided, View, row_major
+from einquery_kernels.layout import Buffer, Mode, Strided, View, row_major
 from einquery_kernels.ops.copy.sizes import TRANSPOSE_THREADS
 from einquery_kernels.ops.interpreter import launch as interpreter
 from einquery_kernels.ops.interpreter.linker import Bytecode, Card, Source
@@ -44,6 +45,14 @@ def copy(device: CudaDevice, view: View, dtype: np.dtype) -> Computed:
     blocks = -(-plan.arguments[0] // TRANSPOSE_THREADS)
     device.launch(variant, blocks, 0, words.pointer, address(view), out.pointer, *plan.arguments)
     return Computed(result, variant.name)
+
+
+def stack(device: CudaDevice, buffers: Sequence[Buffer], size: int) -> Computed:
+    out = device.empty(len(buffers) * size, buffers[0].dtype)
+    row_bytes = size * out.dtype.itemsize
+    for row, buffer in enumerate(buffers):
+        device.copy_bytes(out.pointer + row * row_bytes, address(View(buffer, ())), min(buffer.nbytes, row_bytes))
+    return Computed(View(out, row_major((len(buffers), size))), "memcpy")
 
 
 @cached_plan

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from einquery_kernels.axes import common_axes, with_output
 from einquery_kernels.backend import Computed
 from einquery_kernels.cpu.backend import CpuBackend
 from einquery_kernels.cpu.blocks import Tiling, block_shape, readers
-from einquery_kernels.layout import View, is_compact
+from einquery_kernels.cpu.memory import cells_of
+from einquery_kernels.layout import Buffer, View, is_compact
 
 
 def copy(host: CpuBackend, view: View, dtype: np.dtype) -> Computed:
@@ -26,6 +29,13 @@ def copy(host: CpuBackend, view: View, dtype: np.dtype) -> Computed:
 
         host.workers.run(work, tiling.count, out.size)
     return Computed(result, "numpy_copy")
+
+
+def stack(host: CpuBackend, buffers: Sequence[Buffer], size: int) -> Computed:
+    out, result = host.empty((len(buffers), size), buffers[0].dtype)
+    for row, buffer in zip(out.reshape(len(buffers), size), buffers, strict=True):
+        row[: buffer.size] = cells_of(buffer)[:size]
+    return Computed(result, "numpy_stack")
 
 
 def as_array(host: CpuBackend, view: View) -> np.ndarray:

@@ -12,6 +12,7 @@ from einquery_server.api.admission import Job
 from einquery_server.api.flight import jdbc_types, server_info
 from einquery_server.api.flight.calls import Call
 from einquery_server.database import quote
+from einquery_server.database.attached import SCAN_PREFIX
 from einquery_server.errors import RequestError
 from einquery_server.requests import Options, QueryRequest
 
@@ -62,7 +63,8 @@ _SCHEMAS = f"SELECT database_name, schema_name FROM duckdb_schemas() WHERE {_IN_
 _TABLES = f"""
     SELECT * FROM (
         SELECT database_name, schema_name, table_name, 'TABLE' FROM duckdb_tables()
-        UNION ALL SELECT database_name, schema_name, view_name, 'VIEW' FROM duckdb_views() WHERE NOT internal
+        UNION ALL SELECT database_name, schema_name, view_name, if(contains(sql, '{SCAN_PREFIX}'), 'TABLE', 'VIEW')
+        FROM duckdb_views() WHERE NOT internal
     )
     WHERE {_IN_TABLES} ORDER BY ALL"""
 _COLUMNS = f"""SELECT database_name, schema_name, table_name, column_name, data_type, is_nullable

@@ -31,7 +31,7 @@ from einquery_server.api.json_rows import dumps
 from einquery_server.api.service import RequestRecord, Service, too_large
 from einquery_server.api.small_results import WHOLE_BYTES, peek
 from einquery_server.errors import RequestError
-from einquery_server.requests import ArrayOperand, Count, EinsumRequest, Mode, QueryRequest
+from einquery_server.requests import ArrayOperand, AttachRequest, Count, EinsumRequest, Mode, QueryRequest
 from einquery_server.results import Result
 from einquery_server.settings import Settings
 
@@ -50,7 +50,18 @@ class Table(BaseModel):
 
 class Command(BaseModel):
     einquery: Literal[1]
-    op: Literal["query", "einsum", "explain_query", "explain_einsum", "upload", "tables", "describe", "drop", "devices"]
+    op: Literal[
+        "query",
+        "einsum",
+        "explain_query",
+        "explain_einsum",
+        "upload",
+        "tables",
+        "describe",
+        "drop",
+        "devices",
+        "attach",
+    ]
     id: Annotated[str, Field(pattern=r"^[0-9a-f]{1,64}$")] | None = None
     request: dict[str, Any] = Field(default_factory=dict)
     typed: list[tuple[int | str, str]] = Field(default_factory=list)
@@ -107,6 +118,9 @@ class Exchanges:
             job, request = self._receive(call, command, reader)
             return engine.explain(request, job.context)
         context = call.start().context
+        if command.op == "attach":
+            require_write(call.record.read_only)
+            return engine.attach(AttachRequest.model_validate(command.request), context)
         if command.op == "drop":
             require_write(call.record.read_only and context.session is None)
             return engine.drop(command.name, context)

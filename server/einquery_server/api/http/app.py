@@ -25,7 +25,7 @@ from einquery_server.api.http.work import FLUSH_BYTES, Work, Workers
 from einquery_server.api.json_rows import dumps
 from einquery_server.api.service import Service, invalid, version
 from einquery_server.errors import RequestError
-from einquery_server.requests import EinsumRequest, QueryRequest
+from einquery_server.requests import AttachRequest, EinsumRequest, QueryRequest
 
 
 class UploadParameters(files.Parameters):
@@ -108,6 +108,13 @@ def _add_tables(app: FastAPI, service: Service, pool: Workers) -> None:
             return {"name": name, "rows": rows, "notes": upload.notes}
 
         return answer(store)
+
+    @app.post("/v1/attach", openapi_extra=openapi.json_body(AttachRequest))
+    async def attach(request: Request) -> Response:
+        """Make read-only tables of a Zarr store or NetCDF files, which are then read where they lie."""
+        require_write(request.scope["record"].read_only)
+        asked = await admit_json(request, settings, AttachRequest.model_validate)
+        return answer(lambda job: engine.attach(asked(), job.context))
 
     @app.delete("/v1/tables/{name:path}")
     async def drop(request: Request, name: str) -> Response:

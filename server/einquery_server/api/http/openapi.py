@@ -10,7 +10,7 @@ from pydantic.json_schema import models_json_schema
 
 from einquery_server.api.encodings import ARROW, CSV
 from einquery_server.api.http.files import FORMATS
-from einquery_server.requests import EinsumRequest, QueryRequest
+from einquery_server.requests import AttachRequest, EinsumRequest, QueryRequest
 
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
 
@@ -59,6 +59,7 @@ CSV_FLAG = {
 }
 
 _EXAMPLES = {
+    AttachRequest: {"name": "era", "location": "/data/era5.zarr"},
     QueryRequest: {"sql": "SELECT ? + 1 AS answer", "params": [41]},
     EinsumRequest: {"equation": "ik,k->i", "operands": [{"array": [[1, 2], [3, 4]]}, {"array": [1, 1]}]},
 }

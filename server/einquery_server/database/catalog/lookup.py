@@ -36,6 +36,12 @@ def target(session: Session, name: Name) -> TableName:
     return TableName(catalog, schemas[schema], parts[-1])
 
 
+def stored_target(session: Session, name: Name) -> TableName:
+    """As `target`, but never a temporary table that hides it."""
+    table = target(session, name)
+    return TableName(session.database.catalog, "main", table.name) if table.temporary else table
+
+
 def ensure_schema(session: Session, schema: str) -> None:
     check_name(schema, "schema")
     if fold(schema) not in session.part("schemas"):

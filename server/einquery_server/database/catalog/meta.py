@@ -9,10 +9,11 @@ from typing import Any
 
 import duckdb
 
+from einquery_server.archives import Attachment
 from einquery_server.database.sql.names import PRIVATE_SCHEMA, Key, TableName, fold, literal, quote
 from einquery_server.errors import StartupError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 2 added attachments
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class TableMeta:
     element_types: dict[str, str] = field(default_factory=dict)  # "float16" or "bfloat16", for a FLOAT column
     primary_key: tuple[str, ...] = ()
     attrs: Any = None
+    attachment: Attachment | None = None  # if the table is a store that is read in place
 
     def after_write(self) -> TableMeta:
         """What still holds once SQL has changed the rows in any way."""
@@ -72,6 +74,8 @@ def prepare_database(cursor: duckdb.DuckDBPyConnection, catalog: str, path: str)
             f"{path} has format version {version}, from a newer einquery; this one reads up to version "
             f"{FORMAT_VERSION}. Upgrade einquery to open it."
         )
+    if version < FORMAT_VERSION:  # an older release would not know what its attached tables are
+        cursor.execute(f"UPDATE {schema}.format SET version = {FORMAT_VERSION}")
     _forget_what_changed_offline(cursor, catalog)
 
 
@@ -83,8 +87,13 @@ def _forget_what_changed_offline(cursor: duckdb.DuckDBPyConnection, catalog: str
     tables = {
         (fold(schema), fold(name)): columns for schema, name, columns in cursor.execute(query, [catalog]).fetchall()
     }
+    query = "SELECT schema_name, view_name, sql FROM duckdb_views() WHERE database_name = ?"
+    views = {(fold(schema), fold(name)): sql for schema, name, sql in cursor.execute(query, [catalog]).fetchall()}
     for key, meta in read_meta(cursor, catalog).items():
-        checked = meta.with_columns(tables[key]) if key in tables else NO_META
+        if meta.attachment is not None:
+            checked = meta if meta.attachment.scan in views.get(key, "") else NO_META
+        else:
+            checked = meta.with_columns(tables[key]) if key in tables else NO_META
         if checked != meta:
             write_meta(cursor, TableName(catalog, *key), checked, exists=True)
 
@@ -100,12 +109,14 @@ def write_meta(cursor: duckdb.DuckDBPyConnection, table: TableName, meta: TableM
         cursor.execute(f"DELETE FROM {_table(table.catalog)} WHERE schema_name = {schema} AND table_name = {name}")
     if meta != NO_META:
         stored = {"dims": meta.dims, "positional": meta.positional, "types": meta.element_types, "attrs": meta.attrs}
+        stored |= {"attachment": meta.attachment.to_json()} if meta.attachment else {}
         cursor.execute(f"INSERT INTO {_table(table.catalog)} VALUES ({schema}, {name}, ?)", [json.dumps(stored)])
 
 
 def _decode(stored: dict[str, Any]) -> TableMeta:
     dims = None if stored["dims"] is None else tuple(stored["dims"])
-    return TableMeta(dims, stored["positional"], stored["types"], attrs=stored["attrs"])
+    attachment = Attachment.from_json(stored["attachment"]) if "attachment" in stored else None
+    return TableMeta(dims, stored["positional"], stored["types"], attrs=stored["attrs"], attachment=attachment)
 
 
 def _table(catalog: str) -> str:

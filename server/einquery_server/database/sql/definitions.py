@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from einquery_server.database.catalog.entries import PART_NAMES, Entry, PartName
 from einquery_server.database.catalog.meta import NO_META
 from einquery_server.database.session import Session
+from einquery_server.database.sql import read_only
 from einquery_server.database.sql.names import TableName, fold, literal, words
 from einquery_server.database.sql.statements import Definition
 
@@ -147,6 +148,8 @@ def defining_other(session: Session, definition: Definition) -> Iterator[None]:
         session.changed_parts(parts)
     if definition.kind == "trigger" and session.temporaries.parts:  # it is as temporary as its table
         session.changed_parts(parts, temporary=True)
+    if sweeping or definition.kind == "view":
+        read_only.follow_views(session, definition)
     for entry in before - _all_tables(session) if sweeping else ():
         session.wrote(entry.name)
         session.set_meta(entry.name, NO_META)

@@ -101,9 +101,9 @@ def parameter_fields(session: Session, statement: Statement) -> dict[str, pa.Fie
 
 def plan_of(session: Session, sql: str) -> str | None:
     """The bound plan as JSON, or None. Unlike any other way to bind, a failure leaves the transaction usable."""
-    ((plan,),) = session.cursor.execute(
-        "SELECT system.main.json_serialize_plan(?, optimize := false)", [sql]
-    ).fetchall()
+    with session.attached.as_tables():
+        query = "SELECT system.main.json_serialize_plan(?, optimize := false)"
+        ((plan,),) = session.cursor.execute(query, [sql]).fetchall()
     return plan if plan.startswith('{"error":false') else None
 
 

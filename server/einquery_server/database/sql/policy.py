@@ -16,6 +16,7 @@ from pathlib import Path
 from einquery_server.database.catalog.entries import body_mentions
 from einquery_server.database.failures import forbidden
 from einquery_server.database.session import Session
+from einquery_server.database.sql import read_only
 from einquery_server.database.sql.mentions import (
     FILE_READERS,
     RESERVED_NAMES,
@@ -114,6 +115,8 @@ def check(session: Session, statement: Statement, params: Params) -> Reach:
     walk.follow_names()
     if walk.reach.opaque and walk.strings_name_reserved:
         raise _private()
+    read_only.check_writes(session, statement, walk.reach.targets)
+    session.reach_attached(None if walk.reach.opaque or statement.verb == "pragma" else walk.reach.names)
     if walk.reach.opaque and not stored:
         _check_plan(session, statement, params)
     return walk.reach
@@ -122,7 +125,7 @@ def check(session: Session, statement: Statement, params: Params) -> Reach:
 def check_table(session: Session, table: TableName, append: bool = False) -> Reach:
     """The same for a table that a request names outside SQL. It may be a view, and an append fires triggers."""
     sql = f"INSERT INTO {table.sql}" if append else f"FROM {table.sql}"
-    if not append and session.view_sql(table) is not None:
+    if not append and (session.view_sql(table) is not None or session.attachment(table)):
         return check(session, session.database.parser.parse(session.cursor, sql)[0], None)
     walk = _Walk(session, None)
     if append:
@@ -159,7 +162,8 @@ class _Walk:
             mentions = self._pending.pop()
             names = mentions.names - self.reach.names
             self.reach.names |= names
-            bodies = [entry.view_sql for name in names & views.keys() for entry in views[name]]
+            entries = [entry for name in names & views.keys() for entry in views[name]]
+            bodies = [entry.view_sql for entry in entries if not self._session.is_scan(entry.name)]
             bodies += [sql for name in names & macros.keys() for sql in macros[name]]
             for name in {target[-1] for target in mentions.targets} - fired:
                 fired.add(name)

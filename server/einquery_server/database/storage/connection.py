@@ -12,6 +12,7 @@ from pathlib import Path
 
 import duckdb
 
+from einquery_server.archives import Archives
 from einquery_server.database.catalog.entries import Builtins, read_builtins
 from einquery_server.database.catalog.meta import prepare_database
 from einquery_server.database.catalog.versions import Versions
@@ -47,13 +48,16 @@ _SET_BY_THE_SERVER = ["TimeZone", "enable_progress_bar", "enable_progress_bar_pr
 class Database:
     def __init__(self, settings: Settings) -> None:
         path = settings.database
-        self.read_dirs = tuple(Path(os.path.realpath(folder)) for folder in settings.read_dirs)
+        self.read_dirs = tuple(
+            Path(os.path.realpath(folder)) for folder in settings.read_dirs if isinstance(folder, Path)
+        )
         for folder in self.read_dirs:
             if not folder.is_dir():
                 raise StartupError(f"--read-dirs names {folder}, which is not a folder")
         self.file = None if path == ":memory:" else Path(os.path.realpath(os.path.expanduser(path)))
         self.parser = Parser(settings.max_sql_bytes, settings.max_sql_depth)
         self.batch_bytes = settings.batch_bytes
+        self.archives = Archives(settings, self.owns)
         self.versions = Versions()
         self.locks = WriteLocks()
         self.checkpointer = Checkpointer(self.file, self.locks, self.cursor)

@@ -21,6 +21,7 @@ from einquery_server import memory
 from einquery_server.database.catalog.lookup import check_name
 from einquery_server.database.catalog.meta import TableMeta
 from einquery_server.database.session import Session
+from einquery_server.database.sql import read_only
 from einquery_server.database.sql.definitions import defining_table
 from einquery_server.database.sql.names import TableName, fold, literal, quote
 from einquery_server.database.sql.policy import check_table
@@ -59,8 +60,11 @@ def _store(
     dims = dims and [dim if dim in data.schema.names else renamed.get(dim, dim) for dim in dims]
     meta = _describe(data, dims)
     existing = session.entry((table.catalog, table.schema, table.name))
+    if mode != "create" and session.attachment(table):
+        raise read_only.refusal(table)
     if existing is not None and (mode == "create" or existing.is_view):
-        advice = "it is a view, which an upload cannot change" if existing.is_view else "use mode replace or append"
+        kind = "attached" if session.attachment(table) else "a view"
+        advice = f"it is {kind}, which an upload cannot change" if existing.is_view else "use mode replace or append"
         raise RequestError("already_exists", f"the table {str(table)!r} already exists: {advice}", 409)
     if mode == "append":
         if existing is None:

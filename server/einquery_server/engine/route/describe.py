@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from einquery_kernels.layout import Strided
+from einquery_kernels.layout import Strided, row_major
+from einquery_server.archives import AttachedTable
 from einquery_server.database import TableName
 from einquery_server.engine.route.request import Request
 from einquery_server.engine.route.resources import Resources
@@ -21,6 +22,8 @@ _LABELS_SHOWN = 3
 def describe_table(request: Request, table: TableName) -> dict[str, Any]:
     """Infers a grid if the table has none yet. Nothing is given for a table that is no tensor."""
     session, tensors = request.session, request.tensors(table)
+    if attached := request.attached(table):
+        return _describe_attached(attached)
     if session.view_sql(table) or not request.rows(table):
         return {}
     grid = next((grid for grid in tensors.grids if grid.fully_keyed), None)
@@ -39,6 +42,29 @@ def describe_table(request: Request, table: TableName) -> dict[str, Any]:
         except (Unbound, Declined, Lossy):
             return {}
     return summarise(request.resources, grid, tensors)
+
+
+def _describe_attached(table: AttachedTable) -> dict[str, Any]:
+    """Its layout is that of the first column over all of its axes: within a chunk, then from chunk to chunk."""
+    axes = [
+        {"name": dim, "extent": len(labels), "first_labels": list(map(str, labels[:_LABELS_SHOWN]))}
+        for dim, labels in table.labels.items()
+    ]
+    column = max(table.columns.values(), key=lambda column: len(column.axes))
+    counts = [len(edges) - 1 for edges in column.edges]
+    strides = [mode.stride[0] for mode in row_major([*counts, *column.chunk_shape])]
+    modes = [
+        Strided((size, counts[n]), (strides[len(counts) + n], strides[n])) for n, size in enumerate(column.chunk_shape)
+    ]
+    chunks = {name: list(own.chunk_shape) for name, own in table.columns.items()}
+    return {
+        "axes": axes,
+        "layout": layout_text(modes),
+        "density": 1.0,
+        "repacked": False,
+        "resident": [],
+        "chunks": chunks,
+    }
 
 
 def summarise(resources: Resources, grid: Grid, tensors: Tensors) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from einquery_server.archives import AttachedTable
 from einquery_server.context import Context
 from einquery_server.database import Session, TableName
 from einquery_server.database.catalog.versions import State
@@ -110,7 +111,13 @@ class Request:
             self._tensors[table] = self.resources.cache.tensors(key) if (key := self.key(table)) else Tensors()
         return self._tensors[table]
 
+    def attached(self, table: TableName) -> AttachedTable | None:
+        attachment = self.session.attachment(table)
+        return None if attachment is None else self.session.attached.reading.table(attachment)
+
     def rows(self, table: TableName) -> int:
+        if not isinstance(self.snapshot, State) and (attached := self.attached(table)):
+            return attached.rows
         tensors = self.tensors(table)
         if tensors.rows is None:
             tensors.rows = TableSource(self.session, table).rows

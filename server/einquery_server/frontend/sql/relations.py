@@ -242,6 +242,7 @@ class Block:
     volatile: bool = False  # it, or a block that it reads, can differ between two runs at one snapshot
     external: bool = False  # it reads something that has no version, such as a file or the catalogue
     materialized: str = ""  # a CTE's hint
+    fragments: tuple[Relation, ...] | None = None  # with no relation, the parts that hold all of its reads, if known
 
 
 def ancestry(blocks: list[Block], done: Container[Block] = ()) -> list[Block]:

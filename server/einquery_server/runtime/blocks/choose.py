@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from einquery_kernels.backend import OutOfMemory
 from einquery_kernels.layout import Strided
 from einquery_server.runtime.cost import NOMINAL_CPU, nominal_rates
 from einquery_server.runtime.space import Sizes, Space
+from einquery_server.runtime.steps import Load
 
 SLICE_SECONDS = 0.5  # no block on a CPU is meant to take longer, so that a cancelled request stops soon
 USABLE_SHARE = 0.9  # of a budget; the rest is for offset tables and other requests
@@ -61,13 +62,21 @@ class Blocking:
 
 
 def choose(
-    space: Space, target: Target, options: BlockOptions, room: int, given: Mapping[int, tuple[int, int]], final: bool
+    space: Space,
+    target: Target,
+    options: BlockOptions,
+    room: int,
+    given: Mapping[int, tuple[int, int]],
+    final: bool,
+    grains: Sequence[int] = (),
 ) -> Blocking:
-    """`given` is the size and the devices of each index that an operand is already cut along.
+    """`given` is the size and the devices of each index that an operand is already cut along. A block
+    smaller than an index's grain would share a store's chunks with others.
 
     Raises OutOfMemory if the step cannot be cut small enough.
     """
     sizes, devices = list(space.extents), [1] * len(space.extents)
+    grains = grains or [1] * len(sizes)
     if 0 in sizes:
         return Blocking(tuple(max(1, size) for size in sizes), tuple(devices), False)
     free = [number for number, index in enumerate(space.indices) if index.role != "whole"]
@@ -80,24 +89,33 @@ def choose(
     if options.devices is not None:
         dealt = _by_number(options.devices, space, free)
         devices = [min(dealt.get(number, 1), limit) for number, limit in enumerate(most)]
-    elif asked or not _fits(space, space.extents, room) or _worth_spreading(space, target, final):
+    elif (
+        asked
+        or not _fits(space, space.extents, room)
+        or _is_too_long(space, space.extents)
+        or _worth_spreading(space, target, final)
+    ):
         for factor in _prime_factors(target.places // math.prod(devices)):
-            _deal(space, devices, factor, [number for number in free if devices[number] < most[number]])
+            spare = [number for number in free if devices[number] < most[number]]
+            whole_chunks = [n for n in spare if space.extents[n] > devices[n] * grains[n]]
+            _deal(space, devices, factor, whole_chunks or spare)
     for number in free:
         if number not in asked:
-            sizes[number] = min(sizes[number], _share(space.extents[number], devices[number]))
+            sizes[number] = min(sizes[number], _in_grains(space.extents[number], devices[number], grains[number]))
     while _blocks(space, sizes) > MAX_ASKED_BLOCKS:
         sizes[max(free, key=lambda number: _count(space.extents[number], sizes[number]))] *= 2
     sizes = list(map(min, sizes, space.extents))
 
     streamed = not _fits(space, list(map(max, sizes, map(_count, space.extents, devices))), room)
-    while streamed and space.footprint(sizes) > room * _STREAMED_SHARE:
-        if not (_halve(space, sizes, [n for n in free if n not in asked]) or _halve(space, sizes, free)):
+    while (streamed and space.footprint(sizes) > room * _STREAMED_SHARE) or _is_too_long(space, sizes):
+        if not (
+            _halve(space, sizes, [n for n in free if n not in asked], grains) or _halve(space, sizes, free, grains)
+        ):
             break
     if space.footprint(sizes) > room and streamed:
         raise OutOfMemory(f"the least block of a step needs {space.footprint(sizes):,} bytes, of {max(room, 0):,}")
     while not target.on_gpu and NOMINAL_CPU.seconds(space.work(sizes)) > SLICE_SECONDS:
-        if not _halve(space, sizes, [number for number in free if number not in asked], for_time=True):
+        if not _halve(space, sizes, [number for number in free if number not in asked], grains, for_time=True):
             break
     devices = [min(count, _count(*pair)) for count, *pair in zip(devices, space.extents, sizes, strict=True)]
     return Blocking(tuple(sizes), tuple(devices), streamed)
@@ -112,6 +130,15 @@ def _by_number(option: PerMode, space: Space, free: list[int]) -> dict[int, int]
 
 def _fits(space: Space, sizes: Sizes, room: int) -> bool:
     return space.footprint(sizes) - space.result_bytes(sizes) <= room
+
+
+def _is_too_long(space: Space, sizes: Sizes) -> bool:
+    """Whether a block needs more of an attached column than may be put together at once."""
+    steps = (operand.step for operand in space.step.operands)
+    return any(
+        isinstance(step, Load) and step.most_bytes is not None and nbytes > step.most_bytes
+        for step, nbytes in zip(steps, space.operand_bytes(sizes), strict=True)
+    )
 
 
 def _worth_spreading(space: Space, target: Target, final: bool) -> bool:
@@ -136,18 +163,27 @@ def _deal(space: Space, devices: list[int], factor: int, candidates: list[int]) 
         devices[min(candidates, key=held)] *= factor
 
 
-def _halve(space: Space, sizes: list[int], candidates: list[int], for_time: bool = False) -> bool:
+def _halve(
+    space: Space, sizes: list[int], candidates: list[int], grains: Sequence[int], for_time: bool = False
+) -> bool:
     """Halve the index that saves the most memory and costs the least speed, if any is left to halve."""
+    halves = {number: _in_grains(sizes[number], 2, grains[number]) for number in candidates if sizes[number] > 1}
 
     def saved(number: int) -> float:
-        halved = [*sizes[:number], _share(sizes[number], 2), *sizes[number + 1 :]]
+        halved = [*sizes[:number], halves[number], *sizes[number + 1 :]]
         return (space.footprint(sizes) - space.footprint(halved) + for_time) * _ease(space, halved, number)
 
-    best = max((number for number in candidates if sizes[number] > 1), key=saved, default=None)
+    whole_chunks = [number for number in halves if sizes[number] > grains[number] and saved(number) > 0]
+    best = max(whole_chunks or halves, key=saved, default=None)
     if best is None or saved(best) <= 0 or 2 * _blocks(space, sizes) > _MAX_BLOCKS:
         return False
-    sizes[best] = _share(sizes[best], 2)
+    sizes[best] = halves[best]
     return True
+
+
+def _in_grains(extent: int, parts: int, grain: int) -> int:
+    """As `_share`, in whole grains if there are several."""
+    return _count(_count(extent, grain), parts) * grain if 1 < grain < extent else _share(extent, parts)
 
 
 def _ease(space: Space, sizes: Sizes, number: int) -> float:

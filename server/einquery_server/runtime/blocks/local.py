@@ -14,6 +14,7 @@ import numpy as np
 
 from einquery_kernels.layout import Buffer, View, row_major
 from einquery_kernels.ops.copy import copy
+from einquery_server.runtime.assemble import assemble
 from einquery_server.runtime.blocks.choose import USABLE_SHARE, Target
 from einquery_server.runtime.blocks.lane import LOADERS, Held, Lane, Stopped, write
 from einquery_server.runtime.blocks.layouts import Window
@@ -22,6 +23,7 @@ from einquery_server.runtime.blocks.stage import RESULTS_IN_FLIGHT, Read, Stage,
 from einquery_server.runtime.device import Device
 from einquery_server.tensor.handle import Tensor
 from einquery_server.tensor.pages import populate
+from einquery_server.tensor.selection import Selection
 
 POLL_S = 0.02
 _HOST_BYTES_PER_SECOND = 2e10
@@ -112,6 +114,8 @@ class LocalSite:
 
     def _load(self, device: Device, streamed: bool, read: Read) -> View:
         source = read.source
+        if isinstance(source, Selection):
+            return View(assemble(device, source), *read.cells)
         if isinstance(source, Held) and source.device is device:
             return View(source.view.buffer, *read.cells)
         window, cells = (None, read.cells) if self._in_place else read.packed

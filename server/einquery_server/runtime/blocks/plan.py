@@ -8,6 +8,7 @@ from typing import Any
 
 from einquery_kernels.layout import Strided, row_major
 from einquery_server.runtime.blocks.choose import USABLE_SHARE, BlockOptions, Target, choose
+from einquery_server.runtime.blocks.chunks import NO_GRAINS, Grains, index_grains
 from einquery_server.runtime.blocks.stage import Stage
 from einquery_server.runtime.schedule import Schedule
 from einquery_server.runtime.space import Space
@@ -15,20 +16,24 @@ from einquery_server.runtime.steps import Fallback, KernelStep, Operand, Step
 from einquery_server.runtime.steps.merge import Merge
 
 _KEPT_SHARE = 1 / 3  # of a device's budget, for the results that wait there for later steps
+_BLOCKS_AHEAD = 3
 
 
-def plan_blocks(schedule: Schedule, target: Target, options: BlockOptions) -> dict[Step, list[Stage]]:
+def plan_blocks(
+    schedule: Schedule, target: Target, options: BlockOptions, grains: Grains = NO_GRAINS
+) -> dict[Step, list[Stage]]:
     """Raises OutOfMemory if some step cannot be cut small enough."""
+    key = target, options, *grains.values()
     with schedule.lock:
-        plan = schedule.block_plans.get((target, options))
+        plan = schedule.block_plans.get(key)
     if plan is None:
-        plan = _plan(schedule, target, options)
+        plan = _plan(schedule, target, options, grains)
         with schedule.lock:
-            schedule.block_plans[target, options] = plan
+            schedule.block_plans[key] = plan
     return plan
 
 
-def _plan(schedule: Schedule, target: Target, options: BlockOptions) -> dict[Step, list[Stage]]:
+def _plan(schedule: Schedule, target: Target, options: BlockOptions, grains: Grains) -> dict[Step, list[Stage]]:
     results, descriptions = schedule.results, schedule.descriptions
     held: dict[Step, Stage] = {}  # by the step whose result they keep
     plan: dict[Step, list[Stage]] = {}
@@ -37,12 +42,14 @@ def _plan(schedule: Schedule, target: Target, options: BlockOptions) -> dict[Ste
         space, waiting = Space(step), sum(map(_bytes_at_each, held.values()))
         read = {operand.step for operand in step.operands}
         room = int(target.budget * USABLE_SHARE) - sum(_bytes_at_each(held[each]) for each in held.keys() - read)
-        blocking = choose(space, target, options, room, _cuts_so_far(space, held), final)
+        blocking = choose(space, target, options, room, _cuts_so_far(space, held), final, index_grains(space, grains))
         stage = Stage(space, blocking, int(target.budget * USABLE_SHARE) - waiting, description)
         leaves = final and stage.partials == 1 and stage.is_cut
         stage.kept = not leaves and waiting + _bytes_at_each(stage) <= target.budget * _KEPT_SHARE
         if stage.kept and blocking.streamed:
             stage.room -= _bytes_at_each(stage)
+        if not read.isdisjoint(grains):  # blocks of chunks are not used twice, so few need to be ahead
+            stage.room -= max(0, stage.input_room - _BLOCKS_AHEAD * sum(space.operand_bytes(blocking.sizes)))
         return stage
 
     for step in schedule.steps:

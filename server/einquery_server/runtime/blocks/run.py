@@ -16,6 +16,7 @@ from einquery_kernels.layout import Buffer, row_major
 from einquery_server import memory
 from einquery_server.runtime.bindings import Bindings
 from einquery_server.runtime.blocks.choose import BlockOptions
+from einquery_server.runtime.blocks.chunks import enclosing, load_grains
 from einquery_server.runtime.blocks.layouts import Cells, locate
 from einquery_server.runtime.blocks.plan import plan_blocks
 from einquery_server.runtime.blocks.site import Done, Site
@@ -25,6 +26,7 @@ from einquery_server.runtime.schedule import Schedule
 from einquery_server.runtime.steps import Fallback, Slot, Step
 from einquery_server.stats import Stats, milliseconds_since
 from einquery_server.tensor.handle import Tensor
+from einquery_server.tensor.selection import Selection
 
 
 @dataclass(eq=False)
@@ -57,7 +59,7 @@ class BlockedRun:
         return tensors
 
     def _compute(self, schedule: Schedule) -> dict[Step, _Value]:
-        plan = plan_blocks(schedule, self._site.target, self._options)
+        plan = plan_blocks(schedule, self._site.target, self._options, load_grains(schedule, self._bound))
         values: dict[Step, _Value] = {}
         for step in schedule.steps:
             self._check()
@@ -100,6 +102,9 @@ class BlockedRun:
             size = math.prod(len(range(extent)[part]) for extent, part in zip(stage.shape, slices, strict=True))
             return Read(block, size, stage.result.dtype, found[1])
         tensor = self._on_host(value)
+        if isinstance(tensor.storage, Selection):
+            box, cells = enclosing(cells, tensor.shape)
+            return Read(part := tensor.storage.part(box), part.size, part.dtype, cells)
         return Read(tensor, tensor.size, tensor.dtype, cells)
 
     def _on_host(self, value: _Value) -> Tensor:

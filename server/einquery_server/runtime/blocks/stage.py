@@ -16,6 +16,7 @@ from einquery_server.runtime.blocks.choose import Blocking
 from einquery_server.runtime.blocks.layouts import Cells, Window, divide, pack
 from einquery_server.runtime.space import Space
 from einquery_server.runtime.steps import KernelStep, Step
+from einquery_server.tensor.selection import Selection
 
 Position = tuple[int, ...]
 _PANELS_SHARE = 0.62  # of the room, for the blocks of one operand that stay while those of the other pass
@@ -24,7 +25,7 @@ RESULTS_IN_FLIGHT = 4
 
 @dataclass(eq=False)
 class Read:
-    """A block of an operand. Its source is a tensor, or a block that a site has kept from an earlier step."""
+    """A block of an operand. Its source is a tensor, a block that a site has kept, or a selection of just its cells."""
 
     source: Any
     size: int  # of the source
@@ -33,7 +34,7 @@ class Read:
 
     @cached_property
     def packed(self) -> tuple[Window | None, Cells]:
-        return pack(self.cells, self.size)
+        return (None, self.cells) if isinstance(self.source, Selection) else pack(self.cells, self.size)
 
     @property
     def nbytes(self) -> int:

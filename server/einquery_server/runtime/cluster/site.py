@@ -19,9 +19,11 @@ from einquery_server.runtime.blocks.local import POLL_S
 from einquery_server.runtime.blocks.site import Done
 from einquery_server.runtime.blocks.stage import Read, Stage, Task
 from einquery_server.runtime.cluster import BYTES_PER_SECOND, LATENCY_S, BlocksLost, ClusterUnusable, worker
+from einquery_server.runtime.cluster.chunks import SentSelection
 from einquery_server.runtime.cluster.link import Link
 from einquery_server.runtime.residency import Residency
 from einquery_server.tensor.handle import Tensor
+from einquery_server.tensor.selection import Selection
 
 T = TypeVar("T")
 _BATCH_BYTES = 128 << 20  # of inputs shipped, or of results fetched, at a time
@@ -116,7 +118,9 @@ class ClusterSite:
         for task in tasks:
             batch.append(task)
             for read in (read for launch in task.launches for read in launch.reads if read not in inputs):
-                if isinstance(read.source, Future):
+                if isinstance(read.source, Selection):
+                    read.source.note()["cached"] = False
+                elif isinstance(read.source, Future):
                     inputs[read] = read.source
                 elif (found := self._resident(read)) is not None:
                     inputs[read] = found
@@ -165,7 +169,10 @@ class ClusterSite:
             launches = []
             for step, reads, dtype in task.launches:
                 cells = [read.cells if isinstance(read.source, Future) else read.packed[1] for read in reads]
-                own = [numbers.setdefault(inputs[read], len(numbers)) for read in reads]
+                own: list[int | SentSelection] = [
+                    numbers.setdefault(inputs[read], len(numbers)) if read in inputs else SentSelection.of(read.source)
+                    for read in reads
+                ]
                 launches.append((step, list(zip(own, cells, strict=True)), dtype))
             futures.append(
                 self._client.submit(

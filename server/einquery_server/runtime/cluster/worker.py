@@ -11,8 +11,10 @@ import numpy as np
 from distributed import get_worker
 
 from einquery_kernels.backend import DeviceFailed, OutOfMemory
-from einquery_kernels.layout import View
+from einquery_kernels.layout import Buffer, View
+from einquery_server.runtime.assemble import assemble
 from einquery_server.runtime.blocks.layouts import Cells
+from einquery_server.runtime.cluster.chunks import SentSelection, WorkerReading
 from einquery_server.runtime.device import Device
 from einquery_server.runtime.opening import open_devices
 from einquery_server.runtime.steps import KernelStep
@@ -41,9 +43,9 @@ class Block(Storage):
 
 @dataclass(frozen=True)
 class Recipe:
-    """A task's launches. Each operand is some cells of one of the task's blocks, which it gives the number of."""
+    """A task's launches. Each operand is some cells of a store, or of the task's block with that number."""
 
-    launches: list[tuple[KernelStep, list[tuple[int, Cells]], np.dtype | None]]
+    launches: list[tuple[KernelStep, list[tuple[int | SentSelection, Cells]], np.dtype | None]]
 
 
 def compute(recipe: Recipe, *blocks: Block) -> Block:
@@ -68,10 +70,15 @@ def describe() -> dict[str, Any]:
 
 
 def _compute_on(device: Device, recipe: Recipe, blocks: tuple[Block, ...]) -> Block:
+    reading = WorkerReading(_devices()[1].budget)
+
+    def buffer(source: int | SentSelection) -> Buffer:
+        return device.buffer(blocks[source]) if isinstance(source, int) else assemble(device, reading.selection(source))
+
     def add(
-        total: View | None, step: KernelStep, reads: list[tuple[int, Cells]], dtype: np.dtype | None
+        total: View | None, step: KernelStep, reads: list[tuple[int | SentSelection, Cells]], dtype: np.dtype | None
     ) -> tuple[View, str]:
-        views = [View(device.buffer(blocks[number]), *cells) for number, cells in reads]
+        views = [View(buffer(source), *cells) for source, cells in reads]
         return device.with_room(lambda: accumulate(step, views, total, dtype, device.backend))
 
     total, kernel = add(None, *recipe.launches[0])

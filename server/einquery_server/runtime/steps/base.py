@@ -60,6 +60,11 @@ class Step:
         """Of the buffer that holds its cells."""
         return self.nbytes
 
+    @property
+    def held_bytes(self) -> int:
+        """Of the cells that must all lie somewhere at once."""
+        return self.nbytes
+
 
 class Indexing(NamedTuple):
     """A key for each mode of a step's operands and result. Modes with equal keys are one index.
@@ -135,8 +140,8 @@ class KernelStep(Step, ABC):
         return self.dtype
 
     @property
-    def merged_by(self) -> Reduction:
-        """How partial results combine."""
+    def merged_by(self) -> Reduction | tuple[Reduction, ...]:
+        """How partial results combine: all alike, or each in its own way along the first mode."""
         return "sum"
 
     def merger(self, partials: tuple[Operand, ...]) -> KernelStep | None:

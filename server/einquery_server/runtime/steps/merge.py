@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,10 +10,10 @@ import numpy as np
 
 from einquery_kernels.backend import Backend, Computed
 from einquery_kernels.formula import Op, Reduction, formula_of
-from einquery_kernels.layout import View
+from einquery_kernels.layout import View, row_major
 from einquery_kernels.ops.contract import contract
 from einquery_kernels.ops.contract.contraction import Contraction
-from einquery_kernels.ops.copy import copy
+from einquery_kernels.ops.copy import copy, stack
 from einquery_kernels.ops.map import map_cells
 from einquery_server.runtime.steps.base import INT64, Indexing, KernelStep
 
@@ -25,11 +26,11 @@ class Merge(KernelStep):
 
     op = "merge"
 
-    reduction: Reduction
+    reduction: Reduction | tuple[Reduction, ...]
 
     def indexing(self) -> Indexing:
         modes = range(len(self.operands[0].modes))
-        return Indexing([modes] * len(self.operands), modes)
+        return Indexing([modes] * len(self.operands), modes, [0] if isinstance(self.reduction, tuple) else [])
 
     def launch(self, views: Sequence[View], backend: Backend) -> Computed:
         total = _combine(self.reduction, views[0], views[1], backend)
@@ -52,7 +53,22 @@ def accumulate(
     return computed._replace(view=copy(backend, computed.view, dtype).view)
 
 
-def _combine(reduction: Reduction, total: View, part: View, backend: Backend) -> Computed:
+def stacked(parts: Sequence[Computed], backend: Backend) -> Computed:
+    """Results of one shape, along a new first mode."""
+    shape = parts[0].view.shape
+    buffer = stack(backend, [part.view.buffer for part in parts], math.prod(shape)).view.buffer
+    return Computed(View(buffer, row_major((len(parts), *shape))), parts[0].kernel)
+
+
+def _row(view: View, number: int) -> View:
+    return View(view.buffer, view.modes[1:], view.offset + int(view.modes[0].offsets()[number]))
+
+
+def _combine(reduction: Reduction | tuple[Reduction, ...], total: View, part: View, backend: Backend) -> Computed:
+    if isinstance(reduction, tuple):
+        return stacked(
+            [_combine(op, _row(total, n), _row(part, n), backend) for n, op in enumerate(reduction)], backend
+        )
     if total.dtype != INT64:
         return map_cells(backend, _COMBINE[reduction], [total, part], total.dtype)
     # Formulas compute in float64. A contraction with 1 adds integers exactly.

@@ -24,6 +24,7 @@ class Load(Slot):
 
     layout: tuple[Mode, ...] = field(kw_only=True)
     size: int = field(kw_only=True)  # elements in the tensor's flat buffer
+    most_bytes: int | None = field(default=None, kw_only=True)  # if it takes a Selection, for any one block of that
 
     @classmethod
     def like(cls, tensor: Tensor, source: Hashable = None) -> Load:
@@ -39,6 +40,10 @@ class Load(Slot):
     @property
     def buffer_bytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    @property
+    def held_bytes(self) -> int:
+        return self.nbytes if self.most_bytes is None else 0
 
 
 @dataclass(frozen=True, eq=False, repr=False)

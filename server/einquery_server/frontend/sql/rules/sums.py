@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from einquery_kernels.formula import Op, Reduction
-from einquery_server.frontend.narrow import Narrowing
+from einquery_server.frontend.narrow import Narrowing, any_passing, narrow_groups
 from einquery_server.frontend.planner import Planner
 from einquery_server.graph.axes import Axis, cells, intern, union
 from einquery_server.graph.declined import Declined
@@ -60,7 +60,7 @@ class Sums:
             passes = functools.reduce(np.logical_and, (host_cells(mask, axes) for mask in inner))
             found = np.asarray(passes.any(tuple(n for n, axis in enumerate(axes) if axis in self.summed)))
             return all_of([*outer, _known(found, [axis for axis in axes if axis in self.kept])])
-        return all_of([*outer, apply(Op.LT, FALSE, self.count(inner))])
+        return all_of([*outer, any_passing(inner, self.kept) or apply(Op.LT, FALSE, self.count(inner))])
 
     def sum(self, term: Term, masks: Sequence[Term], written: bool = True) -> Term:
         """The float64 sum over the cells that pass. Where none does, it may be anything."""
@@ -86,7 +86,7 @@ class Sums:
     ) -> Term:
         is_wide = (magnitude or 0) * cells(self.summed) > EXACT_IN_FLOAT64
         narrowing = Narrowing(self.planner, self.split(masks)[1], self.summed, cells((*self.kept, *self.summed)))
-        term, masks, over = narrowing(term), narrowing.masks, narrowing.axes
+        term, masks, over = narrow_groups(self.planner, narrowing(term), narrowing.masks, self.kept, narrowing.axes)
         if not (masks or is_wide or set(term.axes) & set(over)):
             repeated = apply(Op.MUL, term, const(cells(over)))
             return term if op != "sum" else repeated if magnitude is not None else apply(Op.ADD, repeated, FALSE)

@@ -125,16 +125,18 @@ class Client:
         *,
         keep_nan: bool = False,
         temporary: bool = False,
+        vector: str | None = None,
     ) -> int:
         """Store `data` as a table, all of it or nothing, and return the number of rows.
 
         `dims` names an array's axes, or a table's key columns. An xarray Dataset whose variables differ in their
         dimensions becomes a schema, with a table for each tuple. Its NaNs become NULL, unless `keep_nan`.
-        A `temporary` table belongs to the session that uploads it.
+        A `temporary` table belongs to the session that uploads it. With `vector`, an array's last axis is stored as an
+        ARRAY column of that name, and `dims` names the others.
         """
         with reported(f"upload {name}"):
-            names = (dims,) if isinstance(dims, str) else dims
-            parts = sources.tables(data, None if names is None else tuple(names), keep_nan)
+            names = (dims,) if isinstance(dims, str) else None if dims is None else tuple(dims)
+            parts = sources.tables(data, names, keep_nan) if vector is None else [sources.vectors(data, names, vector)]
             return self._upload(name, parts, mode, temporary)
 
     def attach(

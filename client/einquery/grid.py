@@ -15,12 +15,13 @@ import pyarrow.compute as pc
 from einquery import keys
 from einquery.dense import Cells, Dense, Labels, numpy_type
 from einquery.errors import Error
+from einquery.text import is_numeric
 
 
 @dataclass(frozen=True)
 class Grid:
     labels: dict[str, pa.Array]  # for each axis, in order
-    values: dict[str, np.ndarray]
+    values: dict[str, np.ndarray]  # a column of vectors has one more axis
 
 
 def from_rows(
@@ -46,12 +47,30 @@ def from_rows(
     arrays = {}
     for name in values:
         column = table.column(name).combine_chunks()
+        inner, filled = vector_shape(column), offsets
+        if inner:
+            column, filled = column.flatten(), offsets[column.is_valid().to_numpy(zero_copy_only=False)]
         cells = to_numpy(column)
-        array, valid = np.zeros(size, cells.dtype), np.zeros(size, bool)
-        array[offsets] = cells
-        valid[offsets] = column.is_valid().to_numpy(zero_copy_only=False)
-        arrays[name] = _filled(array, valid, fill).reshape(shape)
+        array, valid = np.zeros((size, *inner), cells.dtype), np.zeros((size, *inner), bool)
+        array[filled] = cells.reshape(-1, *inner)
+        valid[filled] = column.is_valid().to_numpy(zero_copy_only=False).reshape(-1, *inner)
+        arrays[name] = _filled(array, valid, fill).reshape(shape + inner)
     return Grid({name: labels for name, (labels, _) in axes.items()}, arrays)
+
+
+def holds_vectors(kind: pa.DataType) -> bool:
+    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    return is_list and is_numeric(kind.value_type)
+
+
+def vector_shape(column: pa.Array) -> tuple[int, ...]:
+    """The one length of a column's lists of numbers, if they have one."""
+    if not holds_vectors(column.type):
+        return ()
+    if pa.types.is_fixed_size_list(column.type):
+        return (column.type.list_size,)
+    shortest, longest = pc.min_max(pc.list_value_length(column)).as_py().values()
+    return (longest,) if longest and shortest == longest else ()
 
 
 def dense_keys(dense: Dense) -> list[str] | None:

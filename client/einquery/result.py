@@ -72,7 +72,10 @@ class Result:
                 file.write(str(chunk, "utf-8") if isinstance(file, io.TextIOBase) else chunk)
 
     def to_numpy(self, dims: Sequence[str] | None = None, value: str | None = None, fill: Any = None) -> np.ndarray:
-        """The N-d array, with an axis for each key column. Absent and NULL cells are `fill`, or else NaN."""
+        """The N-d array, with an axis for each key column, and a last one if the values are vectors of one length.
+
+        Absent and NULL cells are `fill`, or else NaN.
+        """
         with reported("make an array"):
             (array,) = self._grid(dims, value, fill, single=True).values.values()
             return array
@@ -140,7 +143,8 @@ class Result:
 
     def _infer(self, values: list[str] | None) -> list[str]:
         known_keys = self._origins.dims - set(values or ())
-        return keys.infer(self.to_arrow(), known_keys, self._origins.variables | set(values or ()))
+        vectors = {field.name for field in self.schema if grid.holds_vectors(field.type)}
+        return keys.infer(self.to_arrow(), known_keys, self._origins.variables | set(values or ()) | vectors)
 
     def _named(self, given: str | Sequence[str] | None) -> list[str] | None:
         if given is None:

@@ -22,6 +22,7 @@ from einquery.parts import Part, Rows
 
 MAX_DENSE_BYTES = 1 << 30  # a larger array is streamed as rows, so that neither side needs a second copy of it
 BATCH_ROWS = 1 << 17
+_BATCH_ELEMENTS = 1 << 20
 
 
 def tables(data: Any, dims: tuple[str, ...] | None, keep_nan: bool, note: Note | None = None) -> list[Part]:
@@ -35,6 +36,27 @@ def tables(data: Any, dims: tuple[str, ...] | None, keep_nan: bool, note: Note |
         return [_sparse(data, dims)]
     array = _as_array(data)
     return [_tabular(data, dims) if array is None else _array(array, dims)]
+
+
+def vectors(data: Any, dims: tuple[str, ...] | None, column: str) -> Part:
+    """An array whose last axis becomes an ARRAY column. The other axes are its keys."""
+    array = None if _is(data, "xarray", "DataArray") or _is_sparse(data) else _as_array(data)
+    if array is None or not array.ndim or not array.shape[-1]:
+        raise Error("vector= needs a dense array with no labels, whose last axis has at least one element")
+    arrays.check_number(array.dtype)
+    *shape, length = array.shape
+    names, count = arrays.axis_names(dims, len(shape), (column,)), math.prod(shape)
+    kind = pa.list_(arrays.arrow_type(array.dtype), length)
+    schema = _keyed_schema(names, tuple(shape), kind, column)
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        step = max(1, _BATCH_ELEMENTS // length)
+        for start in range(0, count, step):
+            keys = np.unravel_index(np.arange(start, min(start + step, count)), shape) if shape else ()
+            cells = arrays.to_arrow((array[start : start + step] if len(shape) == 1 else array[keys]).reshape(-1))
+            yield pa.record_batch([*keys, pa.FixedSizeListArray.from_arrays(cells, type=kind)], schema=schema)
+
+    return Part(Rows(schema, batches(), count), names)
 
 
 def operand(data: Any) -> Dense:
@@ -125,9 +147,11 @@ def _array(array: np.ndarray, dims: tuple[str, ...] | None) -> Part:
     return Part(Rows(schema, batches(), array.size), names)
 
 
-def _keyed_schema(dims: tuple[str, ...], shape: tuple[int, ...], value: pa.DataType) -> pa.Schema:
+def _keyed_schema(
+    dims: tuple[str, ...], shape: tuple[int, ...], value: pa.DataType, column: str = arrays.VALUE
+) -> pa.Schema:
     extents = json.dumps({name: int(extent) for name, extent in zip(dims, shape, strict=True)})
-    return pa.schema([*((name, pa.int64()) for name in dims), (arrays.VALUE, value)], {wire.POSITIONAL: extents})
+    return pa.schema([*((name, pa.int64()) for name in dims), (column, value)], {wire.POSITIONAL: extents})
 
 
 def _sparse(matrix: Any, dims: tuple[str, ...] | None) -> Part:

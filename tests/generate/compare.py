@@ -18,6 +18,10 @@ def assert_same(got, want, ordered=False, tolerance=1e-9):
     def same(a, b):
         if isinstance(a, float) and isinstance(b, float):
             return (a != a and b != b) or math.isclose(a, b, rel_tol=tolerance, abs_tol=floor)
+        if isinstance(a, dict) and isinstance(b, dict):
+            a, b = list(a.values()), list(b.values())
+        if isinstance(a, list) and isinstance(b, list):
+            return len(a) == len(b) and all(map(same, a, b))
         return a == b
 
     if not ordered:

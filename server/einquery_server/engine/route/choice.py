@@ -18,12 +18,14 @@ from einquery_server.engine.route.history import OPTIMISM, History, in_ms
 from einquery_server.engine.route.plan import Plan
 from einquery_server.engine.route.request import Request
 from einquery_server.engine.route.statements import BoundStatement
+from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql import relations as r
 from einquery_server.frontend.sql.duckdb_cost import ROWS_LOADED_A_SECOND
 from einquery_server.frontend.sql.roles import Roles, by_name, find_roles
 from einquery_server.frontend.sql.rules.aggregate_rows import ROUTED_CALLS
 from einquery_server.frontend.sql.rules.compute_numbers import FUNCTIONS
 from einquery_server.frontend.sql.trees.bound_plan import most_rows
+from einquery_server.frontend.sql.vector_calls import DISTANCES, distances_in
 
 SESSION_S = 4e-4  # opening a cursor and a snapshot, which a run on resident tensors does without
 _LEAST_RUN_S = 2e-4
@@ -38,6 +40,8 @@ _WORTH_A_MAP = 20_000
 _MOST_EXPLAINED = 32  # SELECTs; asking DuckDB about more takes as long as running them
 _QUICK_TO_JOIN = 1 << 17
 _EXPANSION = 8  # a join this many times larger than its tables costs DuckDB more than loading them
+_ELEMENTS_A_ROW = 8  # so many of a vector's take as long to load
+_USUAL_LENGTH = 128  # of a LIST
 _SECOND_RUN = "it is weighed again when it is next run, and route='always' overrides this"
 
 
@@ -54,6 +58,7 @@ def before_binding(request: Request, history: History, sql: str, params: Any) ->
     words = Counter(_WORD.findall(text))
     hidden = any(name in text for name in (*session.part("views"), *session.user_macros))
     aggregates = hidden or not words.keys().isdisjoint(request.resources.scratch.aggregate_functions) or "over" in words
+    aggregates |= any(name in text for name in DISTANCES)  # each is a sum over a vector's elements
     named = [entry.name for word in words for entry in session.part("tables").get(word, ()) if not entry.nested]
     unknown = hidden or '"' in text or not words.keys().isdisjoint(("range", "generate_series", "unnest"))
     if not (named or unknown) or not (aggregates or _ARITHMETIC.search(text) or words.keys() & FUNCTIONS):
@@ -84,16 +89,20 @@ def before_loading(
         return Verdict("; ".join(history.reasons))
     absent = _absent(request, blocks, tables)
     to_load = sum(map(request.rows, absent))
+    parts = [part for block in blocks if block.relation and absent for part in block.relation.walk()]
+    distances = [call for part in parts for call in distances_in(part.expressions)]
     if not history.is_new:
-        loading = to_load / ROWS_LOADED_A_SECOND
+        loading = (to_load + _vector_cells(request, parts, absent) / _ELEMENTS_A_ROW) / ROWS_LOADED_A_SECOND
         if objection := history.objection(loading, _LEAST_RUN_S):
             return Verdict(objection)
-        if loading > max(_LONGEST_WAIT_S, OPTIMISM * (history.duckdb_seconds or math.inf)):
+        if not distances and loading > max(_LONGEST_WAIT_S, OPTIMISM * (history.duckdb_seconds or math.inf)):
             return Verdict(f"{_names(absent)} is being loaded in the background, and DuckDB runs it meanwhile", True)
         return None
-    if not absent or not any(map(_has_routable_aggregate, blocks)):
+    if not absent or not (distances or any(map(_has_routable_aggregate, blocks))):
         return None
     joins, rows = any(block.joins for block in blocks), sum(map(request.rows, tables))
+    if joins and any(all(map(e.refs, call.args)) for call in distances):  # DuckDB would copy a vector for each pair
+        return None
     if joins and to_load <= max(_QUICK_TO_LOAD, rows - to_load):
         return None
     if joins and most_rows(request.session.cursor, sql, params) >= _EXPANSION * to_load:
@@ -164,6 +173,18 @@ def _absent(request: Request, blocks: Sequence[r.Block], tables: Sequence[TableN
         return bool(reads) and not any(map(tensors.holding, reads))
 
     return list(filter(is_absent, tables))
+
+
+def _vector_cells(request: Request, parts: Sequence[r.Relation], tables: Sequence[TableName]) -> int:
+    """About how many elements there are in the vectors that these operators read from these tables."""
+    lengths = {
+        (scan.table, name): sql_type.length or _USUAL_LENGTH
+        for scan in parts
+        if isinstance(scan, r.Scan) and scan.table in tables
+        for name, sql_type in zip(scan.columns, scan.types, strict=True)
+        if sql_type.is_vector
+    }
+    return sum(request.rows(table) * length for (table, _), length in lengths.items())
 
 
 def _names(tables: Sequence[TableName]) -> str:

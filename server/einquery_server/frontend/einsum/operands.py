@@ -15,13 +15,13 @@ from einquery_kernels.formula import Op
 from einquery_server import memory
 from einquery_server.database.sql.names import fold
 from einquery_server.frontend.einsum.equation import invalid
-from einquery_server.frontend.frame import Frame, Labelled
+from einquery_server.frontend.frame import Frame, Labelled, Vector
 from einquery_server.frontend.planner import Planner
 from einquery_server.frontend.sql.types import BIGINT, SqlType
 from einquery_server.graph.axes import Axis
 from einquery_server.graph.inputs import Given, constant, zero_filled
 from einquery_server.graph.nodes import laid_out
-from einquery_server.graph.terms import FLOAT64, INT64, Read, Term, apply, conjuncts, const, read
+from einquery_server.graph.terms import FLOAT64, INT64, Read, Term, all_of, apply, conjuncts, const, read
 from einquery_server.graph.variables import Environment, Unmet, Variable
 from einquery_server.tensor.grid import Labels
 from einquery_server.tensor.handle import Tensor
@@ -127,16 +127,22 @@ def of_array(planner: Planner, number: int) -> Operand:
 
 def of_frame(planner: Planner, name: str, frame: Frame, positional: Mapping[str, int], uploaded: bool) -> Operand:
     """The frame's last column is the value. Labels keep the order of their upload, or else ascend."""
-    number = planner.numeric(frame.columns[-1])
-    term = zero_filled(number.value, [*frame.masks, *conjuncts(number.valid)])
+    column, axes, present, inner = frame.columns[-1], frame.axes, frame.masks, list[Dimension]()
+    if isinstance(column, Vector):
+        axes, present = (*axes, column.along), (*present, *conjuncts(all_of([column.valid, column.filled])))
+        inner, column = [Dimension(column.length, column.along)], column.element
+    elif column.type.is_vector:
+        raise invalid(f"the vectors of {name} are of unequal lengths, are all NULL or hold a NULL; mend those rows")
+    number = planner.numeric(column)
+    term = zero_filled(number.value, [*present, *conjuncts(number.valid)])
     dtype = number.value.node.dtype if isinstance(number.value, Read) else number.type.dtype
     if number.type.id == "DECIMAL":
         term, dtype = apply(Op.DIV, term, const(10**number.type.scale)), FLOAT64
-    if not isinstance(term, Read) or set(term.axes) != set(frame.axes):
-        term = laid_out(term, frame.axes, dtype)
+    if not isinstance(term, Read) or set(term.axes) != set(axes):
+        term = laid_out(term, axes, dtype)
     keys = map(planner.labelled, frame.columns[:-1])
     dimensions = tuple(_dimension(planner, key, positional.get(key.name), uploaded) for key in keys)
-    return Operand(name, term, dimensions, dtype, number.magnitude)
+    return Operand(name, term, (*dimensions, *inner), dtype, number.magnitude)
 
 
 def of_no_rows(
@@ -168,7 +174,7 @@ def value_column(
     keys = [column for column in types if column != value] if keys is None else keys
     if value in keys or len(set(keys)) < len(keys):
         raise invalid(f"the dims and the value of {name} must all be different columns")
-    if not types[value].is_numeric:
+    if not (types[value].is_numeric or types[value].is_vector):
         raise invalid(f"{name}.{value} is {types[value].sql}, but einsum needs numbers; give `value` or cast it")
     return keys, value
 

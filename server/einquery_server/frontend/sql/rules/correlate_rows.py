@@ -94,3 +94,10 @@ def join_back(planner: Planner, kind: str, left: Frame, right: Frame, conditions
     first = constant(np.arange(cells(extra)).reshape(extents(extra)) == 0, extra)
     is_row = apply(Op.OR, all_of(masks), all_of([first, apply(Op.NOT, exists)]))
     return replace(frame, columns=tuple(columns), masks=(*left.masks, is_row))
+
+
+def has_near_row(planner: Planner, left: Frame, right: Frame, conditions: Sequence[e.Expr], matched: bool) -> Frame:
+    """A semi join on a distance, or else an anti join."""
+    marked = join_back(planner, "MARK", left, right, conditions)
+    exists = planner.numeric(marked.columns[-1]).value
+    return replace(marked, columns=left.columns).masked(exists if matched else apply(Op.NOT, exists), 1 / 2)

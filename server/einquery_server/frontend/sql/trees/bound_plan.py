@@ -16,6 +16,7 @@ from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql import relations as r
 from einquery_server.frontend.sql import unparse
 from einquery_server.frontend.sql.parameters.arguments import PREFIX
+from einquery_server.frontend.sql.trees.late_columns import with_late_columns, with_late_items
 from einquery_server.frontend.sql.trees.plan_fields import check_fields
 from einquery_server.frontend.sql.types import BIGINT, BOOLEAN, DOUBLE, SqlType
 from einquery_server.frontend.sql.vector_calls import DISTANCES
@@ -55,6 +56,7 @@ _FORMS = {
     "OPERATOR_COALESCE": "COALESCE",
     "OPERATOR_TRY": "TRY",
 }
+_RANKS = {"row_number", "rank", "dense_rank"}
 _EXCLUSIONS = {"NO_OTHER": "", "CURRENT_ROW": "EXCLUDE CURRENT ROW", "GROUP": "EXCLUDE GROUP", "TIES": "EXCLUDE TIES"}
 
 
@@ -267,7 +269,7 @@ class _Reader:
             case "UNNEST":
                 return r.Extend(inputs, exprs)
             case "WINDOW":
-                return r.Window(inputs, tuple(call for call in exprs if isinstance(call, e.WindowCall)))
+                return _window(inputs[0], [call for call in exprs if isinstance(call, e.WindowCall)])
             case "AGGREGATE_AND_GROUP_BY":
                 keys = tuple(_expression(key, scope) for key in node.get("groups") or ())
                 calls = tuple(call for call in exprs if isinstance(call, e.AggregateCall))
@@ -275,7 +277,7 @@ class _Reader:
                 groupings = tuple(map(tuple, node.get("grouping_functions") or ()))
                 if len(sets) > 1 or len(sets[0]) < len(keys) or groupings:
                     return r.Rollup(inputs, keys, calls, sets, groupings)
-                return r.Aggregate(inputs, keys, calls)
+                return with_late_items(r.Aggregate(inputs, keys, calls))
             case "UNION" if node["setop_all"] and len({arm.types for arm in inputs}) == 1:
                 return r.Union(inputs)
             case "CROSS_PRODUCT":
@@ -292,10 +294,19 @@ class _Reader:
                 keys = tuple(_expression(key, scope) for key in node["distinct_targets"])
                 return r.Distinct(inputs, keys, _order((node.get("order_by") or {}).get("orders"), scope))
             case "LIMIT":
-                return _limit(inputs, node["limit_val"], node["offset_val"])
+                return with_late_columns(_limit(inputs, node["limit_val"], node["offset_val"]))
         if kind in ("CTE_REF", "RECURSIVE_CTE"):
             raise Declined("a recursive CTE runs in DuckDB; write each round as a statement of its own")
         raise Declined(f"its {kind.replace('_', ' ').lower()} runs in DuckDB; give the aggregate a CTE of its own")
+
+
+def _window(rows: r.Relation, calls: list[e.WindowCall]) -> r.Relation:
+    """A call that QUALIFY names by its alias is bound twice, and is computed once."""
+    window = r.Window((rows,), tuple(dict.fromkeys(calls)))
+    if len(window.calls) == len(calls) or not all(call.name in _RANKS for call in calls):
+        return r.Window((rows,), tuple(calls))
+    kept = [*range(len(rows.types)), *(len(rows.types) + window.calls.index(call) for call in calls)]
+    return r.Project((window,), tuple(e.Ref(window.types[index], (), index) for index in kept))
 
 
 def _numbered(outer: r.Relation, node: Json) -> r.Relation:

@@ -173,7 +173,8 @@ class Output:
             return np.broadcast_to(array, (*shape, *inner))
         memory.expect(array.nbytes * (bool(self._slices) or not array.flags.c_contiguous), "the result")
         for axis, kept, is_windowed in self._slices:
-            array = array[(slice(None),) * axis + (slice(shape[axis]) if computed and is_windowed else env[kept],)]
+            is_first = (computed and is_windowed) or shape[axis] == self._extents[axis]
+            array = array[(slice(None),) * axis + (slice(shape[axis]) if is_first else env[kept],)]
         return np.ascontiguousarray(array).reshape((*shape, *inner))
 
     @property

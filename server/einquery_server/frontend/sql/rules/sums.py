@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from einquery_kernels.formula import Op, Reduction
-from einquery_server.frontend.narrow import Narrowing, any_passing, narrow_groups
+from einquery_kernels.formula import EMPTY_REDUCTIONS, Op, Reduction
+from einquery_server.frontend.narrow import Narrowing
+from einquery_server.frontend.narrow_groups import PassingGroups, any_passing, narrow_members, reads_chunks
 from einquery_server.frontend.planner import Planner
 from einquery_server.graph.axes import Axis, cells, intern, union
 from einquery_server.graph.declined import Declined
@@ -60,7 +61,9 @@ class Sums:
             passes = functools.reduce(np.logical_and, (host_cells(mask, axes) for mask in inner))
             found = np.asarray(passes.any(tuple(n for n, axis in enumerate(axes) if axis in self.summed)))
             return all_of([*outer, _known(found, [axis for axis in axes if axis in self.kept])])
-        return all_of([*outer, any_passing(inner, self.kept) or apply(Op.LT, FALSE, self.count(inner))])
+        if found := any_passing(inner, self.kept):
+            return all_of([*outer, found])
+        return all_of([*outer, apply(Op.LT, FALSE, self.count(masks if reads_chunks(inner) else inner))])
 
     def sum(self, term: Term, masks: Sequence[Term], written: bool = True) -> Term:
         """The float64 sum over the cells that pass. Where none does, it may be anything."""
@@ -85,16 +88,34 @@ class Sums:
         self, op: Reduction, term: Term, masks: Sequence[Term], magnitude: int | None = None, written: bool = True
     ) -> Term:
         is_wide = (magnitude or 0) * cells(self.summed) > EXACT_IN_FLOAT64
-        narrowing = Narrowing(self.planner, self.split(masks)[1], self.summed, cells((*self.kept, *self.summed)))
-        term, masks, over = narrow_groups(self.planner, narrowing(term), narrowing.masks, self.kept, narrowing.axes)
-        if not (masks or is_wide or set(term.axes) & set(over)):
-            repeated = apply(Op.MUL, term, const(cells(over)))
-            return term if op != "sum" else repeated if magnitude is not None else apply(Op.ADD, repeated, FALSE)
-        used = union(part.axes for part in (term, *masks))
-        own = tuple(axis for axis in self.kept if axis in used)
-        node = Aggregate(own, INT64 if is_wide else FLOAT64, op, term, masks, over, magnitude, written)
-        key = Aggregate, op, id(term), frozenset(map(id, masks)), *map(id, (*own, *over)), len(own), magnitude, written
-        return read(intern(key, node), own)
+        in_chunks = reads_chunks([term, *masks])
+        groups = PassingGroups(self.planner, masks if in_chunks and not is_wide else (), self.kept, self.summed)
+        kept, term, masks = groups.axes, groups(term), list(map(groups, self.split(masks)[1]))
+        narrowing = Narrowing(self.planner, masks, self.summed, cells((*kept, *self.summed)), roomy=in_chunks)
+        term, masks, over = narrow_members(self.planner, narrowing(term), narrowing.masks, kept, narrowing.axes)
+        return groups.restored(
+            _reduced(op, term, masks, kept, over, magnitude, written, is_wide), const(EMPTY_REDUCTIONS[op])
+        )
+
+
+def _reduced(
+    op: Reduction,
+    term: Term,
+    masks: tuple[Term, ...],
+    kept: Sequence[Axis],
+    over: tuple[Axis, ...],
+    magnitude: int | None,
+    written: bool,
+    is_wide: bool,
+) -> Term:
+    if not (masks or is_wide or set(term.axes) & set(over)):
+        repeated = apply(Op.MUL, term, const(cells(over)))
+        return term if op != "sum" else repeated if magnitude is not None else apply(Op.ADD, repeated, FALSE)
+    used = union(part.axes for part in (term, *masks))
+    own = tuple(axis for axis in kept if axis in used)
+    node = Aggregate(own, INT64 if is_wide else FLOAT64, op, term, masks, over, magnitude, written)
+    key = Aggregate, op, id(term), frozenset(map(id, masks)), *map(id, (*own, *over)), len(own), magnitude, written
+    return read(intern(key, node), own)
 
 
 def _known(passes: np.ndarray, axes: Sequence[Axis]) -> Term:

@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,6 +26,8 @@ from einquery import calendars, grid, keys, wire
 
 if TYPE_CHECKING:
     import xarray
+
+_OF_UNITS = {"units", "units_metadata", "standard_name", "valid_min", "valid_max", "valid_range", "actual_range"}
 
 
 def pack_labels(labels: pa.Array) -> str:
@@ -94,6 +96,36 @@ def _is_counted(note: Mapping[str, Any]) -> bool:
     return bool(note.get("counted")) or note.get("calendar", "standard") not in calendars.TIMESTAMP_CALENDARS
 
 
+def measured(attrs: Any) -> set[str]:
+    """The variables whose units, or range of values, a table's attrs give."""
+    with contextlib.suppress(LookupError, TypeError, AttributeError):
+        return {name for name, note in attrs["xarray"]["variables"].items() if _OF_UNITS & note.get("attrs", {}).keys()}
+    return set()
+
+
+def without_units(attrs: Any, variables: Set[str]) -> Any:
+    """A table's attrs, less those that hold only while these variables are in their own units."""
+    for name in measured(attrs) & variables:
+        notes = attrs["xarray"]["variables"]
+        kept = {key: value for key, value in notes[name]["attrs"].items() if key not in _OF_UNITS}
+        attrs = attrs | {"xarray": attrs["xarray"] | {"variables": notes | {name: notes[name] | {"attrs": kept}}}}
+    return attrs
+
+
+def inherited(sources: Iterable[Any], columns: Iterable[str]) -> Any:
+    """The attrs of a table with these columns that a query has made from tables with these attrs."""
+    with contextlib.suppress(LookupError, TypeError, AttributeError):
+        notes, own = [attrs["xarray"] for attrs in sources if isinstance(attrs, dict) and "xarray" in attrs], {*columns}
+        merged = {
+            kind: _agreed(note.get(kind, {}) for note in notes) for kind in ("attrs", "dims", "variables", "extras")
+        }
+        for kind in ("dims", "variables"):
+            merged[kind] = {name: note for name, note in merged[kind].items() if name in own}
+        merged["extras"] = {name: note for name, note in merged["extras"].items() if own >= {*note["dims"]}}
+        return {"xarray": merged} if merged["dims"] or merged["variables"] else None
+    return None
+
+
 class Origins:
     """Columns are matched by name. Where two tables disagree about one, nothing is assumed."""
 
@@ -106,6 +138,7 @@ class Origins:
         )
         self._attrs = _agreed(note.get("attrs", {}) for note in notes)
         self._orders = _agreed({n: d.get("order") for n, d in note.get("dims", {}).items()} for note in notes)
+        self.dims |= set(self._dims)
         self.variables = set(self._variables) - self.dims
 
     def orders(self, dims: Iterable[str]) -> dict[str, keys.Order]:

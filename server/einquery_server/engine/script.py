@@ -7,7 +7,6 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import duckdb
 import pyarrow as pa
@@ -16,7 +15,6 @@ from einquery.dense import Dense
 from einquery_server import memory
 from einquery_server.context import Context
 from einquery_server.database import Session
-from einquery_server.database.catalog.meta import NO_META
 from einquery_server.database.failures import DUCKDB_ERRORS, is_out_of_memory, read_only, request_error
 from einquery_server.database.reading import Rows, batch_rows, start_reading
 from einquery_server.database.sql import policy, writes
@@ -25,6 +23,7 @@ from einquery_server.database.sql.parameters import Params, deal, split
 from einquery_server.database.sql.statements import Statement
 from einquery_server.database.sql.writes import BEGIN_VERBS, COMMIT_VERBS, ROLLBACK_VERBS, TRANSACTION_VERBS
 from einquery_server.engine.commit_log import CommitLog
+from einquery_server.engine.provenance import inherit, sources_for, sources_of
 from einquery_server.engine.route import Route, Router
 from einquery_server.errors import RequestError
 from einquery_server.requests import Options
@@ -232,17 +231,19 @@ class Script:
     def _write_routed(self, statement: Statement, route: Route, params: Params, reach: policy.Reach) -> Result:
         session, embedded, definition = self._session, statement.embedded, statement.definition
         assert embedded is not None
+        fills = definition if embedded.fills_new_table and definition and not definition.if_clause else None
+        sources = sources_for(session, fills.name[-1], reach.names, embedded.query) if fills and fills.name else []
         with writes.recording(session, statement, reach):
             result = self._run(embedded.around(route.sql()) if route.sql else statement.parsed, params, statement)
         route.finished()
-        if isinstance(route.answer, Dense) and embedded.fills_new_table and definition and not definition.if_clause:
-            table = session.resolve(definition.name)
-            if table is not None and not table.temporary and table.key in session.changes.tables:
+        if fills and (sources or isinstance(route.answer, Dense)) and (table := session.resolve(fills.name)):
+            inherit(session, table, sources)
+            if isinstance(route.answer, Dense) and not table.temporary and table.key in session.changes.tables:
                 session.changes.stored[table.key] = route.answer
         return result
 
     def _select(self, statement: Statement, params: Params, reach: policy.Reach) -> Result:
-        sources = _sources(self._session, reach)  # first: any other use of the cursor would end the stream
+        sources = sources_of(self._session, reach.names, statement.text)  # first: it would end the cursor's stream
         route = self._router.select(self._session, statement.text, params, self._options, self._stats, sources=sources)
         try:
             result = self._answer(route, statement, params)
@@ -340,19 +341,3 @@ def _rest(
         ended()
     except DUCKDB_ERRORS as error:
         raise request_error(error, context) from error
-
-
-def _sources(session: Session, reach: policy.Reach) -> list[dict[str, Any]]:
-    """The uploaded tables that a query seems to read, going by the names in it."""
-    stored = session.part("meta")
-    schemas = sorted(reach.names & session.part("schemas").keys() - {"main"}) if stored else []
-    sources = []
-    for name in sorted(reach.names) if stored or session.temporaries.parts else ():
-        for key in [(schema, name) for schema in schemas if (schema, name) in stored] or [("main", name)]:
-            own = session.resolve((name,)) if key[0] == "main" and session.temporaries.parts else None
-            if (meta := stored.get(key, NO_META) if own is None else session.stored_meta(own)) != NO_META:
-                table = name if key[0] == "main" else ".".join(key)
-                sources.append(
-                    {"table": table, "dims": None if meta.dims is None else list(meta.dims), "attrs": meta.attrs}
-                )
-    return sources

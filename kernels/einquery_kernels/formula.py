@@ -21,6 +21,7 @@ class Op(IntEnum):
     DIV = auto()
     FMOD = auto()  # the sign of the dividend, as in C
     POW = auto()  # as in C
+    ATAN2 = auto()
     MIN = auto()
     MAX = auto()
     EQ = auto()
@@ -38,6 +39,18 @@ class Op(IntEnum):
     TANH = auto()
     SIN = auto()
     COS = auto()
+    TAN = auto()
+    ASIN = auto()
+    ACOS = auto()
+    ATAN = auto()
+    SINH = auto()
+    COSH = auto()
+    ASINH = auto()
+    ACOSH = auto()
+    ATANH = auto()
+    LOG2 = auto()
+    LOG10 = auto()
+    CBRT = auto()
     FLOOR = auto()
     CEIL = auto()
     TRUNC = auto()
@@ -47,6 +60,10 @@ class Op(IntEnum):
     ROW_SUM = auto()  # the three ROW operations reduce over a row and give each of its cells the result
     ROW_MIN = auto()
     ROW_MAX = auto()
+
+
+RARE_FUNCTIONS = frozenset({Op.ATAN2, *(op for op in Op if Op.TAN <= op <= Op.CBRT)})
+"""Long to compute and seldom used. On a GPU, only an interpreter of their own has them."""
 
 
 class Instruction(NamedTuple):

@@ -147,7 +147,7 @@ def test_a_norm_needs_no_vector_slot_however_its_products_are_ordered():
     root = (Op.SQRT, (Op.ADD, 1e-6, (Op.ROW_SUM, (Op.POW, "0", 2))))
     for tree in ((Op.MUL, "1", (Op.DIV, "0", root)), (Op.MUL, (Op.MUL, (Op.DIV, 1, root), "0"), "1")):
         program = plan_map(CARD, formula_of(tree), sources_of(views), F64, 1)
-        assert program.lean and program.counts[-1] < 8 * CELLS
+        assert program.tier == opcodes.Tier.LEAN and program.counts[-1] < 8 * CELLS
         assert_close(emulate(program, views, 5 * 1024), evaluated(formula_of(tree), arrays, 1).ravel())
 
 

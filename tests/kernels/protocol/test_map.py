@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from einquery_kernels.formula import MAX_INPUTS, MAX_INSTRUCTIONS, Instruction, Op, formula_of
+from einquery_kernels.formula import MAX_INPUTS, MAX_INSTRUCTIONS, RARE_FUNCTIONS, Instruction, Op, formula_of
 from einquery_kernels.ops.map import map_cells
 from support.backend_oracles import (
     ARITY,
@@ -43,9 +43,21 @@ def test_each_operation(backend, op):
         trees += [tree for value in SPECIALS for tree in ((op, "0", value), (op, value, "1"))]
     for tree in trees:
         formula = formula_of(tree)
-        rounded = op in (Op.POW, Op.EXP, Op.LN, Op.TANH, Op.SIN, Op.COS)
+        rounded = op in (Op.POW, Op.EXP, Op.LN, Op.TANH, Op.SIN, Op.COS, *RARE_FUNCTIONS)
         expected = evaluated(formula, arrays)
         assert_close(run(backend, formula, views), expected, 1e-15 * rounded, 1e-322 * rounded, tree)
+
+
+@pytest.mark.parametrize(
+    ("op", "whole", "arguments"),
+    [
+        (Op.LOG2, range(-1074, 1024), lambda n: 2.0**n),
+        (Op.LOG10, range(-307, 309), lambda n: float(f"1e{n}")),
+    ],
+)
+def test_a_power_of_the_base_has_a_whole_logarithm(backend, op, whole, arguments):
+    view = plain(backend, np.array([*map(arguments, whole)]))
+    assert run(backend, formula_of((op, "0")), [view]).tolist() == [*whole]
 
 
 def test_random_formulas_over_random_layouts(backend):

@@ -30,11 +30,12 @@ from einquery_kernels.cuda.cute.trace import (
     ptx,
     select,
 )
-from einquery_kernels.formula import Op
+from einquery_kernels.formula import RARE_FUNCTIONS, Op
 
 _ROUNDER = 1.5 * 2.0**52  # adding it leaves the nearest integer in the low word
 _LN2 = math.log(2)
 _LN2_REST = 2.3190468138462996e-17
+_LOG10_2 = 0.3010299956639812, -2.8037281277851704e-18
 _SAFE_EXPONENT = 500
 _SAFE_RANGE = 2.0**_SAFE_EXPONENT
 
@@ -116,6 +117,21 @@ def tanh(x: Value) -> Value:
     scale = _power_of_two(exponent)
     m = fma(series * rest, scale, scale - 1.0)
     return cute.math.copysign(quotient(m, m + 2.0, reciprocal(m + 2.0)), x)
+
+
+def logarithm(of_two: tuple[float, float], of_e: float, x: Value) -> Value:
+    """To the base in which 2, as a sum of two parts, and e have these logarithms.
+
+    The exponent is taken apart so that a power of the base gives a whole number, which `floor` must see.
+    """
+    is_tiny = x < Float64(2.0**-1000)
+    scaled = select(is_tiny, x * Float64(2.0**100), x)
+    low, high = halves(scaled)
+    exponent = (high - 0x3FE6A09E) >> 20  # that leaves a factor between the square roots of 1/2 and 2
+    exponent = select((x > 0.0) & (x < math.inf), exponent, 0)
+    whole = Float64(exponent - select(is_tiny, Int32(100), 0))
+    rest = cute.math.log(joined(low, high - (exponent << 20), Float64))
+    return fma(whole, of_two[0], fma(rest, of_e, whole * Float64(of_two[1])))
 
 
 def are_moderate(values: Values) -> Value:
@@ -237,6 +253,18 @@ UNARY: dict[Op, Callable[[Value], Value]] = {
     Op.TANH: tanh,
     Op.SIN: lambda a: cute.math.sin(a),
     Op.COS: lambda a: cute.math.cos(a),
+    Op.TAN: lambda a: cute.math.tan(a),
+    Op.ASIN: lambda a: cute.math.asin(a),
+    Op.ACOS: lambda a: cute.math.acos(a),
+    Op.ATAN: lambda a: cute.math.atan(a),
+    Op.SINH: lambda a: cute.math.sinh(a),
+    Op.COSH: lambda a: cute.math.cosh(a),
+    Op.ASINH: lambda a: cute.math.asinh(a),
+    Op.ACOSH: lambda a: cute.math.acosh(a),
+    Op.ATANH: lambda a: cute.math.atanh(a),
+    Op.CBRT: lambda a: cute.math.cbrt(a),
+    Op.LOG2: functools.partial(logarithm, (1.0, 0.0), 1 / _LN2),
+    Op.LOG10: functools.partial(logarithm, _LOG10_2, 1 / math.log(10)),
     Op.FLOOR: lambda a: instruction("cvt.rmi.f64.f64", Float64, a),
     Op.CEIL: lambda a: instruction("cvt.rpi.f64.f64", Float64, a),
     Op.TRUNC: lambda a: instruction("cvt.rzi.f64.f64", Float64, a),
@@ -252,6 +280,7 @@ BINARY: dict[Op, Callable[[Value, Value], Value]] = {
     Op.DIV: operator.truediv,
     Op.FMOD: lambda a, b: cute.math.rem(a, b),
     Op.POW: lambda a, b: cute.math.pow(a, b),
+    Op.ATAN2: lambda a, b: cute.math.atan2(a, b),
     Op.MIN: minimum,
     Op.MAX: maximum,
     Op.EQ: lambda a, b: _number((a == b) | (is_nan(a) & is_nan(b))),
@@ -261,7 +290,7 @@ BINARY: dict[Op, Callable[[Value, Value], Value]] = {
     Op.OR: lambda a, b: _number(is_true(a) | is_true(b)),
 }
 
-LONG = frozenset({Op.DIV, Op.FMOD, Op.POW, Op.SQRT, Op.LN, Op.SIN, Op.COS})
+LONG = frozenset({Op.DIV, Op.FMOD, Op.POW, Op.SQRT, Op.LN, Op.SIN, Op.COS, *RARE_FUNCTIONS})
 """Too much code to repeat for each of a thread's cells."""
 
 IDENTITIES = {Op.ADD: 0.0, Op.MIN: math.nan, Op.MAX: -math.inf}

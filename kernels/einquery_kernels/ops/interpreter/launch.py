@@ -12,19 +12,21 @@ from einquery_kernels.cuda.words import on_device
 from einquery_kernels.formula import Formula, Op
 from einquery_kernels.layout import View
 from einquery_kernels.ops.interpreter.linker import Bytecode, Card, Source
-from einquery_kernels.ops.interpreter.opcodes import CELLS, LEAN_POINTERS, POINTERS
+from einquery_kernels.ops.interpreter.opcodes import CELLS, LEAN_POINTERS, POINTERS, Tier
 
 _SOURCE = "interpreter.cute.interpret"
 _SIGNATURE = "i32 i32 i32 i32 i32 i64 i64 i32 i64 i64 i64 i32 i32"
-LEAN = Variant("interpret_lean", _SOURCE, _SIGNATURE + " i64" * LEAN_POINTERS, {"lean": True})
-FULL = Variant("interpret", _SOURCE, _SIGNATURE + " i64" * POINTERS, {"lean": False})
-WIDE = Variant("interpret_wide", _SOURCE, LEAN.signature, {"lean": True, "wide": True}, ("sm_90a",))
-VARIANTS = (LEAN, FULL, WIDE)
+LEAN = Variant("interpret_lean", _SOURCE, _SIGNATURE + " i64" * LEAN_POINTERS, {"tier": "LEAN"})
+FULL = Variant("interpret", _SOURCE, _SIGNATURE + " i64" * POINTERS, {"tier": "FULL"})
+RARE = Variant("interpret_rare", _SOURCE, FULL.signature, {"tier": "RARE"})
+WIDE = Variant("interpret_wide", _SOURCE, LEAN.signature, {"tier": "LEAN", "wide": True}, ("sm_90a",))
+VARIANTS = (LEAN, FULL, RARE, WIDE)
 
 
 def run(device: CudaDevice, program: Bytecode, inputs: Sequence[View], out: DeviceBuffer) -> str:
     """Gives the name of the variant that ran."""
-    variant, count = (LEAN if program.cells == CELLS else WIDE, LEAN_POINTERS) if program.lean else (FULL, POINTERS)
+    variant = (LEAN if program.cells == CELLS else WIDE, FULL, RARE)[program.tier]
+    count = LEAN_POINTERS if program.tier == Tier.LEAN else POINTERS
     words = on_device(device, program)
     pointers = [address(view) for view in inputs[:count]] + [0] * (count - len(inputs))
     device.launch(variant, program.cluster, *program.shape, words.pointer, out.pointer, *program.counts, *pointers)

@@ -24,11 +24,11 @@ from einquery_kernels.ops.interpreter.opcodes import (
     DENSE_READS,
     DENSE_WRITES,
     EXCHANGE_BYTES,
-    LEAN_OPCODES,
     LEAN_POINTERS,
-    OPCODES,
     TABLED_COLUMNS,
     Code,
+    Tier,
+    tier_of,
 )
 
 THREADS = 128  # in a block, unless a row needs more
@@ -55,7 +55,7 @@ class Bytecode:
     words: np.ndarray
     shape: tuple[int, ...]  # of the launch: lanes, rows in a block, blocks, shared bytes
     counts: tuple[int, ...]  # program bytes, columns, rows at once, rows in all, steps, slot bytes
-    lean: bool = False
+    tier: Tier = Tier.FULL
     cells: int = CELLS
     cluster: int = 1  # blocks that share a row
     splits: int = 1  # a reduction leaves so many partial results, one after another
@@ -122,8 +122,9 @@ class ThreadSpace:
         rows, block_rows = self.rows * self.splits, max(1, threads // self.lanes)
         shape = self.lanes, block_rows, -(-rows // block_rows), shared_bytes(assembler, self.lanes * block_rows)
         counts = first_column, self.columns.extent, rows, cell_count(self._axes), self.steps, _slot_bytes(assembler)
-        lean = max(accesses) < LEAN_POINTERS and all(OPCODES[line.code, line.form] < LEAN_OPCODES for line in lines)
-        return Bytecode(array, shape, counts, lean, self._cells, splits=self.splits)
+        least = Tier.LEAN if max(accesses) < LEAN_POINTERS else Tier.FULL
+        tier = max(least, *(tier_of(line.code, line.form) for line in lines))
+        return Bytecode(array, shape, counts, tier, self._cells, splits=self.splits)
 
     def _is_dense(self, view: int) -> bool:
         step = self.columns.steps[view]

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from enum import IntEnum, auto
 
 from einquery_kernels.cuda.encoding import Read, Write
-from einquery_kernels.formula import Op
+from einquery_kernels.formula import RARE_FUNCTIONS, Op
 
 CELLS = 16
 MAX_THREADS = 512
@@ -60,7 +60,7 @@ REVERSED = 64
 COMMUTING = (Op.ADD, Op.MUL, Op.MIN, Op.MAX, Op.EQ, Op.AND, Op.OR)
 BY_SCALAR_OPS = (Op.ADD, Op.SUB, Op.MUL, Op.DIV)
 BY_INPUT_OPS = (Op.ADD, Op.SUB, Op.MUL)
-_ORDERED = (Op.SUB, Op.DIV, Op.LT, Op.LE, Op.SELECT, Op.FMOD, Op.POW)
+_ORDERED = (Op.SUB, Op.DIV, Op.LT, Op.LE, Op.SELECT, Op.FMOD, Op.POW, Op.ATAN2)
 _UNARY = (Op.NOT, *(op for op in Op if Op.NEG <= op <= Op.TO_FLOAT32))
 _FORMS: dict[Code, Sequence[int]] = {
     Code.LOAD_DENSE: range(len(DENSE_READS)),
@@ -76,16 +76,23 @@ _FORMS: dict[Code, Sequence[int]] = {
 }
 
 
-def _is_costly(code: Code, form: int) -> bool:
-    computes = code in (Code.UNARY, Code.BINARY, Code.SCALAR)
-    return code in (Code.LOAD, Code.OUTPUT) or (computes and form % REVERSED in (Op.FMOD, Op.POW, Op.SIN, Op.COS))
+class Tier(IntEnum):
+    """An interpreter has the opcodes of one tier and of those before it. Fewer opcodes need fewer registers."""
+
+    LEAN = 0
+    FULL = auto()
+    RARE = auto()
 
 
-_INSTRUCTIONS = sorted(((code, form) for code in Code for form in _FORMS.get(code, (0,))), key=lambda i: _is_costly(*i))
+def tier_of(code: Code, form: int) -> Tier:
+    op = form % REVERSED if code in (Code.UNARY, Code.BINARY, Code.SCALAR) else None
+    if op in RARE_FUNCTIONS:
+        return Tier.RARE
+    return Tier.FULL if code in (Code.LOAD, Code.OUTPUT) or op in (Op.FMOD, Op.POW, Op.SIN, Op.COS) else Tier.LEAN
+
+
+_INSTRUCTIONS = sorted(((code, form) for code in Code for form in _FORMS.get(code, (0,))), key=lambda i: tier_of(*i))
 OPCODES = {instruction: opcode for opcode, instruction in enumerate(_INSTRUCTIONS)}
-
-LEAN_OPCODES = sum(not _is_costly(*instruction) for instruction in OPCODES)
-"""The lean interpreter has only the opcodes under this. They need fewer registers, so more threads run at once."""
 
 LEAN_THREADS = 768
 LEAN_POINTERS = 8

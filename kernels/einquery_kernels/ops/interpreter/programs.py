@@ -24,6 +24,7 @@ from einquery_kernels.ops.interpreter.opcodes import (
     MAX_THREADS,
     WIDE_CELLS,
     Code,
+    Tier,
 )
 
 _WIDE_ROW, _WIDE_CELLS_IN_ALL = 1024, 1 << 22  # from both of these on, the wide interpreter is faster
@@ -164,7 +165,7 @@ def _plan_held_rows(
     if shared_bytes(assembler, max(32, lanes)) + extra > card.shared_limit:
         return NO_BYTECODE
     program = space.link(card, assembler, dtype)
-    if (wide and not program.lean) or (cluster > 1 and assembler.row_folds > CLUSTER_FOLDS):
+    if (wide and program.tier > Tier.LEAN) or (cluster > 1 and assembler.row_folds > CLUSTER_FOLDS):
         return NO_BYTECODE
     return replace(program, shape=(*program.shape[:-1], program.shape[-1] + extra), cluster=cluster)
 

@@ -42,7 +42,7 @@ def _less_or_equal(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return a <= b if _is_number(b) else (a <= b) | (b != b)
 
 
-_ARITHMETIC = {
+ARITHMETIC = {
     Op.ADD: np.add,
     Op.SUB: np.subtract,
     Op.MUL: np.multiply,
@@ -59,6 +59,19 @@ _ARITHMETIC = {
     Op.TANH: np.tanh,
     Op.SIN: np.sin,
     Op.COS: np.cos,
+    Op.TAN: np.tan,
+    Op.ASIN: np.arcsin,
+    Op.ACOS: np.arccos,
+    Op.ATAN: np.arctan,
+    Op.ATAN2: np.arctan2,
+    Op.SINH: np.sinh,
+    Op.COSH: np.cosh,
+    Op.ASINH: np.arcsinh,
+    Op.ACOSH: np.arccosh,
+    Op.ATANH: np.arctanh,
+    Op.LOG2: np.log2,
+    Op.LOG10: np.log10,
+    Op.CBRT: np.cbrt,
     Op.FLOOR: np.floor,
     Op.CEIL: np.ceil,
     Op.TRUNC: np.trunc,
@@ -130,7 +143,7 @@ class Evaluator:
             for argument in set(arguments):
                 if self._last_use[argument] == number and self._axes[argument] == self._every_axis:
                     dead = values.pop(argument)
-                    if block and self._formula[argument].op in _ARITHMETIC:
+                    if block and self._formula[argument].op in ARITHMETIC:
                         spare.append(dead)
             if op == Op.INPUT:
                 values[number] = self._read(self._readers[int(immediate)], block)
@@ -138,16 +151,16 @@ class Evaluator:
                 values[number] = np.array(immediate, np.float64)
             elif op in ROW_REDUCTIONS:
                 values[number] = reduce_axes(ROW_REDUCTIONS[op], operands[0], block, self._kept)
-            elif op in _ARITHMETIC:
+            elif op in ARITHMETIC:
                 target = None if not full else out if direct and number == last else spare.pop() if spare else None
-                values[number] = _ARITHMETIC[op](*operands, out=target, dtype=np.float64)
+                values[number] = ARITHMETIC[op](*operands, out=target, dtype=np.float64)
             else:
                 values[number] = _FUNCTIONS[op](*operands)
         result = values[last]
         if result is not out:
             if out is not None:
                 np.copyto(out, result, casting="unsafe")  # assignment raises for a scalar NaN bound for an integer
-            if block and self._axes[last] == self._every_axis and self._formula[last].op in _ARITHMETIC:
+            if block and self._axes[last] == self._every_axis and self._formula[last].op in ARITHMETIC:
                 spare.append(result)
         return result
 

@@ -257,8 +257,8 @@ def _packed(truths: Values) -> Value:
     return tree(operator.or_, [select(truth, _bit(n), 0) for n, truth in enumerate(truths)])
 
 
-def _interpret(launch: InterpreterArguments, lean: bool) -> None:
-    known = [key for key, opcode in opcodes.OPCODES.items() if opcode < opcodes.LEAN_OPCODES or not lean]
+def _interpret(launch: InterpreterArguments, tier: opcodes.Tier) -> None:
+    known = [key for key in opcodes.OPCODES if opcodes.tier_of(*key) <= tier]
 
     def cycle(*values: Value) -> tuple[Value, list[Value]]:
         state = State.of(values)
@@ -274,11 +274,11 @@ def _interpret(launch: InterpreterArguments, lean: bool) -> None:
     repeat(cycle, State(zero, zero, zero, seek(launch, zero), [Float64(0)] * launch.cells).flat())
 
 
-def make(lean: bool, wide: bool = False) -> Any:
+def make(tier: str, wide: bool = False) -> Any:
     cells = opcodes.WIDE_CELLS if wide else opcodes.CELLS
 
     def run(*arguments: Value) -> None:
-        _interpret(InterpreterArguments(cells, *arguments[:8], arguments[8:]), lean)  # type: ignore[call-arg]
+        _interpret(InterpreterArguments(cells, *arguments[:8], arguments[8:]), opcodes.Tier[tier])  # type: ignore[call-arg]
 
-    threads = opcodes.LEAN_THREADS if lean and not wide else opcodes.MAX_THREADS
+    threads = opcodes.LEAN_THREADS if tier == "LEAN" and not wide else opcodes.MAX_THREADS
     return cluster.entry_of_rows(run, threads, clustered=wide, jump_tables=True)

@@ -1,0 +1,1 @@
+"""Kernel source, which only the compiler's process imports."""

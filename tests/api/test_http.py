@@ -280,7 +280,7 @@ def test_metrics_count_requests_and_routing(http):
 
     before = sample()
     query(http, PRODUCT, route="always")
-    query(http, "SELECT i, median(a.v * b.v) FROM a JOIN b USING (k) GROUP BY i", route="always")
+    query(http, "SELECT i, mad(a.v * b.v) FROM a JOIN b USING (k) GROUP BY i", route="always")
     query(http, "SELEC")
     after = sample()
     grown = {key: value - before.get(key, 0) for key, value in after.items()}

@@ -82,8 +82,8 @@ def test_einsum_of_tables_and_arrays(page, matrices):
 
 def test_the_plan_and_the_time_on_duckdb(page, matrices):
     page.select_option("#route", "always")
-    press(page, "explain", "SELECT i, median(a.v * b.v) FROM a JOIN b USING (k) GROUP BY i")
-    expect(page.locator(".declined").first).to_contain_text("median", ignore_case=True)
+    press(page, "explain", "SELECT i, mad(a.v * b.v) FROM a JOIN b USING (k) GROUP BY i")
+    expect(page.locator(".declined").first).to_contain_text("mad runs", ignore_case=True)
     run(page, PRODUCT)
     contraction = page.locator(".plan li", has=page.get_by_text("contract", exact=True))
     expect(contraction.locator(".chip")).to_have_text("cpu")

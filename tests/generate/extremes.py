@@ -21,9 +21,13 @@ UNARY = [
     *("trunc({})", "isnan({})", "isinf({})", "isfinite({})", "radians({})", "degrees({})", "power({}, 2)", "sin({})"),
     *("{} * 2", "{} + 1", "{} - 1", "{} / 3", "{} // 3", "{} % 3", "{} * 0", "{} * 0.5", "{} > 0", "NOT {}"),
     *("{} = 9007199254740993", "{} IN (1, 16777217)", "nullif({}, 1)", "power({}, 0.5)", "1 / {}"),
+    *("asin({})", "acos({})", "atan({})", "tan({})", "cot({})", "log2({})", "log10({})", "log({})", "cbrt({})"),
+    *("sinh({})", "cosh({})", "asinh({})", "acosh({})", "atanh({})", "even({})", "divide({}, 2)"),
+    *("round({}, 1)", "round({}, 3)", "round({}, -2)", "trunc({}, 1)", "trunc({}, -1)"),
 ]
 BINARY = [f"{{}} {sign} {{}}" for sign in ("+", "-", "*", "*", "/", "//", "%", "=", "<", ">=", "IS DISTINCT FROM")]
 BINARY += ["greatest({}, {})", "least({}, {})", "coalesce({}, {})", "power({}, {})", "if(k = 1, {}, {})"]
+BINARY += ["atan2({}, {})", "log({}, {})", "fmod({}, {})"]
 
 
 def _pool(rng, kind):

@@ -22,8 +22,10 @@ from einquery_server.frontend import narrow
 from generate import large, tables
 from generate.compare import assert_same
 from generate.queries import Query
+from generate.statistics import StatisticalQuery
 from support.servers import start
 
+QUERIES = (Query, Query, StatisticalQuery)
 CASES_PER_WORLD = 25
 MOST_ROWS, MOST_SECONDS = 100_000, 0.3  # of DuckDB's answer over large tables; other queries are passed over
 
@@ -31,8 +33,8 @@ MOST_ROWS, MOST_SECONDS = 100_000, 0.3  # of DuckDB's answer over large tables; 
 class World:
     """The same tables, views and macros in a server and in plain DuckDB."""
 
-    def __init__(self, db, seed, maker=tables):
-        self.maker = maker
+    def __init__(self, db, seed, maker=tables, queries=QUERIES):
+        self.maker, self.queries = maker, queries
         self.db, self.rng, self.oracle = db, random.Random(seed), duckdb.connect(config={"threads": 1})
         self.oracle.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
         self.log, self.counts, self.asked = [], Counter(), []
@@ -54,7 +56,7 @@ class World:
                 if self.rng.random() < 0.25:
                     self.write()
                 if not self.asked or self.rng.random() < 0.5:
-                    query = Query(self.rng, [*self.tables, *self.views])
+                    query = self.rng.choice(self.queries)(self.rng, [*self.tables, *self.views])
                     self.asked.append((query.finished(), query.ordered, query.slots))
                     self.ask(*self.asked[-1])
                 else:

@@ -246,10 +246,10 @@ def test_auto_lets_duckdb_finish_the_little_that_follows_a_top_k(cpu_twins, othe
     cpu_twins.grid("b", k=200, j=50)
     cpu_twins.grid("c", j=50, n=others)
     best = f"{PRODUCT} QUALIFY row_number() OVER (PARTITION BY i ORDER BY SUM(a.v * b.v) DESC, j) = 1"
-    sql = f"WITH best AS ({best}) SELECT n, SUM(best.v * c.v) FROM best JOIN c USING (j) GROUP BY n"
+    sql = f"WITH best AS ({best}) SELECT n, SUM(c.v) FROM best JOIN c ON best.j || '' < c.j || '' GROUP BY n"
     steps = cpu_twins.check(first_run(sql), route=route)["steps"]
     assert "nearest" in [step["op"] for step in steps]
-    assert 1 + sum("computes" in step for step in steps) == stages
+    assert 1 + sum(step.get("computes") == "best" for step in steps) == stages
 
 
 def test_a_repeated_query_runs_its_kernels_and_sees_every_write(twins):

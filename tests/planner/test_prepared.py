@@ -215,7 +215,7 @@ def test_a_stored_result_is_the_next_statements_input_where_it_lies(twins):
 
 
 def test_what_duckdb_computes_from_an_argument_is_computed_again_and_not_planned_again(twins):
-    rows = "SELECT k, median(v + ?) AS v FROM b GROUP BY k"
+    rows = "SELECT k, mad(v + ?) AS v FROM b GROUP BY k"
     sql = first_run(f"SELECT i, SUM(a.v * m.v) FROM a JOIN ({rows} ORDER BY k) m USING (k) GROUP BY i")
     for number, shift in enumerate((1.0, 2.0, 2.0)):
         stats = twins.check(sql, [shift])

@@ -133,7 +133,7 @@ def test_writes_are_contracted_and_read_back(twins, write):
 @pytest.mark.parametrize(
     ("sql", "reason"),
     [
-        (f"SELECT i, j, median(a.v * b.v) {JOIN}", "median runs in DuckDB"),
+        (f"SELECT i, j, mad(a.v * b.v) {JOIN}", "mad runs in DuckDB"),
         (f"SELECT i, j, SUM(DISTINCT a.v * b.v) {JOIN}", "DISTINCT"),
         ("SELECT i, l, SUM(a.v * c.v) FROM a LEFT JOIN c ON k = j GROUP BY ALL", "LEFT JOIN"),
         ("SELECT k, SUM(a.v * bias.v) FROM bias FULL JOIN a ON k = j GROUP BY ALL", "FULL JOIN"),

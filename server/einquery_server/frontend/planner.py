@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -31,9 +31,22 @@ from einquery_server.graph.axes import (
     table_over,
     union,
 )
-from einquery_server.graph.declined import Declined, LeftToDuckDB, NoRoom
+from einquery_server.graph.declined import Declined, NeedsLabels, NoRoom
 from einquery_server.graph.inputs import Given, Input, constant, host_cells, is_on_host, widened
-from einquery_server.graph.terms import BOOL, EXACT_IN_FLOAT64, FLOAT32, FLOAT64, INT64, TRUE, Const, Term, const, read
+from einquery_server.graph.positions import looked_up
+from einquery_server.graph.terms import (
+    BOOL,
+    EXACT_IN_FLOAT64,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    TRUE,
+    Const,
+    Term,
+    all_of,
+    const,
+    read,
+)
 from einquery_server.graph.variables import Environment, Unmet, Variable
 from einquery_server.graph.windows import Window
 from einquery_server.stats import milliseconds_since
@@ -117,9 +130,7 @@ class Planner:
     def numeric(self, column: Column, compared: bool = False) -> Numeric:
         """A column as kernels read it."""
         if isinstance(column, Numeric):
-            if column.dictionary is not None:
-                raise LeftToDuckDB("what is computed from a key that a top-k, MIN or MAX has picked runs in DuckDB")
-            return column
+            return column if column.dictionary is None else self._picked_number(column, column.dictionary)
         if isinstance(column, Vector) or not column.type.is_numeric:
             raise Declined(f"kernels compute on numbers, and {column.name or 'an operand'} is {column.type.sql}")
         if isinstance(column, Parametric):
@@ -150,7 +161,7 @@ class Planner:
         if column.origin:
             return self.evaluate(*column.origin)
         if not is_known(column):
-            raise Declined(
+            raise NeedsLabels(
                 "a computed value is used as a key, or in a function that kernels lack; store it in a table first"
             )
         axes = column.axes
@@ -210,6 +221,14 @@ class Planner:
         lengths, valid = np.full(cells(axes), vector.length), _known_cells(vector.valid, axes).astype(bool)
         lists = as_lists(items, lengths, valid, self.scratch.arrow_type(vector.type, self.timezone))
         return Labelled(vector.type, Labels(lists), every_cell(axes), vector.name, is_key=False)
+
+    def _picked_number(self, column: Numeric, labels: Labels) -> Numeric:
+        if not column.type.is_numeric:
+            raise NeedsLabels(f"kernels pick a {column.type.sql}, and DuckDB computes with it")
+        entry = Axis(column.name, len(labels))
+        number = self.numeric(Labelled(column.type, labels, entry, column.name))
+        value, valid = (looked_up(term, [entry], column.value) for term in (number.value, number.valid))
+        return replace(number, value=value, valid=all_of([column.valid, valid]), origin=column.origin)
 
     def _fixed(self, expr: e.Expr) -> e.Expr | None:
         if isinstance(expr, e.Parameter):

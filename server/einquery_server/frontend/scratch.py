@@ -118,20 +118,22 @@ class Scratch:
         self, frame: e.WindowFrame, keys: Sequence[tuple[e.Ordering, pa.Array]], timezone: str
     ) -> tuple[np.ndarray, np.ndarray]:
         """The first and the last position in each row's frame, over sorted keys. An empty one ends before it starts."""
-        count, types = len(keys[0][1]), [*(ordering.key.type for ordering, _ in keys), BIGINT]
-        *columns, place = (e.Ref(sql_type, (), n) for n, sql_type in enumerate(types))
-        order = tuple(replace(ordering, key=column) for (ordering, _), column in zip(keys, columns, strict=True))
-        inputs = [*(labels for _, labels in keys), pa.array(np.arange(count))]
+        place = e.Ref(BIGINT, (), len(keys))
 
         def edge(name: str, if_empty: int) -> np.ndarray:
-            call = e.WindowCall(
-                BIGINT, (place,), name, partition=(), window_order=order, frame=frame, ignore_nulls=False
-            )
-            with _sorting(inputs):
-                found = self.select(unparse.expression(call), inputs, types, timezone)
-            return np.asarray(found.fill_null(if_empty).to_numpy())
+            call = e.WindowCall(BIGINT, (place,), name, partition=(), window_order=(), frame=frame, ignore_nulls=False)
+            return np.asarray(self.over_sorted(call, keys, timezone).fill_null(if_empty).to_numpy())
 
-        return edge("min", count), edge("max", -1)
+        return edge("min", len(keys[0][1])), edge("max", -1)
+
+    def over_sorted(self, call: e.WindowCall, keys: Sequence[tuple[e.Ordering, pa.Array]], timezone: str) -> pa.Array:
+        """A window over one partition that has these sorted keys. The column after them holds each row's position."""
+        types = [*(ordering.key.type for ordering, _ in keys), BIGINT]
+        order = tuple(replace(ordering, key=e.Ref(types[n], (), n)) for n, (ordering, _) in enumerate(keys))
+        inputs = [*(labels for _, labels in keys), pa.array(np.arange(len(keys[0][1])))]
+        text = unparse.expression(replace(call, partition=(), window_order=order))
+        with _sorting(inputs):
+            return self.select(text, inputs, types, timezone)
 
     def as_result(self, labels: pa.Array, sql_type: SqlType, timezone: str) -> pa.Array:
         """Labels in just the Arrow form that DuckDB would return them in."""

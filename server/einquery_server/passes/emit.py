@@ -8,7 +8,9 @@ from functools import partial
 from einquery_kernels.formula import Formula, Instruction, Op
 from einquery_server.graph import nodes
 from einquery_server.graph.axes import Axis, extents, union
+from einquery_server.graph.bins import Binned
 from einquery_server.graph.inputs import ONE, Given, Input
+from einquery_server.graph.ordering import Inverse, NthLeast, Ranges
 from einquery_server.graph.rewrite import Graph, read_by
 from einquery_server.graph.searches import Search, Within
 from einquery_server.graph.terms import Apply, Const, Node, Read, Term, apply
@@ -78,6 +80,21 @@ class _Emitter:
             case nodes.Gather():
                 source = self._folded(node.source, [*([axis] for axis in axes), node.over])
                 return steps.Gather(shape, dtype, (source, self._view(node.positions, axes)))
+            case NthLeast():
+                values = self._folded(node.values, [*([axis] for axis in axes[:-1]), node.over])
+                return steps.NthLeast(shape, dtype, (values, self._view(node.rank, axes[:-1])))
+            case Ranges() | Inverse():
+                lines = (*axes[: node.along], node.over, *axes[node.along + 1 :])
+                if isinstance(node, Inverse):
+                    return steps.Invert(shape, dtype, (self._view(node.permutation, lines),), node.along)
+                inputs, ends = (
+                    (self._view(t, lines) for t in node.inputs),
+                    (self._view(t, axes) for t in node.terms[-2:]),
+                )
+                return steps.Ranges(shape, dtype, (*inputs, *ends), node.kind, node.along)
+            case Binned():
+                operands = tuple(self._view(term, (*axes[:-1], *node.over)) for term in (node.values, node.bins))
+                return steps.Bins(shape, dtype, operands, node.op)
             case nodes.Fallback():
                 operands = self._view(node.fast, axes), self._view(node.doubt, ())
                 return steps.Fallback(shape, dtype, operands, plan_fallback=partial(self.result, node.careful))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from einquery_server.graph.rewrite import Graph
 from einquery_server.passes.attention import fuse_attention
+from einquery_server.passes.bin_aggregates import bin_aggregates
 from einquery_server.passes.contract import choose_contractions
 from einquery_server.passes.equal_sums import keep_sums_equal
 from einquery_server.passes.fuse_rows import fuse_rows
@@ -24,6 +25,7 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     simplify_layer_norms,
     fuse_attention,
     keep_sums_equal,
+    bin_aggregates,
     choose_contractions,
     order_contractions,
     materialise,

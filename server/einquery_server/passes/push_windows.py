@@ -6,9 +6,8 @@ from dataclasses import replace
 
 from einquery_server.graph.axes import Axis
 from einquery_server.graph.inputs import Given, Input
-from einquery_server.graph.nodes import Gather, TopK
+from einquery_server.graph.nodes import Gather
 from einquery_server.graph.rewrite import Graph, rewrite
-from einquery_server.graph.searches import Search
 from einquery_server.graph.terms import Node, Read, Term, read
 from einquery_server.graph.windows import Window, narrowed, window_of
 
@@ -26,14 +25,9 @@ def _pushes(graph: Graph) -> dict[Node, Push]:
     for node in graph.nodes if any(map(window_of, graph.nodes)) else ():
         if not (isinstance(node, Input | Given) or window_of(node)):
             first, *others = {_wanted(reader) for reader in graph.readers[node]}
-            if first and not others and first[0] < len(node.axes) - _whole_axes(node):
+            if first and not others and any(node.axes[first[0]] in term.axes for term in node.terms):
                 pushes[node] = first
     return pushes
-
-
-def _whole_axes(node: Node) -> int:
-    """How many of a node's last axes cannot be computed in part."""
-    return 2 if isinstance(node, Search) else int(isinstance(node, TopK))
 
 
 def _wanted(reader: Node | None) -> Push | None:

@@ -7,10 +7,10 @@ import operator
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from einquery_kernels.formula import Formula, Op
+from einquery_kernels.formula import RARE_FUNCTIONS, Formula, Op
 from einquery_kernels.host import CORES
 
-_SLOW_OPS = {Op.EXP, Op.LN, Op.POW, Op.TANH, Op.SIN, Op.COS, Op.FMOD}
+_SLOW_OPS = {Op.EXP, Op.LN, Op.POW, Op.TANH, Op.SIN, Op.COS, Op.FMOD, *RARE_FUNCTIONS}
 
 
 class Work(NamedTuple):

@@ -47,6 +47,12 @@ class Storage:
         return (int(self.to_host().min()), int(self.to_host().max())) if self.size else (0, 0)
 
     @cached_property
+    def extremes(self) -> tuple[float, float]:
+        parts = (self.to_host()[block] for block in blocks(self.size))
+        ends = [(float(own.min()), float(own.max())) for part in parts if (own := part[np.isfinite(part)]).size]
+        return (min(ends)[0], max(high for _, high in ends)) if ends else (0, 0)
+
+    @cached_property
     def magnitudes(self) -> tuple[float, float]:
         least, greatest = 1.0, 1.0
         for block in blocks(self.size):
@@ -112,6 +118,11 @@ class Tensor:
     def bounds(self) -> tuple[int, int]:
         """The least and the greatest of integer cells."""
         return self.storage.bounds
+
+    @property
+    def extremes(self) -> tuple[float, float]:
+        """The least and the greatest of the finite cells."""
+        return self.storage.extremes
 
     @property
     def magnitudes(self) -> tuple[float, float]:

@@ -15,7 +15,7 @@ from einquery_server.engine.route.sources import NoRows, QueryGrid, QueryRows, S
 from einquery_server.engine.route.splice import Splicer, checked_text
 from einquery_server.engine.route.statements import BoundStatement
 from einquery_server.frontend.frame import Frame, Lowered
-from einquery_server.frontend.planner import Planner
+from einquery_server.frontend.planner import Planner, is_known
 from einquery_server.frontend.sql import relations as r
 from einquery_server.frontend.sql import unparse
 from einquery_server.frontend.sql.duckdb_cost import duckdb_threads
@@ -27,8 +27,9 @@ from einquery_server.frontend.sql.roles import by_name, find_roles
 from einquery_server.frontend.sql.rules.scan_grid import scan_grid
 from einquery_server.frontend.sql.rules.store_shared import store_shared
 from einquery_server.frontend.sql.split_sums import Sum, in_common
-from einquery_server.graph.declined import Declined, LeftToDuckDB, NoRoom
+from einquery_server.graph.declined import Declined, LeftToDuckDB, NeedsLabels, NoRoom
 from einquery_server.graph.variables import Environment
+from einquery_server.tensor.load import Role
 
 _ALWAYS_AFFORDABLE = 1 << 20  # cells
 # In seconds.
@@ -66,6 +67,7 @@ class _StatementPlanner:
         self._lowered: dict[r.Block, r.Relation | None] = {}  # None where DuckDB runs the block as it was written
         self._rows: dict[r.Block, QueryRows] = {}  # blocks that DuckDB has run
         self._loaded: dict[r.Block, Frame] = {}
+        self._handed_over: set[r.Block] = set()  # run first, so that planning knows the keys that they compute
         self._declined: list[str] = []
         self._not_array_work: list[str] = []
         self._in_duckdb: dict[r.Block, float] = {}  # its seconds on one thread, for the operators lowered
@@ -125,7 +127,7 @@ class _StatementPlanner:
 
     def block(self, block: r.Block) -> Frame:
         self._lower(block)
-        if isinstance(lowered := self._lowered[block], Lowered) and not lowered.frame.has_picked_labels:
+        if isinstance(lowered := self._lowered[block], Lowered) and block not in self._handed_over:
             return lowered.frame.renamed()
         if block.volatile:
             raise Declined(f"{block.title} is volatile or sampled; store it in a table first")
@@ -206,6 +208,13 @@ class _StatementPlanner:
         lowered = self._lowered.get(block)
         return isinstance(lowered, Lowered) and lowered.frame.computed and not lowered.frame.has_picked_labels
 
+    def _computes_keys(self, block: r.Block) -> bool:
+        if not isinstance(lowered := self._lowered.get(block), Lowered):
+            return False
+        columns = zip(lowered.frame.columns, self._roles.get(block, ()), strict=False)
+        has_keys = any(role == Role.KEY and not (column.type.is_float or is_known(column)) for column, role in columns)
+        return has_keys or lowered.frame.has_picked_labels
+
     def _lower(self, wanted: r.Block) -> None:
         # Blocks that only pass rows on are lowered when something reads them. Going through them in order here
         # keeps a long chain from recursing.
@@ -227,6 +236,10 @@ class _StatementPlanner:
         reasons: list[Declined] = []
         lowering = Lowering(self._planner, self, reasons.append)
         lowered = lowering.lower(block.relation, self._limits.get(block, {}))
+        wants_labels = any(isinstance(reason, NeedsLabels) for reason in reasons)
+        if wants_labels and (inputs := set(filter(self._computes_keys, block.inputs)) - self._handed_over):
+            self._handed_over |= inputs
+            return self._lower_block(block)
         if isinstance(lowered, Lowered) and self._readers[block] > 1:
             lowered = replace(lowered, frame=store_shared(lowered.frame))
         self._in_duckdb[block] = lowering.duckdb_seconds

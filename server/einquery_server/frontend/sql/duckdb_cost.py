@@ -10,7 +10,8 @@ from einquery_server.frontend.sql import relations as r
 
 ROWS_LOADED_A_SECOND = 30e6 * min(CORES, 6) / 2  # fitted to hosts of 2 and 16 cores
 _ROW_GROUP = 122_880  # DuckDB gives each thread at least this many rows of a table
-_SLOW_CALLS = {"exp", "ln", "pow", "power", "tanh", "sin", "cos"}
+_SLOW_CALLS = {"exp", "ln", "pow", "power", "tanh", "sin", "cos", "tan", "cot", "log", "log2", "log10", "cbrt"}
+_SLOW_CALLS |= {"asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh"}
 
 
 def in_duckdb(relation: r.Relation, inputs: Sequence[float], rows: float) -> float:

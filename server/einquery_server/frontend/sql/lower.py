@@ -15,6 +15,7 @@ from einquery_server.frontend.sql.duckdb_cost import in_duckdb
 from einquery_server.frontend.sql.limits import Limits, input_limits
 from einquery_server.frontend.sql.rules import correlate_rows
 from einquery_server.frontend.sql.rules.aggregate_rows import aggregate_rows, check_call, window_rows
+from einquery_server.frontend.sql.rules.bounded_ranks import BOUNDED, bounded_ranks
 from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator
 from einquery_server.frontend.sql.rules.join_rows import join_rows
 from einquery_server.frontend.sql.rules.keep_best import keep_best, limit_rows
@@ -124,7 +125,7 @@ class Lowering:
         if isinstance(relation, r.Rollup):
             merges = isinstance(relation.inputs[0], r.Partial | r.Union)
             raise LeftToDuckDB("DuckDB merges its subtotals") if merges else Declined(_NO_MERGE)
-        if isinstance(relation, r.Aggregate | r.Window) and self._rank_limit(relation) is None:
+        if isinstance(relation, r.Aggregate | r.Window):
             for call in relation.calls:
                 check_call(call)
         elif isinstance(relation, r.Join) and relation.kind != "INNER":
@@ -141,10 +142,11 @@ class Lowering:
             raise LeftToDuckDB("unnest of anything but numbers runs in DuckDB")
 
     def _rank_limit(self, relation: r.Relation) -> e.Expr | None:
-        """The bound on a window's one call, if that is `row_number()`."""
-        if isinstance(relation, r.Window) and [(c.name, c.order) for c in relation.calls] == [("row_number", ())]:
-            return self._limits[relation].get(len(relation.types) - 1)
-        return None
+        """The bound on a window's one call, if that is a rank. It is repeated if QUALIFY names its alias."""
+        if not (isinstance(relation, r.Window) and len(set(relation.calls)) == 1 and relation.calls[0].name in BOUNDED):
+            return None
+        first = len(relation.inputs[0].types)
+        return next((bound for column, bound in self._limits[relation].items() if column >= first), None)
 
     def _attempt(self, relation: r.Relation, rule: Callable[[], Frame]) -> Lowered | None:
         self._planner.check()
@@ -201,8 +203,9 @@ class Lowering:
                 return store_normalised(replace(evaluator.frame, columns=columns))
             case r.Aggregate():
                 return aggregate_rows(planner, frames[0], relation.keys, relation.calls)
-            case r.Window(calls=[call]) if (count := self._rank_limit(relation)) is not None:
-                return keep_best(planner, frames[0], call.partition, call.window_order, [count])
+            case r.Window(calls=[call, *repeats]) if (count := self._rank_limit(relation)) is not None:
+                ranked = bounded_ranks(planner, frames[0], call, count)
+                return replace(ranked, columns=ranked.columns + ranked.columns[-1:] * len(repeats))
             case r.Limit(inputs=[r.Order(order=order)], count=e.Expr() as count):
                 return limit_rows(planner, frames[0], order, count, relation.offset)
             case r.Window():

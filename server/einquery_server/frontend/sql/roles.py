@@ -57,7 +57,9 @@ def _input_roles(relation: r.Relation, outputs: Roles) -> Roles:
         for output, role in zip(relation.outputs, outputs, strict=True):
             use([output], Role.VALUE if role < Role.KEY and output.args else role)
     elif isinstance(relation, r.Aggregate):
-        use(relation.keys, Role.KEY)
+        for part in (part for key in relation.keys for part in e.walk(key) if isinstance(part, e.Ref)):
+            if not part.type.is_float or part in relation.keys:  # in `floor(t)`, it may be a value or a coordinate
+                use([part], Role.KEY)
     elif isinstance(relation, r.Union):
         uses = outputs * len(relation.inputs)
     elif relation.inputs:

@@ -2,11 +2,15 @@
 
 from einquery_server.runtime.steps.attention import Attention
 from einquery_server.runtime.steps.base import BOOL, FLOAT32, FLOAT64, INT64, KernelStep, Operand, Step, in_order
+from einquery_server.runtime.steps.bins import Bins
 from einquery_server.runtime.steps.contract import Contract
 from einquery_server.runtime.steps.copy import Copy
 from einquery_server.runtime.steps.fallback import Fallback
 from einquery_server.runtime.steps.gather import Gather
+from einquery_server.runtime.steps.invert import Invert
 from einquery_server.runtime.steps.map import Map
+from einquery_server.runtime.steps.nth_least import NthLeast
+from einquery_server.runtime.steps.ranges import Ranges
 from einquery_server.runtime.steps.reduce import Reduce
 from einquery_server.runtime.steps.search import Nearest, Within
 from einquery_server.runtime.steps.slots import Argument, Load, Slot
@@ -19,15 +23,19 @@ __all__ = [
     "INT64",
     "Argument",
     "Attention",
+    "Bins",
     "Contract",
     "Copy",
     "Fallback",
     "Gather",
+    "Invert",
     "KernelStep",
     "Load",
     "Map",
     "Nearest",
+    "NthLeast",
     "Operand",
+    "Ranges",
     "Reduce",
     "Slot",
     "Step",

@@ -5,21 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from einquery_server.frontend.frame import Column, Frame, RowOrder
+from einquery_server.frontend.frame import Frame, RowOrder
 from einquery_server.frontend.planner import Planner
 from einquery_server.frontend.sql import expressions as e
+from einquery_server.frontend.sql.rules.computed_keys import Grouping, group_by, without_bins
 from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator
-from einquery_server.frontend.sql.rules.group_rows import group_rows
 from einquery_server.frontend.sql.rules.make_lists import make_list, makes_list, nearest_for
-from einquery_server.frontend.sql.rules.pick_rows import ARG_EXTREMES
-from einquery_server.frontend.sql.rules.reduce_groups import AGGREGATES, EXTREMES, PAIRED, Groups
+from einquery_server.frontend.sql.rules.quantiles import QUANTILES, check_quantile
+from einquery_server.frontend.sql.rules.reduce_groups import AGGREGATES, EXTREMES, FROM_SUMS, PAIRED, Groups
 from einquery_server.frontend.sql.rules.search_vectors import listed_matches
-from einquery_server.frontend.sql.rules.slide_windows import SHIFTS, check_sliding, slide_window
-from einquery_server.graph.axes import Axis, cells
+from einquery_server.frontend.sql.rules.slide_windows import ORDERED, slide_window
+from einquery_server.graph.axes import cells
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.terms import conjuncts
 
-ROUTED_CALLS = {*AGGREGATES, *SHIFTS}
+ROUTED_CALLS = {*AGGREGATES, *ORDERED}
 _COMPENSATED = {"fsum", "kahan_sum", "sumkahan", "favg"}
 
 
@@ -27,32 +27,26 @@ def check_call(call: e.AggregateCall) -> None:
     """Decline what no data would make routable, before any is loaded."""
     if makes_list(call):
         return
-    if call.name == "row_number":
-        raise Declined(
-            "row_number runs in DuckDB, unless it is the only window and is bounded, as by QUALIFY ... <= 10"
-        )
     if call.name in _COMPENSATED:
         raise Declined(f"{call.name} compensates for rounding, and kernels do not; write SUM or AVG")
     if call.name not in ROUTED_CALLS:
-        raise Declined(f"{call.name} runs in DuckDB; kernels do sums, means, counts, extremes and (co)variances")
+        raise Declined(f"{call.name} runs in DuckDB; kernels do sums, counts, extremes, moments, quantiles and ranks")
     if call.distinct and call.name not in EXTREMES and (call.name != "count" or _slides(call)):
         raise Declined(f"{call.name}(DISTINCT ...) runs in DuckDB; drop DISTINCT if the values do not repeat")
     if call.order:
         raise Declined(f"{call.name}(... ORDER BY ...) runs in DuckDB; drop the order if rounding may differ")
-    if len(call.args) > 1 + (call.name in PAIRED) and call.name not in SHIFTS:
+    if len(call.args) > 1 + (call.name in PAIRED) and call.name not in (*ORDERED, *QUANTILES):
         raise Declined(f"{call.name} with a count runs in DuckDB")
-    if isinstance(call, e.WindowCall) and _slides(call):
-        if call.name in ARG_EXTREMES:
-            raise Declined(f"a running or moving {call.name} runs in DuckDB")
-        check_sliding(call)
+    if call.name in QUANTILES:
+        check_quantile(call, _slides(call))
 
 
 def aggregate_rows(planner: Planner, frame: Frame, keys: Sequence[e.Expr], calls: Sequence[e.AggregateCall]) -> Frame:
-    grouped, columns, kept = _group(planner, frame, keys)
+    grouped, columns, kept, _ = _group(planner, frame, keys, calls)
     if found := nearest_for(planner, grouped, kept, calls):
         grouped, calls = found
     elif (matches := listed_matches(planner, frame, summed=True)) is not frame:
-        grouped, columns, kept = _group(planner, matches, keys)
+        grouped, columns, kept, _ = _group(planner, matches, keys, calls)
     frame, lists = grouped, {}
     for call in filter(makes_list, calls):
         lists[call], frame = make_list(planner, frame, kept, call)
@@ -66,21 +60,22 @@ def aggregate_rows(planner: Planner, frame: Frame, keys: Sequence[e.Expr], calls
 def window_rows(planner: Planner, frame: Frame, calls: Sequence[e.WindowCall]) -> Frame:
     frame = listed_matches(planner, frame, summed=True)
     for call in calls:
-        frame, _, kept = _group(planner, frame, call.partition)
+        frame, _, kept, bins = _group(planner, frame, call.partition, [call])
         if _slides(call):
             frame, result = slide_window(planner, frame, kept, call)
         else:
             groups = Groups(planner, frame, kept, may_be_empty=not call.partition)
             result, frame = groups.aggregate(call), groups.frame
-        frame = replace(frame, columns=(*frame.columns, result), order=RowOrder.FREE, computed=True)
+        frame = without_bins(replace(frame, columns=(*frame.columns, result), order=RowOrder.FREE, computed=True), bins)
     return frame
 
 
 def _slides(call: e.AggregateCall) -> bool:
-    return isinstance(call, e.WindowCall) and (call.name in SHIFTS or not call.covers_partition)
+    return isinstance(call, e.WindowCall) and (call.name in ORDERED or not call.covers_partition)
 
 
-def _group(planner: Planner, frame: Frame, keys: Sequence[e.Expr]) -> tuple[Frame, list[Column], tuple[Axis, ...]]:
+def _group(planner: Planner, frame: Frame, keys: Sequence[e.Expr], calls: Sequence[e.AggregateCall]) -> Grouping:
     evaluator = Evaluator(planner, frame)
     columns = [evaluator.column(key) for key in keys]
-    return group_rows(planner, evaluator.frame, columns)
+    in_one_pass = all(call.name in FROM_SUMS and not (call.distinct or _slides(call)) for call in calls)
+    return group_by(planner, evaluator.frame, columns, in_one_pass)

@@ -7,7 +7,6 @@ exception is a product, which may go on to an exact sum.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import product
@@ -17,19 +16,20 @@ import numpy as np
 from einquery_kernels.formula import Op
 from einquery_server.frontend.frame import Numeric
 from einquery_server.frontend.sql import expressions as e
+from einquery_server.frontend.sql.rules.float_functions import (
+    BINARY,
+    FLOAT_FUNCTIONS,
+    UNARY,
+    float_call,
+    is_nan,
+    to_places,
+)
 from einquery_server.frontend.sql.types import SqlType
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.terms import EXACT_IN_FLOAT64, FALSE, TRUE, Read, Term, all_of, apply, const, select
 
-_UNARY = {
-    **{"abs": Op.ABS, "@": Op.ABS, "-": Op.NEG, "sqrt": Op.SQRT, "exp": Op.EXP, "ln": Op.LN, "tanh": Op.TANH},
-    **{"sin": Op.SIN, "cos": Op.COS, "floor": Op.FLOOR, "ceil": Op.CEIL, "ceiling": Op.CEIL, "trunc": Op.TRUNC},
-    "isfinite": Op.IS_FINITE,
-}
-_BINARY = {"+": Op.ADD, "-": Op.SUB, "*": Op.MUL, "/": Op.DIV, "%": Op.FMOD}
-_BINARY |= dict.fromkeys(("pow", "power", "**", "^"), Op.POW)
-_SYNONYMS = {"add": "+", "subtract": "-", "multiply": "*", "mod": "%"}
-FUNCTIONS = {*_UNARY, *_BINARY, *_SYNONYMS, "greatest", "least", "sign", "radians", "degrees", "round"}
+_SYNONYMS = {"add": "+", "subtract": "-", "multiply": "*", "mod": "%", "divide": "//"}
+FUNCTIONS = {*FLOAT_FUNCTIONS, *_SYNONYMS, "greatest", "least", "sign"}
 
 
 def literal(expr: e.Expr) -> Numeric | None:
@@ -106,34 +106,17 @@ def call(expr: e.Call, args: list[Numeric]) -> Numeric:
         return args[0]
     if name == "sign":
         x = narrow(args[0]).value
-        positive = all_of([apply(Op.LT, FALSE, x), apply(Op.NOT, _is_nan(x))])
+        positive = all_of([apply(Op.LT, FALSE, x), apply(Op.NOT, is_nan(x))])
         return Numeric(expr.type, apply(Op.SUB, positive, apply(Op.LT, x, FALSE)), valid, (-1, 1))
-    if all(arg.type.is_float for arg in args) and (value := _float_call(name, [arg.value for arg in args])):
+    value = float_call(name, [arg.value for arg in args]) if all(arg.type.is_float for arg in args) else None
+    if len(args) == 2 and args[0].type.is_float and args[1].type.is_integer:
+        value = to_places(name, args[0].value, args[1].value, expr.type.id == "DOUBLE")
+    if value:
         rounds = expr.type.id == "FLOAT" and len(args) == 2
         return Numeric(expr.type, apply(Op.TO_FLOAT32, value) if rounds else value, valid, (0, expr.type.is_exact))
     if expr.type.is_exact and all(arg.type.is_exact for arg in args):
         return _exact_call(name, expr.type, args, valid)
     raise Declined(f"kernels have no function {expr.name}")
-
-
-def _float_call(name: str, args: list[Term]) -> Term | None:
-    if len(args) != 1:
-        return apply(_BINARY[name], *args) if len(args) == 2 and name in _BINARY else None
-    x = args[0]
-    match name:
-        case "isnan":
-            return _is_nan(x)
-        case "isinf":
-            return apply(Op.EQ, apply(Op.ABS, x), const(np.inf))
-        case "radians":
-            return apply(Op.MUL, x, const(math.pi / 180))
-        case "degrees":
-            return apply(Op.MUL, x, const(180 / math.pi))
-        case "round":  # halves go away from zero
-            whole = apply(Op.TRUNC, x)
-            rounded = apply(Op.ADD, whole, apply(Op.TRUNC, apply(Op.MUL, apply(Op.SUB, x, whole), const(2))))
-            return select(all_of([apply(Op.IS_FINITE, x), apply(Op.NOT, apply(Op.EQ, x, FALSE))]), rounded, x)
-    return apply(_UNARY[name], x) if name in _UNARY else None
 
 
 def _exact_call(name: str, result: SqlType, args: list[Numeric], valid: Term) -> Numeric:
@@ -145,10 +128,10 @@ def _exact_call(name: str, result: SqlType, args: list[Numeric], valid: Term) ->
         raise Declined(f"kernels have no function {name} on decimals of different scales")
     if len(args) == 1 and name in ("-", "abs", "@"):
         bounds = [-bound for bound in a.bounds] if name == "-" else [0, a.magnitude]
-        return _exact(result, apply(_UNARY[name], a.value), valid, bounds)
+        return _exact(result, apply(UNARY[name], a.value), valid, bounds)
     if len(args) == 2 and name in "+-":
         corners = [x + y if name == "+" else x - y for x, y in product(a.bounds, b.bounds)]
-        return narrow(_exact(result, apply(_BINARY[name], a.value, b.value), valid, corners))
+        return narrow(_exact(result, apply(BINARY[name], a.value, b.value), valid, corners))
     if len(args) == 2 and name in ("%", "//") and result.is_integer and b.bounds[0] > 0:
         remainder = apply(Op.FMOD, a.value, b.value)
         if name == "%":
@@ -174,10 +157,6 @@ def _extreme(sql_type: SqlType, op: Op, args: list[Numeric]) -> Numeric:
     for arg in args[1:]:
         value, valid = apply(op, value, select(arg.valid, arg.value, identity)), apply(Op.OR, valid, arg.valid)
     return Numeric(sql_type, value, valid, hull(args))
-
-
-def _is_nan(value: Term) -> Term:
-    return apply(Op.EQ, value, const(np.nan))
 
 
 def _small(factor: int) -> int:

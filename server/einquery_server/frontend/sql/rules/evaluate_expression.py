@@ -11,6 +11,7 @@ from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules import compute_numbers
 from einquery_server.frontend.sql.rules.compare_labels import ask_about_labels, compare_labels
 from einquery_server.frontend.sql.rules.compute_vectors import VectorFunctions
+from einquery_server.frontend.sql.rules.picked_labels import chosen_label, function_of_picked
 from einquery_server.frontend.sql.types import BOOLEAN
 from einquery_server.frontend.sql.vector_calls import distances_in
 from einquery_server.graph.axes import cells, union
@@ -68,6 +69,8 @@ class Evaluator:
         try:
             result = self._compute(expr)
         except Declined:
+            if picked := function_of_picked(self._planner, expr, inputs):
+                return picked
             if (
                 varies
                 and on_labels
@@ -107,9 +110,13 @@ class Evaluator:
 
     def _compute(self, expr: e.Expr) -> Numeric:
         if not expr.type.is_numeric:
+            if label := chosen_label(self._planner, expr, self._compute):
+                return label
             raise Declined(f"kernels compute numbers, not {expr.type.sql}")
         if isinstance(expr, e.Form) and expr.name in ("CASE", "COALESCE"):
             return self._choose(expr)
+        if isinstance(expr, e.Call) and expr.name in ("round", "trunc", "//") and expr.args[0].type.is_float:
+            expr = replace(expr, args=(expr.args[0], *map(self._planner.with_values, expr.args[1:])))
         args = [self._planner.numeric(self.column(arg), compared=isinstance(expr, e.Form)) for arg in expr.args]
         if isinstance(expr, e.Cast):
             return compute_numbers.cast(args[0], expr, self.guard)

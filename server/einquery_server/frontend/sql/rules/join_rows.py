@@ -20,6 +20,7 @@ from einquery_server.frontend.sql.rules.compare_keys import compare_keys
 from einquery_server.frontend.sql.rules.extend_taps import drop_implied_masks, extend_taps
 from einquery_server.frontend.sql.rules.filter_rows import filter_rows, keep, tidy
 from einquery_server.frontend.sql.rules.group_rows import factor_axis, members
+from einquery_server.frontend.sql.rules.look_up import look_up
 from einquery_server.graph.axes import Axis, Index, cells, extents, index, union, unravel
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.inputs import constant
@@ -40,6 +41,8 @@ def join_rows(planner: Planner, inputs: Sequence[Frame], conditions: Sequence[e.
             frame = _equate(planner, frame, rows[0], rows[1], nulls_match=True)
         elif masked := compare_keys(planner, frame, condition):
             frame = masked
+        elif looked_up := look_up(planner, frame, condition):
+            frame = looked_up
         elif sides := _separate_sides(frame, condition):
             left, right = (extend_taps(frame, planner.evaluate(side, frame.columns)) for side in sides)
             if summed:  # a key such as `d // 32` must become an axis of its own for a contraction to batch over it

@@ -13,7 +13,8 @@ from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator
 from einquery_server.frontend.sql.rules.keep_best import MOST_KEPT, Best
 from einquery_server.frontend.sql.rules.order_rows import order_rows
-from einquery_server.frontend.sql.rules.pick_rows import ARG_EXTREMES, ARG_MAX, sortable
+from einquery_server.frontend.sql.rules.pick_rows import ARG_EXTREMES, ARG_MAX
+from einquery_server.frontend.sql.rules.picked_labels import sortable
 from einquery_server.frontend.sql.rules.reduce_groups import counted
 from einquery_server.frontend.sql.rules.search_vectors import nearest_rows
 from einquery_server.frontend.sql.rules.sums import Sums

@@ -1,4 +1,4 @@
-"""Variance, covariance, correlation and regression, from sums of products about the mean.
+"""Variance, covariance, correlation, regression, skewness and kurtosis, from sums of products about the mean.
 
 The mean of equal values can be off by a rounding. DuckDB still gives them a variance of exactly 0, and queries test
 for that, so each way of summing here gives exactly 0 too.
@@ -12,6 +12,7 @@ from einquery_kernels.formula import Op
 from einquery_server.frontend.frame import Numeric
 from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules.sums import Sums
+from einquery_server.frontend.sql.rules.window_frames import FrameSums
 from einquery_server.graph.inputs import cells_of
 from einquery_server.graph.nodes import fallback, fit, store
 from einquery_server.graph.terms import FALSE, TRUE, Term, all_of, apply, const, select, spans_join
@@ -19,11 +20,13 @@ from einquery_server.graph.terms import FALSE, TRUE, Term, all_of, apply, const,
 OF_ONE = {"var_pop", "var_samp", "variance", "stddev_pop", "stddev_samp", "stddev"}
 OF_TWO = {"covar_pop", "covar_samp", "corr", "regr_slope", "regr_intercept", "regr_r2"}
 OF_TWO |= {"regr_avgx", "regr_avgy", "regr_sxx", "regr_syy", "regr_sxy"}
+OF_SHAPE = {"skewness": 3, "kurtosis": 4, "kurtosis_pop": 2}  # with the fewest rows that each needs
 Guard = Callable[[Term, Term | None], None]
 _ROUNDING = 2.0**-30  # no mean of equal values is off by this share of itself
 _CANCELLED = 1e-4  # a difference under this share of its terms has lost too many digits
 _TINY = 2.0**-900  # in a sum of squares under this, some may have underflowed
 _SAFE_EXPONENT = 300  # differences of values within 2 to the plus or minus this have ordinary squares
+_FOURTH_POWERS = 2.0**400  # values whose squares are within this, or its inverse, have ordinary ones
 _CROWDED = 32  # in groups of fewer rows, that is too likely
 
 
@@ -38,7 +41,8 @@ def measure_spread(
     outer, inner = sums.split(masks)
     parts = [*values, *inner]
     has_gaps = inner and spans_join(all_of(parts)) and not any(map(spans_join, parts))
-    moments = (_Expanded if has_gaps and rows_a_group >= _CROWDED else _Moments)(sums, inner, guard)
+    kind = _Framed if isinstance(sums, FrameSums) else _Expanded if has_gaps and rows_a_group >= _CROWDED else _Moments
+    moments = kind(sums, inner, guard)
     y, x = values[0], values[-1]
     sample = call.name in ("var_samp", "variance", "stddev_samp", "stddev", "covar_samp")
     freedom = apply(Op.ADD, moments.count, const(-sample))
@@ -67,6 +71,37 @@ def measure_spread(
             value = select(moments.varies(y), _square(moments.correlation(x, y)), TRUE)
             valid.append(moments.varies(x))
     return Numeric(call.type, fit(value), fit(all_of(valid)))
+
+
+def measure_shape(sums: Sums, call: e.AggregateCall, value: Term, masks: Sequence[Term], guard: Guard) -> Numeric:
+    outer, inner = sums.split(masks)
+    moments = _Moments(sums, inner, guard)
+    count, centred, variance = (
+        moments.count,
+        moments.centred(value),
+        apply(Op.DIV, moments.squares(value), moments.count),
+    )
+
+    def less(number: int) -> Term:
+        return apply(Op.ADD, count, const(-number))
+
+    def standardised(factor: Term, scale: Term) -> Term:
+        powers = sums.sum(apply(Op.MUL, _square(centred), factor), inner, written=False)
+        return apply(Op.DIV, apply(Op.DIV, powers, count), apply(Op.MUL, variance, scale))
+
+    if call.name == "skewness":
+        correction = apply(Op.DIV, apply(Op.SQRT, apply(Op.MUL, count, less(1))), less(2))
+        result = apply(Op.MUL, standardised(centred, apply(Op.SQRT, variance)), correction)
+    else:
+        result = apply(Op.ADD, standardised(_square(centred), variance), const(-3))
+    if call.name == "kurtosis":
+        excess = apply(Op.ADD, apply(Op.MUL, result, less(-1)), const(6))
+        result = apply(Op.DIV, apply(Op.MUL, excess, less(1)), apply(Op.MUL, less(2), less(3)))
+    enough = all_of([*outer, apply(Op.LE, const(OF_SHAPE[call.name]), count)])
+    size = apply(Op.ADD, variance, _square(moments.mean(value)))
+    is_faint = all_of([moments.varies(value), apply(Op.LT, variance, const(1 / _FOURTH_POWERS))])
+    guard(all_of([enough, apply(Op.OR, is_faint, apply(Op.LT, const(_FOURTH_POWERS), size))]), None)
+    return Numeric(call.type, fit(result), fit(all_of([enough, moments.varies(value)])))
 
 
 class _Moments:
@@ -151,6 +186,22 @@ class _Expanded(_Moments):
         least = apply(Op.MUL, self._sum(_square(self._near_centre(value))), const(_CANCELLED))
         self._guard(all_of([several, apply(Op.LT, squares, least)]), None)
         return select(several, squares, FALSE)
+
+
+class _Framed(_Moments):
+    """Each row's frame has means of its own, and kernels merge the moments of the frame's parts."""
+
+    _sums: FrameSums
+
+    def _products(self, x: Term, y: Term) -> Term:
+        return self._sums.comoment(x, y, self._masks)
+
+    def _squares(self, value: Term) -> Term:
+        if not ((known := cells_of(value)) and known.finite() and known.exponent() < _SAFE_EXPONENT):
+            size, limit = apply(Op.ABS, value), 2.0**_SAFE_EXPONENT
+            is_faint = all_of([apply(Op.LT, FALSE, size), apply(Op.LT, size, const(1 / limit))])
+            self._guard(all_of([*self._masks, apply(Op.OR, is_faint, apply(Op.LT, const(limit), size))]), None)
+        return self._products(value, value)
 
 
 def _square(term: Term) -> Term:

@@ -14,9 +14,12 @@ from einquery_server.frontend.planner import Planner
 from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules.compute_numbers import narrow
 from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator
-from einquery_server.frontend.sql.rules.measure_spread import OF_ONE, OF_TWO, measure_spread
+from einquery_server.frontend.sql.rules.measure_spread import OF_ONE, OF_SHAPE, OF_TWO, measure_shape, measure_spread
 from einquery_server.frontend.sql.rules.move_columns import moved, null_unless
-from einquery_server.frontend.sql.rules.pick_rows import ARG_EXTREMES, ARG_MAX, of_labels, pick_row, sortable
+from einquery_server.frontend.sql.rules.multiply_rows import multiply_rows
+from einquery_server.frontend.sql.rules.pick_rows import ARG_EXTREMES, ARG_MAX, pick_row
+from einquery_server.frontend.sql.rules.picked_labels import of_labels, sortable
+from einquery_server.frontend.sql.rules.quantiles import QUANTILES, quantile
 from einquery_server.frontend.sql.rules.sums import Sums
 from einquery_server.frontend.sql.types import BOOLEAN
 from einquery_server.graph.axes import FIRST, Axis, cells, index
@@ -30,18 +33,21 @@ COUNTS = {"count", "count_star", "regr_count"}
 EXTREMES = {"min", "max", "bool_and", "bool_or"}
 PAIRED = {*OF_TWO, *ARG_EXTREMES, "regr_count"}
 _PICKS = {"any_value", "first", "last", "arbitrary"}
-AGGREGATES = {*SUMS, *COUNTS, *EXTREMES, *OF_ONE, *OF_TWO, *ARG_EXTREMES, *_PICKS}
+FROM_SUMS = {*SUMS, *COUNTS, *EXTREMES, *OF_ONE, *OF_TWO, *OF_SHAPE}
+AGGREGATES = {*FROM_SUMS, *ARG_EXTREMES, *QUANTILES, *_PICKS, "product"}
 _MOST_SORTED = 1 << 16  # planning sorts the labels, which costs far more than DuckDB's one pass over them
 
 
 class Groups:
-    def __init__(self, planner: Planner, frame: Frame, kept: Sequence[Axis], may_be_empty: bool) -> None:
+    def __init__(
+        self, planner: Planner, frame: Frame, kept: Sequence[Axis], may_be_empty: bool, sums: Sums | None = None
+    ) -> None:
         """`may_be_empty` says that a group has a result even if no row is in it."""
         self.kept = tuple(kept)
         self._planner = planner
         self._evaluator = Evaluator(planner, frame)
         self._summed = tuple(axis for axis in frame.axes if axis not in kept)
-        self._sums = Sums(planner, self.kept, self._summed)
+        self._sums = sums or Sums(planner, self.kept, self._summed)
         self._masks = frame.masks
         self._may_be_empty = may_be_empty
 
@@ -70,6 +76,8 @@ class Groups:
             raise Declined(f"{call.name}() picks among different values; use MIN or MAX")
         if call.name in EXTREMES and isinstance(columns[0], Labelled) and not call.type.is_numeric:
             return self._extreme_label(call, columns[0], masks)
+        if call.name in QUANTILES or (call.name in EXTREMES and not call.type.is_numeric):
+            return self._order_statistic(call, sortable(self._planner, columns[0]), masks)
         numbers = [self._planner.numeric(column) for column in columns]
         masks += conjuncts(all_of(number.valid for number in numbers))
         if call.name in SUMS:
@@ -80,6 +88,11 @@ class Groups:
             reduction: Reduction = "max" if call.name == "max" else "min"
             value = self._sums.extreme(reduction, narrow(numbers[0]).value, masks)
             return Numeric(call.type, value, self._reached(masks), numbers[0].bounds)
+        if call.name == "product":
+            value = multiply_rows(self._sums, numbers[0].value, masks, self._evaluator.guard)
+            return Numeric(call.type, value, self._reached(masks))
+        if call.name in OF_SHAPE:
+            return measure_shape(self._sums, call, numbers[0].value, masks, self._evaluator.guard)
         values, rows_a_group = [number.value for number in numbers], self.frame.rows / cells(self.kept)
         return measure_spread(self._sums, call, values, masks, self._evaluator.guard, rows_a_group)
 
@@ -101,6 +114,14 @@ class Groups:
         masks = conjuncts(all_of([*masks, score.valid, *skipped]))
         best = pick_row(self._sums, picked, score.value, masks, call.name in ARG_MAX)
         return replace(best, valid=all_of([self._reached(masks), TRUE if skipped else best.valid]))
+
+    def _order_statistic(self, call: e.AggregateCall, number: Numeric, masks: Sequence[Term]) -> Column:
+        """A quantile, or the least or greatest of picked labels."""
+        masks = conjuncts(all_of([*masks, number.valid]))
+        if call.name in QUANTILES:
+            return quantile(self._sums, call, number, masks, self._reached(masks))
+        place = self._sums.extreme("max" if call.name == "max" else "min", number.value, masks)
+        return replace(number, value=select(apply(Op.IS_FINITE, place), place, FALSE), valid=self._reached(masks))
 
     def _sum(self, call: e.AggregateCall, number: Numeric, masks: Sequence[Term]) -> Numeric:
         if number.type.is_exact:

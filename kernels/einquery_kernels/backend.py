@@ -103,6 +103,9 @@ class Backend(Protocol):
     def upload(self, array: np.ndarray) -> Buffer:
         """Take a flat, contiguous array that nobody will change. The buffer may share its memory."""
 
+    def revise(self, buffer: Buffer, array: np.ndarray, changed: Sequence[slice]) -> Buffer:
+        """`upload`, for an array that has a buffer's cells but for some runs of them, and perhaps more after those."""
+
     def download(self, view: View) -> np.ndarray:
         """The cells of a compact view, in its shape. The caller must not change them."""
 

@@ -14,6 +14,7 @@ from einquery_kernels.backend import CannotRecord, Computed, DeviceInfo, Finishe
 from einquery_kernels.cpu.blocks import Workers
 from einquery_kernels.cpu.memory import HostBuffer, HostMemory, SharedBuffer, cells_of
 from einquery_kernels.layout import Buffer, View, require_compact, row_major
+from einquery_kernels.series import Series, continued
 
 
 class CpuBackend:
@@ -29,6 +30,10 @@ class CpuBackend:
         if not (array.flags.c_contiguous and array.flags.aligned):
             array = array.copy()
         return self._memory.adopt(array.reshape(-1))
+
+    def revise(self, buffer: Buffer, array: np.ndarray, changed: Sequence[slice]) -> Buffer:
+        series = None if changed else continued(buffer, array.size)
+        return (series or Series.starting_at(array.size)).add(self.upload(array))
 
     def download(self, view: View) -> np.ndarray:
         require_compact(view)

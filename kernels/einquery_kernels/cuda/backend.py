@@ -21,6 +21,7 @@ from einquery_kernels.backend import (
 from einquery_kernels.cuda.device import CudaDevice, address
 from einquery_kernels.cuda.memory import DeviceBuffer
 from einquery_kernels.cuda.replay import GraphReplay
+from einquery_kernels.cuda.revise import revise
 from einquery_kernels.cuda.submission import StreamSubmission
 from einquery_kernels.cuda.tuning import Tuner
 from einquery_kernels.layout import Buffer, View, require_compact
@@ -40,6 +41,9 @@ class CudaBackend:
 
     def upload(self, array: np.ndarray) -> Buffer:
         return self.device.call(CudaDevice.upload, array)
+
+    def revise(self, buffer: Buffer, array: np.ndarray, changed: Sequence[slice]) -> Buffer:
+        return self.device.call(revise, buffer, array, changed)
 
     def lock_pages(self, array: np.ndarray) -> None:
         """Make later uploads of a flat array's blocks quicker, at the cost of about one upload now."""

@@ -11,7 +11,7 @@ from einquery_kernels.cpu.blocks import BLOCK_CELLS
 from einquery_kernels.cpu.memory import cells_of
 from einquery_kernels.layout import Buffer, View, is_compact, row_major
 from einquery_kernels.ops.search import bounds
-from einquery_kernels.ops.search.kept import Kept
+from einquery_kernels.ops.search.kept import Kept, most_rows
 from einquery_kernels.ops.search.problem import Metric, Ranking
 
 EXTRA_COLUMNS = 3
@@ -26,6 +26,7 @@ class HostSketch(NamedTuple):
     centre: np.ndarray
     cells: np.ndarray  # for each row: u, its bias, |u|, and the size of its bias
     owner: Buffer  # counts the cells against the backend's budget
+    rows: int = 0  # how many lines have been filled
 
 
 _kept = Kept[HostSketch]()
@@ -42,15 +43,18 @@ def sketch_of(host: CpuBackend, view: View, rows: np.ndarray, base: Metric) -> H
     if (found := _kept.get(view, base)) is None:
         sample, regular = _scaled(rows[:: -(-count // _CENTRE_SAMPLE)], base)
         sample = sample[regular & sample.any(1)]  # a NULL is stored as zeros
-        found = sketch_rows(host, rows, np.median(sample, 0) if len(sample) else np.zeros(length), base)
-        _kept.put(view, base, found)
-    return found
+        flat, room = host.empty((most_rows(view), length + EXTRA_COLUMNS), np.dtype(np.float32))
+        centre = np.median(sample, 0) if len(sample) else np.zeros(length)
+        found = HostSketch(centre, flat.reshape(room.shape), room.buffer)
+    if found.rows < count:
+        _sketch_rows(host, rows[found.rows :], found.centre, base, found.cells[found.rows : count])
+        _kept.put(view, base, found._replace(rows=count))
+    return found._replace(cells=found.cells[:count])
 
 
-def sketch_rows(host: CpuBackend, rows: np.ndarray, centre: np.ndarray, base: Metric) -> HostSketch:
+def _sketch_rows(host: CpuBackend, rows: np.ndarray, centre: np.ndarray, base: Metric, cells: np.ndarray) -> None:
     count, length = rows.shape
-    flat, view = host.empty((count, length + EXTRA_COLUMNS), np.dtype(np.float32))
-    cells, step = flat.reshape(view.shape), max(1, BLOCK_CELLS // length)
+    step = max(1, BLOCK_CELLS // length)
 
     def work(tasks: range) -> None:
         for part in (slice(task * step, (task + 1) * step) for task in tasks):
@@ -59,7 +63,6 @@ def sketch_rows(host: CpuBackend, rows: np.ndarray, centre: np.ndarray, base: Me
             cells[part, length:] = np.stack([bias, size, np.where(regular, np.abs(bias), _ALWAYS_KEPT)], 1)
 
     host.workers.run(work, -(-count // step), rows.size)
-    return HostSketch(centre, cells, view.buffer)
 
 
 class Probes:

@@ -10,7 +10,7 @@ from einquery_kernels.cuda.device import CudaDevice, address
 from einquery_kernels.cuda.memory import DeviceBuffer
 from einquery_kernels.layout import View
 from einquery_kernels.ops.search import jobs
-from einquery_kernels.ops.search.kept import Kept
+from einquery_kernels.ops.search.kept import Kept, most_rows
 from einquery_kernels.ops.search.problem import Metric
 from einquery_kernels.ops.search.variants import CENTRE, PACK, launch_warps
 
@@ -21,6 +21,7 @@ class Sketch(NamedTuple):
     centre: DeviceBuffer
     halves: DeviceBuffer
     terms: DeviceBuffer
+    rows: int = 0  # how many it has so far
 
 
 class Sketches:
@@ -35,25 +36,27 @@ class Sketches:
 
     def of(self, rows: View, base: Metric) -> Sketch:
         """One that is made for a recording is not kept: its buffer will hold other values on each replay."""
-        device = self._device
-        if found := self._kept.get(rows, base):
-            device.hold(found)
-            return found
-        centre, length = device.empty(rows.shape[1], np.float64), rows.shape[1]
-        job = jobs.Pack(base, centre.pointer, *[0] * 6)
-        launch_warps(device, CENTRE[rows.dtype], -(-length // 32), 0, vectors_in(rows), job)
-        made = sketch_rows(device, rows, centre, base)
-        if device.thread.tape is None:
-            self._kept.put(rows, base, made)
-        return made
+        device, (count, length) = self._device, rows.shape
+        sketch = self._kept.get(rows, base) or _started(device, rows, base)
+        device.hold(sketch)
+        if (done := sketch.rows) < count:
+            vectors, width = vectors_in(rows), padded(length)
+            vectors = jobs.Vectors(vectors.cells + done * vectors.pitch, vectors.pitch, count - done, length)
+            halves, terms = sketch.halves.pointer + 2 * width * done, sketch.terms.pointer + 8 * done
+            job = jobs.Pack(base, sketch.centre.pointer, halves, width, 1, terms, 0, 0)
+            launch_warps(device, PACK[rows.dtype], count - done, 0, vectors, job)
+            if device.thread.tape is None:
+                self._kept.put(rows, base, sketch._replace(rows=count))
+        return sketch
 
 
-def sketch_rows(device: CudaDevice, rows: View, centre: DeviceBuffer, base: Metric) -> Sketch:
-    count, width = rows.shape[0], padded(rows.shape[1])
-    made = Sketch(centre, device.empty(count * width, np.float16), device.empty(2 * count, np.float32))
-    job = jobs.Pack(base, centre.pointer, made.halves.pointer, width, 1, made.terms.pointer, 0, 0)
-    launch_warps(device, PACK[rows.dtype], count, 0, vectors_in(rows), job)
-    return made
+def _started(device: CudaDevice, rows: View, base: Metric) -> Sketch:
+    """With its centre, and no rows yet."""
+    room, length = most_rows(rows), rows.shape[1]
+    centre = device.empty(length, np.float64)
+    job = jobs.Pack(base, centre.pointer, *[0] * 6)
+    launch_warps(device, CENTRE[rows.dtype], -(-length // 32), 0, vectors_in(rows), job)
+    return Sketch(centre, device.empty(room * padded(length), np.float16), device.empty(2 * room, np.float32))
 
 
 def vectors_in(view: View) -> jobs.Vectors:

@@ -26,7 +26,7 @@ def simulate(duckdb, kernels, estimates, runs, setup=0.0, writes_every=None):
     for run in range(runs):
         version = run // writes_every if writes_every else 0
         history.runs += 1
-        history.note_tables(version, 1000)
+        history.note_tables(version, version, 1000)
         if estimates[0] > estimates[1] if history.is_new else history.objection(setup * (loaded != version), 0):
             history.start_duckdb()
             history.ran_duckdb(duckdb)
@@ -60,11 +60,11 @@ def test_a_table_is_loaded_only_as_often_as_that_pays():
 
 def test_times_are_forgotten_when_the_tables_have_grown():
     history = History()
-    history.note_tables(1, 1000)
+    history.note_tables(1, 1, 1000)
     history.start_duckdb()
-    history.note_tables(2, 1500)
+    history.note_tables(2, 2, 1500)
     assert not history.is_new
-    history.note_tables(3, 2500)
+    history.note_tables(3, 3, 2500)
     assert history.is_new
 
 

@@ -282,7 +282,8 @@ class Engine:
         """Versions alone keep the cache right. This frees its memory early, and saves a scan of a new table."""
         try:
             if changes.tables or changes.everything:
-                self._router.invalidate(None if changes.everything else list(changes.tables.values()))
+                lost = [table for key, table in changes.tables.items() if not self._database.versions.can_follow(key)]
+                self._router.invalidate(None if changes.everything else lost)
             for key, dense in changes.stored.items():
                 if (version := state.version(key)) is not None:
                     self._router.stored(changes.tables[key], version, dense)

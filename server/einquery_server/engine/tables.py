@@ -32,7 +32,7 @@ def listing(session: Session, router: Router, counts: Counts) -> list[dict[str, 
     return [
         {
             **_summary(session, entry, columns[entry.name], rows.get(entry)),
-            **({} if entry.is_view or entry.name.temporary else router.resident(entry.name)),
+            **({} if entry.is_view or entry.name.temporary else router.resident(*keys[entry])),
         }
         for entry in entries
     ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import math
@@ -58,6 +59,23 @@ class Device:
     def buffer(self, storage: Storage) -> Buffer:
         found = self.resident.get(storage)
         return self.keep(storage, None, lambda: self.backend.upload(storage.to_host())) if found is None else found
+
+    def follow(self, old: Storage, new: Storage, changed: Sequence[slice]) -> None:
+        """If a storage is resident, make resident one that differs from it only in some runs and past its end.
+
+        With no room for both, the new one is sent whole. If that fails, so will the next run, which deals with it.
+        """
+        if (found := self.resident.get(old)) is None:
+            return
+        backend, cells = self.backend, new.to_host()
+        with contextlib.suppress(OutOfMemory, DeviceFailed):
+            with contextlib.suppress(OutOfMemory):
+                buffer = backend.revise(found, cells, changed)
+                self.resident.put(new, None, buffer, buffer.nbytes)
+                return
+            del found
+            self.resident.drop(old)
+            self.keep(new, None, lambda: backend.revise(backend.upload(cells[:0]), cells, []))
 
     def keep(self, original: object, part: Hashable, allocate: Callable[[], Buffer]) -> Buffer:
         buffer = self.with_room(allocate)

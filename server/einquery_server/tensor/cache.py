@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import threading
-from collections.abc import Iterable
+import weakref
+from collections.abc import Collection, Iterable
 
 from cachetools import LRUCache
 
@@ -21,6 +23,7 @@ class Cache:
         self.evictions = 0
         self._entries: LRUCache[Key, Tensors] = LRUCache(budget, lambda tensors: tensors.nbytes + _OVERHEAD)
         self._lock = threading.RLock()
+        self._turns: weakref.WeakValueDictionary[TableName, threading.Lock] = weakref.WeakValueDictionary()
 
     @property
     def nbytes(self) -> int:
@@ -34,14 +37,31 @@ class Cache:
     def tensors(self, key: Key) -> Tensors:
         with self._lock:
             if (found := self._entries.get(key)) is None:
-                self.put(key, found := Tensors())
+                found, older = Tensors(), self._before(key)
+                found.requests = max((tensors.requests for tensors in older.values()), default=0)
+                self.drop((key[0], version) for version, own in older.items() if not (own.grids or own.loading))
+                self.put(key, found)
             return found
 
-    def resident(self, table: TableName) -> Tensors | None:
-        """The tensors of a stored table's newest version that has any."""
+    def resident(self, table: TableName) -> dict[int, Tensors]:
+        """By version, oldest first, a table's tensors that have been loaded or are being."""
         with self._lock:
-            newest = sorted((key for key in self._entries if key[0] == table), key=lambda key: -key[1])
-            return next((self._entries[key] for key in newest if self._entries[key].grids), None)
+            return {v: own for v, own in self._before((table, math.inf)).items() if own.grids or own.loading}
+
+    def turn(self, table: TableName) -> threading.Lock:
+        """To be held while one of a table's versions is made from another."""
+        with self._lock:
+            return self._turns.setdefault(table, threading.Lock())
+
+    def supersede(self, key: Key, tensors: Tensors, in_use: Collection[int]) -> None:
+        """Put an entry in place of the earlier versions. One that a snapshot may still need stays if there is room."""
+        size = self._entries.getsizeof(tensors)
+        with self._lock:
+            older = [version for version in self.resident(key[0]) if version < key[1]]
+            needed = {max((v for v in older if v <= seen), default=None) for seen in in_use if seen < key[1]}
+            has_room = self._entries.currsize + size <= self._entries.maxsize
+            self.drop((key[0], version) for version in older if not (has_room and version in needed))
+            self.put(key, tensors)
 
     def put(self, key: Key, tensors: Tensors) -> None:
         """Add an entry, or note that it has grown. One that is over the budget is not kept."""
@@ -63,3 +83,7 @@ class Cache:
         written = None if tables is None else frozenset(tables)
         with self._lock:
             self.drop(key for key in self._entries if written is None or key[0] in written)
+
+    def _before(self, key: tuple[TableName, float]) -> dict[int, Tensors]:
+        keys = sorted((own for own in self._entries if own[0] == key[0] and own[1] < key[1]), key=lambda own: own[1])
+        return {own[1]: self._entries[own] for own in keys}

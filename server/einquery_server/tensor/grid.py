@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from einquery_kernels.layout import Strided
-from einquery_server.tensor.handle import Tensor
+from einquery_server.tensor.handle import Storage, Tensor
 from einquery_server.tensor.host import to_numbers
 from einquery_server.tensor.placement import Placement
 
@@ -83,6 +83,23 @@ class Values:
     def nbytes(self) -> int:
         masks = 0 if self.valid is None else self.valid.data.nbytes
         return self.cells.data.nbytes + masks + (0 if self.dictionary is None else self.dictionary.values.nbytes)
+
+    def with_storage(
+        self, modes: tuple[Strided, ...], cells: Storage, valid: Storage | None, zero_outside: Tensor | None
+    ) -> Values:
+        """The same column in other buffers, for a grid with these modes. NULL cells that are new hold 0."""
+        name = self.cells.name
+        validity = None if valid is None else Tensor(valid, modes, f"{name} IS NOT NULL")
+        if self.length is not None:
+            return replace(self, cells=Tensor(cells, vector_modes(modes, self.length), name), valid=validity)
+        masks = zero_outside, validity if self.valid is None or self.valid in self.cells.zero_outside else None
+        return replace(self, cells=Tensor(cells, modes, name, tuple(filter(None, masks))), valid=validity)
+
+
+def vector_modes(modes: tuple[Strided, ...], length: int) -> tuple[Strided, ...]:
+    """A grid's modes, and then one for the elements of the vector in each cell."""
+    outer = (Strided(mode.shape, tuple(stride * length for stride in mode.stride)) for mode in modes)
+    return *outer, Strided((length,), (1,))
 
 
 @dataclass(eq=False)

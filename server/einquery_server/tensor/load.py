@@ -53,6 +53,7 @@ class Tensors:
         self.grids: list[Grid] = []
         self.rows: int | None = None
         self.requests = 0  # how many queries would have used it
+        self.next_id = 0  # a guess at the `rowid` of the next row to be appended
         self._traits: dict[str, _Traits] = {}
         self._stored: dict[str, Raw] = {}  # value columns in row order, shared by the grids that read them in place
         self._lock = threading.Lock()
@@ -69,6 +70,10 @@ class Tensors:
     @property
     def loading(self) -> bool:
         return self._lock.locked()
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(name for grid in list(self.grids) for name in [*grid.keys, *grid.values]))
 
     def find(self, columns: Mapping[str, Role], every_key: bool = False) -> Grid | None:
         """A grid that can serve these columns, perhaps once more of them are loaded into it."""

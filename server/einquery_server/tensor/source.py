@@ -192,7 +192,7 @@ def encode(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
     """Codes and their dictionary, in order of first appearance. Nested values, which Arrow cannot hash, repeat."""
     if pa.types.is_nested(array.type):
         return np.arange(len(array), dtype=np.int32), array
-    hashed = array.view(pa.int64() if array.type.bit_width == 64 else pa.int32()) if _is_float(array) else array
+    hashed = as_bits(array)
     if len(array) > 4 * _SAMPLE:
         distinct = len(hashed.take(np.arange(_SAMPLE) * (len(array) // _SAMPLE)).unique()) / _SAMPLE
         table_bytes = int(distinct * (_HASHED_BYTES * len(array) + 3 * array.nbytes))
@@ -201,5 +201,6 @@ def encode(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
     return encoded.indices.to_numpy(), encoded.dictionary.view(array.type)
 
 
-def _is_float(array: pa.Array) -> bool:
-    return bool(pa.types.is_float32(array.type) or pa.types.is_float64(array.type))
+def as_bits(array: pa.Array) -> pa.Array:
+    """For hashing: floats as integers, so that 0.0 is not -0.0 and NaN is NaN."""
+    return array.view(f"int{array.type.bit_width}") if pa.types.is_floating(array.type) else array

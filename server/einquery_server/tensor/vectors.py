@@ -6,9 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from einquery_kernels.layout import Strided
 from einquery_server import memory
-from einquery_server.tensor.grid import Grid, Values
+from einquery_server.tensor.grid import Grid, Values, vector_modes
 from einquery_server.tensor.handle import Tensor
 from einquery_server.tensor.host import Raw, storage_type, to_numbers
 from einquery_server.tensor.pages import fresh
@@ -54,8 +53,7 @@ def vector_values(grid: Grid, label: str, raw: Raw) -> Values:
         data = np.zeros((grid.cells, length), data.dtype)
         data[offsets] = raw.data
         valid = None if valid is None else place(valid, offsets, grid.cells)
-    outer = (Strided(mode.shape, tuple(stride * length for stride in mode.stride)) for mode in grid.modes)
-    cells = Tensor(data.reshape(-1), (*outer, Strided((length,), (1,))), label)
+    cells = Tensor(data.reshape(-1), vector_modes(grid.modes, length), label)
     return Values(cells, None if valid is None else Tensor(valid, grid.modes, f"{label} IS NOT NULL"), length=length)
 
 

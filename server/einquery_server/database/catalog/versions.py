@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from einquery.dense import Dense
 from einquery_server.context import Context
 from einquery_server.database.catalog.entries import PART_NAMES, Edit, Part, PartName, edited
+from einquery_server.database.catalog.lineage import Edits, Lineage
 from einquery_server.database.sql.names import Key, TableName
 
 _WAIT_FOR_COMMIT_S = 0.05
@@ -27,11 +29,13 @@ class Changes:
     edits: list[Edit] = field(default_factory=list)  # to the part "tables"
     rebinds: bool = False  # some name may now bind differently
     stored: dict[Key, Dense] = field(default_factory=dict)  # tables that hold exactly these rows
+    row_edits: dict[Key, Edits] = field(default_factory=dict)  # of the tables whose changes are all known
 
     def wrote(self, table: TableName) -> None:
         self.tables[table.key] = table
         self.dropped.discard(table.key)
         self.stored.pop(table.key, None)
+        self.row_edits.pop(table.key, None)
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,8 @@ class Versions:
         self._settled.set()
         first = next(self._counter)
         self.state = State({}, first, first, {name: Part(name) for name in PART_NAMES})
+        self.lineages: dict[Key, Lineage] = {}  # each is in place before any snapshot sees its last version
+        self._pinned: weakref.WeakValueDictionary[int, State] = weakref.WeakValueDictionary()
 
     def pin(self, begin: Callable[[], object], rollback: Callable[[], object]) -> State:
         """Take a snapshot with `begin`, and return the state that it sees."""
@@ -74,7 +80,19 @@ class Versions:
             if after is before or not retries_left:
                 break
             rollback()
-        return before if after is before else _agreed(before, after)
+        state = before if after is before else _agreed(before, after)
+        self._pinned[id(state)] = state
+        return state
+
+    def in_use(self, key: Key) -> set[int]:
+        """The versions of a table that snapshots may still be reading."""
+        states = (reference() for reference in self._pinned.valuerefs())
+        return {version for state in states if state and (version := state.version(key))}
+
+    def can_follow(self, key: Key) -> bool:
+        """Whether it is known how a table's latest version follows from the one before."""
+        lineage = self.lineages.get(key)
+        return lineage is not None and lineage.since != self.state.version(key)
 
     @contextlib.contextmanager
     def commits_paused(self, context: Context) -> Iterator[None]:
@@ -95,9 +113,22 @@ class Versions:
                 commit()
                 committed = True
             finally:  # a commit that reports a failure may still have been applied
-                self.state = _changed(before, changes, next(self._counter), committed=committed)
+                version = next(self._counter)
+                self._extend_lineages(before, changes, version, committed)
+                self.state = _changed(before, changes, version, committed=committed)
                 self._settled.set()
             return self.state
+
+    def _extend_lineages(self, before: State, changes: Changes, version: int, committed: bool) -> None:
+        """Rows that a transaction numbered in an older snapshot may have other numbers now."""
+        if changes.everything:
+            self.lineages = {}
+        for key in changes.tables:
+            edits, last = changes.row_edits.get(key), before.version(key)
+            if committed and not changes.everything and edits and last and (edits.version == last or not edits.edits):
+                self.lineages[key] = self.lineages.get(key, Lineage(last, last)).after(edits, version)
+            else:
+                self.lineages.pop(key, None)
 
 
 def _agreed(before: State, after: State) -> State:

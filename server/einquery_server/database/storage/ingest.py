@@ -23,6 +23,7 @@ from einquery_server.database.catalog.meta import TableMeta
 from einquery_server.database.session import Session
 from einquery_server.database.sql import read_only
 from einquery_server.database.sql.definitions import defining_table
+from einquery_server.database.sql.edits import appending
 from einquery_server.database.sql.names import TableName, fold, literal, quote
 from einquery_server.database.sql.policy import check_table
 from einquery_server.database.sql.statements import Definition
@@ -69,7 +70,8 @@ def _store(
     if mode == "append":
         if existing is None:
             raise RequestError("not_found", f"there is no table {str(table)!r} to append to", 404)
-        return _append(session, table, data, meta, dims, renamed)
+        with appending(session, table):
+            return _append(session, table, data, meta, dims, renamed)
     categories = Categories()
     chunks = _chunks(session, data, meta, categories)
     name = tuple(map(fold, (table.catalog, table.schema, table.name)))

@@ -68,7 +68,7 @@ def before_binding(request: Request, history: History, sql: str, params: Any) ->
         objection = history.objection(planning_seconds(selects, len(text)), _LEAST_RUN_S)
         return Verdict(objection) if objection else None
     if not aggregates:
-        is_ready = named and all(request.tensors(table).grids for table in named)
+        is_ready = named and all(request.tensors(t).grids or request.rows_behind(t) is not None for t in named)
         if is_ready and sum(map(request.rows, named)) >= _WORTH_A_MAP:
             return None
         return Verdict(f"DuckDB is timed first, as it has no aggregate; {_SECOND_RUN}" if named else "")
@@ -87,6 +87,11 @@ def before_loading(
     blocks, tables = statement.blocks, statement.tables
     if history.wastes_time:
         return Verdict("; ".join(history.reasons))
+    behind = {table: rows for table in tables if (rows := request.rows_behind(table)) is not None}
+    if behind and not history.is_new and (objection := history.objection(0, _LEAST_RUN_S)):
+        return Verdict(objection)
+    for table in (table for table, rows in behind.items() if rows <= _LONGEST_WAIT_S * ROWS_LOADED_A_SECOND):
+        request.refreshed(table)
     absent = _absent(request, blocks, tables)
     to_load = sum(map(request.rows, absent))
     parts = [part for block in blocks if block.relation and absent for part in block.relation.walk()]

@@ -21,7 +21,7 @@ _LABELS_SHOWN = 3
 
 def describe_table(request: Request, table: TableName) -> dict[str, Any]:
     """Infers a grid if the table has none yet. Nothing is given for a table that is no tensor."""
-    session, tensors = request.session, request.tensors(table)
+    session, tensors = request.session, request.refreshed(table)
     if attached := request.attached(table):
         return _describe_attached(attached)
     if session.view_sql(table) or not request.rows(table):
@@ -84,6 +84,6 @@ def summarise(resources: Resources, grid: Grid, tensors: Tensors) -> dict[str, A
         "axes": axes,
         "layout": layout_text(modes),
         "density": grid.rows / grid.cells,
-        "repacked": grid.offsets is not None,
+        "repacked": grid.placement is not None,
         "resident": ["cpu"] * bool(cells) + holders,
     }

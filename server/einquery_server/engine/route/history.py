@@ -20,9 +20,11 @@ class History:
     def __init__(self) -> None:
         self.runs = 0
         self.reasons: Sequence[str] = ()  # why its latest plan left it to DuckDB
-        self._changes = 0  # how many runs have met a table that had been written since the run before
+        self._changes = 0  # how many runs have met a table that had been rewritten since the run before
         self._unchanged = 0  # how many runs there have been since
+        self._settling = -1  # how many more runs must meet no write of any kind
         self._versions: object = None
+        self._origins: object = None
         self._rows: int | None = None
         self._forget()
 
@@ -33,14 +35,14 @@ class History:
         self._estimate: float | None = None  # of DuckDB's time
         self._streak = self._duckdb_total = self._wasted = 0.0
 
-    def note_tables(self, versions: object, rows: int) -> None:
-        """Times that were taken on tables of another size are forgotten."""
-        changed = self._versions is not None and versions != self._versions
-        self._changes, self._unchanged, self._versions = (
-            self._changes + changed,
-            0 if changed else self._unchanged + 1,
-            versions,
-        )
+    def note_tables(self, versions: object, origins: object, rows: int) -> None:
+        """Times that were taken on tables of another size are forgotten. A new origin means a table's whole load."""
+        changed = self._origins is not None and origins != self._origins
+        self._changes, self._unchanged = self._changes + changed, 0 if changed else self._unchanged + 1
+        self._settling = _PATIENCE if self._versions not in (None, versions) else self._settling - 1
+        if not self._settling:  # the kernels' times may be those of following writes, which have stopped
+            self._kernels.clear()
+        self._versions, self._origins = versions, origins
         if self._rows is not None and not self._rows / 2 <= rows <= 2 * self._rows:
             self._forget()
             self._rows = None

@@ -13,6 +13,7 @@ from einquery_server.archives import AttachedTable
 from einquery_server.context import Context
 from einquery_server.database import Session, TableName
 from einquery_server.database.catalog.versions import State
+from einquery_server.engine.route.refresh import earlier, refresh
 from einquery_server.engine.route.resources import Resources
 from einquery_server.frontend.planner import Planner
 from einquery_server.frontend.scratch import SCRATCH, InZone
@@ -123,8 +124,20 @@ class Request:
             tensors.rows = TableSource(self.session, table).rows
         return tensors.rows
 
+    def rows_behind(self, table: TableName) -> int | None:
+        """About how many rows a resident earlier version lacks, if this one's tensors are yet to be made from it."""
+        key = None if self.tensors(table).grids else self.key(table)
+        found = key and earlier(self.resources, self.session, key)
+        return max(0, self.rows(table) - (found[2].rows or 0)) if found else None
+
+    def refreshed(self, table: TableName) -> Tensors:
+        """A table's tensors, with whatever can be had from those of an earlier version."""
+        if self.rows_behind(table) is not None and (key := self.key(table)):
+            refresh(self.resources, self.session, key, self.tensors(table), self.stats)
+        return self.tensors(table)
+
     def load_table(self, table: TableName, columns: Mapping[str, Role], every_key: bool = False) -> Grid:
-        tensors = self.tensors(table)
+        tensors = self.refreshed(table)
         if grid := tensors.holding(columns, every_key):
             return grid
         source, started = TableSource(self.session, table), time.perf_counter()

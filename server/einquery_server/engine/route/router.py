@@ -15,6 +15,7 @@ from einquery_server import memory
 from einquery_server.context import Context
 from einquery_server.database import Session, TableName
 from einquery_server.database.catalog.versions import State
+from einquery_server.database.sql.edits import Resident
 from einquery_server.database.sql.parameters import Params
 from einquery_server.database.sql.statements import Statement
 from einquery_server.engine.route.describe import describe_table, summarise
@@ -119,10 +120,16 @@ class Router:
             Request(self._resources, session, Options(route="always"), Stats(), session.context), table
         )
 
-    def resident(self, table: TableName) -> dict[str, Any]:
+    def resident(self, table: TableName, version: int | None) -> dict[str, Any]:
         """What `describe` gives, if that needs no scan."""
-        tensors = None if table.temporary else self._resources.cache.resident(table)
-        return summarise(self._resources, tensors.grids[0], tensors) if tensors else {}
+        tensors = None if version is None else self._resources.cache.resident(table).get(version)
+        return summarise(self._resources, tensors.grids[0], tensors) if tensors and tensors.grids else {}
+
+    def cached(self, table: TableName) -> Resident | None:
+        """What of a stored table would have to follow a write to it."""
+        versions = self._resources.cache.resident(table)
+        columns = {name for tensors in versions.values() for name in tensors.columns}
+        return Resident(min(versions), columns) if versions else None
 
     def devices(self) -> list[dict[str, Any]]:
         return self._resources.devices.describe()

@@ -27,6 +27,7 @@ from einquery_server.engine.route.binding import Call
 from einquery_server.engine.route.choice import Verdict
 from einquery_server.engine.route.plan import Plan, Route
 from einquery_server.engine.route.planning import plan_statement
+from einquery_server.engine.route.refresh import origin
 from einquery_server.engine.route.request import Request
 from einquery_server.engine.route.statements import BoundStatement, Prepared, Statements
 from einquery_server.errors import RequestError
@@ -161,7 +162,8 @@ class Select:
         if sources is not None:
             statement.sources = request.metadata, sources
         if weighs:
-            history.note_tables(list(map(request.key, statement.tables)), sum(map(request.rows, statement.tables)))
+            keys, rows = list(map(request.key, statement.tables)), sum(map(request.rows, statement.tables))
+            history.note_tables(keys, [origin(request.session, key) for key in keys], rows)
             if verdict := choice.before_loading(request, history, statement, sql, params):
                 self._decline(verdict)
                 return None

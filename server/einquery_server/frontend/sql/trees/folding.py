@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from einquery_server.database import Session, TableName
 from einquery_server.database.catalog.entries import body_mentions
+from einquery_server.database.catalog.generated import generated_sql
 from einquery_server.database.sql.names import fold, words
 from einquery_server.frontend.sql.trees.bound_plan import Json, parts_of
 
@@ -40,16 +41,8 @@ class Folding:
             self._follow(entry.view_sql)
 
     def visit_table(self, table: TableName) -> None:
-        entry = self._session.entry((table.catalog, table.schema, table.name))
-        memo = entry.memo if entry else {}
-        if "generated" not in memo:
-            query = (
-                "SELECT sql FROM system.main.duckdb_tables() WHERE (database_name, schema_name, table_name) = (?, ?, ?)"
-            )
-            found = self._session.cursor.execute(query, [table.catalog, table.schema, table.name]).fetchall()
-            memo["generated"] = "".join(sql.partition("GENERATED ALWAYS AS")[2] for (sql,) in found)
-        if memo["generated"]:
-            self._follow(memo["generated"])
+        if sql := generated_sql(self._session, table):
+            self._follow(sql)
 
     def _note(self, calls: set[str] | frozenset[str]) -> None:
         self.possible |= not (calls.isdisjoint(self._session.volatile_functions) and calls.isdisjoint(_RUN_TEXT))

@@ -91,6 +91,8 @@ class Session:
         self.context.attach(None)
         self.end_stream()
         if not self.spans_requests:
+            if not failed:
+                self._keep_delivered_rows()
             self.rollback()
         elif self.aborted is None and (failed or not self._is_usable()):
             self.abort("one of its statements failed or was cancelled")
@@ -126,6 +128,7 @@ class Session:
                 self.cursor.close()
                 self.attached.start(self.context, {})
             finally:
+                self.temporaries = Temporaries()  # which frees their tensors
                 self._end()
 
     def __enter__(self) -> Self:
@@ -400,6 +403,13 @@ class Session:
         except duckdb.Error:
             return False
         return True
+
+    def _keep_delivered_rows(self) -> None:
+        """Commit a query that gave DuckDB a temporary table's rows, so that the next need not do so again."""
+        if self.temporaries.has_delivered and not (self.writable or self.in_user_transaction) and self._is_usable():
+            with contextlib.suppress(duckdb.Error):
+                self.cursor.execute(self.database.commit)
+                self.temporaries.commit()
 
     def _undo(self) -> None:
         with self.context.shielded(), contextlib.suppress(duckdb.TransactionException):  # it may have ended already

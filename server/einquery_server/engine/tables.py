@@ -10,6 +10,7 @@ from einquery_server.database.catalog.entries import Entry
 from einquery_server.database.catalog.lookup import Name, find, target
 from einquery_server.database.failures import read_only
 from einquery_server.database.sql import policy
+from einquery_server.database.storage.deferred import deliver_reached
 from einquery_server.engine.route import Router
 from einquery_server.errors import RequestError
 
@@ -41,7 +42,7 @@ def listing(session: Session, router: Router, counts: Counts) -> list[dict[str, 
 def describe(session: Session, router: Router, name: Name) -> dict[str, Any]:
     entry = find(session, name)
     table = entry.name
-    policy.check_table(session, table)
+    deliver_reached(session, policy.check_table(session, table))
     relation = session.cursor.sql(f"FROM {table.sql}")
     columns = [{"name": name, "type": str(kind)} for name, kind in zip(relation.columns, relation.types, strict=True)]
     meta = session.meta(table)
@@ -88,6 +89,8 @@ def _summary(session: Session, entry: Entry, columns: list[dict[str, str]], rows
 
 
 def _count(session: Session, table: TableName) -> int:
+    if deferred := session.temporaries.deferred(table):
+        return deferred.count
     return int(session.cursor.execute(f"SELECT system.main.count_star() FROM {table.sql}").fetchall()[0][0])
 
 

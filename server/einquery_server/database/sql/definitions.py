@@ -57,6 +57,7 @@ def defining_table(
     if not table.temporary:
         session.changes.rebinds |= not same or bool(stale)
     session.wrote(table, dropped=new is None)
+    session.temporaries.forget(table)
     if not keep_meta:
         session.set_meta(table, NO_META)
 

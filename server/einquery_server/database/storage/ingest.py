@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import duckdb
@@ -29,6 +29,7 @@ from einquery_server.database.sql.policy import check_table
 from einquery_server.database.sql.statements import Definition
 from einquery_server.database.sql.writes import wrote_rows
 from einquery_server.database.storage.categories import Categories
+from einquery_server.database.temporaries import DeferredRows
 from einquery_server.errors import RequestError
 from einquery_server.requests import Mode
 
@@ -42,19 +43,37 @@ _CHUNK_BYTES = 96 << 20
 _UNRESERVED_BYTES = 1 << 20
 _ARRAY_OVERHEAD_BYTES = 512
 
+Defer = Callable[[TableName, Dense], DeferredRows | None]
+"""Keeps an array as a temporary table's tensor, if it can."""
+
 
 def store(
-    session: Session, table: TableName, data: Dense | pa.RecordBatchReader, mode: Mode, dims: list[str] | None
+    session: Session,
+    table: TableName,
+    data: Dense | pa.RecordBatchReader,
+    mode: Mode,
+    dims: list[str] | None,
+    defer: Defer | None = None,
 ) -> int:
     """Returns the number of rows stored."""
     try:
-        return _store(session, table, data, mode, dims)
+        return _store(session, table, data, mode, dims, defer)
     except einquery.Error as error:
         raise RequestError(error.code, error.message) from None
 
 
+def insert_rows(session: Session, table: TableName, data: Dense) -> None:
+    """Into a table that has just these columns. Nothing notes it as a write."""
+    _load(session, f"INSERT INTO {table.sql}", _dense_rows(data, plain_schema(data.schema), Categories()))
+
+
 def _store(
-    session: Session, table: TableName, given: Dense | pa.RecordBatchReader, mode: Mode, dims: list[str] | None
+    session: Session,
+    table: TableName,
+    given: Dense | pa.RecordBatchReader,
+    mode: Mode,
+    dims: list[str] | None,
+    defer: Defer | None,
 ) -> int:
     data = _named(given)
     renamed = {old: new for old, new in zip(given.schema.names, data.schema.names, strict=True) if old != new}
@@ -73,7 +92,8 @@ def _store(
         with appending(session, table):
             return _append(session, table, data, meta, dims, renamed)
     categories = Categories()
-    chunks = _chunks(session, data, meta, categories)
+    deferred = defer(table, data) if defer and table.temporary and isinstance(data, Dense) else None
+    chunks = _chunks(session, _reader(data.schema.empty_table()) if deferred else data, meta, categories)
     name = tuple(map(fold, (table.catalog, table.schema, table.name)))
     with defining_table(
         session, "create", Definition("table", name, table.name, replace=True), from_query=True, keep_meta=True
@@ -87,6 +107,9 @@ def _store(
                 session.cursor.execute(f"ALTER TABLE {table.sql} ALTER {quote(column)} TYPE {kind}")
             count += _load(session, f"INSERT INTO {table.sql}", chunk)
     session.set_meta(table, meta)
+    if deferred:
+        session.temporaries.defer(deferred)
+        return deferred.count
     if isinstance(data, Dense) and not table.temporary:
         session.changes.stored[table.key] = data
     return count
@@ -169,8 +192,8 @@ def _describe(data: Dense | pa.RecordBatchReader, dims: list[str] | None) -> Tab
         declared = tuple(name for _, name, _ in axes) if declared is None else declared
         positional = {name: len(labels.values) for _, name, labels in axes if labels.positional and name in declared}
         for name, column in columns:
-            if isinstance(column, Cells) and column.values.dtype.name in ("float16", "bfloat16"):
-                element_types[name] = column.values.dtype.name
+            if isinstance(column, Cells) and column.dtype.name in ("float16", "bfloat16"):
+                element_types[name] = column.dtype.name
     else:
         positional = _extents(schema, declared or ())
     return TableMeta(declared, positional, element_types, attrs=_metadata(schema, ATTRS_KEY))

@@ -93,6 +93,9 @@ class StandInRouter:
     def invalidate(self, tables):
         self.invalidated.append(None if tables is None else sorted(map(str, tables)))
 
+    def cached(self, table):
+        return None
+
     def stored(self, table, version, dense):
         self.stores.append((str(table), version))
 

@@ -67,7 +67,8 @@ def test_a_write_changes_the_versions_of_its_tables_alone(spied, script, written
     spied.table(script)
     after = spied.peek(versions)
     assert {name for name in before if after.get(name) != before[name]} == set(written.split())
-    assert {name for names in spied.router.invalidated for name in names} == set(written.split())
+    dropped = "" if script == "INSERT INTO A VALUES (2, 2)" else written  # tensors follow an append
+    assert {name for names in spied.router.invalidated for name in names} == set(dropped.split())
     assert None not in after.values()
 
 

@@ -9,9 +9,11 @@ import multiprocessing
 import random
 import re
 import sys
+import tempfile
 import threading
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import duckdb
@@ -32,6 +34,8 @@ MOST_ROWS, MOST_SECONDS = 100_000, 0.3  # of DuckDB's answer over large tables; 
 
 class World:
     """The same tables, views and macros in a server and in plain DuckDB."""
+
+    on_disk = False
 
     def __init__(self, db, seed, maker=tables, queries=QUERIES):
         self.maker, self.queries = maker, queries
@@ -162,11 +166,15 @@ def _gist(reason):
     return re.sub(r"^(\w+|a subquery|an arm of a union): |\(.*\)|[\d,]+", "", reason)[:70]
 
 
-def run_worlds(seeds, device, is_large):
+def run_worlds(seeds, kind, device, is_large):
     counts = Counter()
-    with start(device=device, log_level="error") as server, einquery.connect(server.flight_url, progress=False) as db:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        start(device=device, database=f"{folder}/db" if kind.on_disk else ":memory:", log_level="error") as server,
+        einquery.connect(server.flight_url, progress=False) as db,
+    ):
         for seed in seeds:
-            world = World(db, seed, large if is_large else tables)
+            world = kind(db, seed, large if is_large else tables)
             try:
                 world.run(CASES_PER_WORLD)
             except AssertionError as error:
@@ -176,7 +184,7 @@ def run_worlds(seeds, device, is_large):
     return counts
 
 
-def main():
+def main(kind=World):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=20_000)
     parser.add_argument("--first-seed", type=int, default=0)
@@ -187,7 +195,8 @@ def main():
     seeds = range(args.first_seed, args.first_seed + -(-args.cases // CASES_PER_WORLD))
     with concurrent.futures.ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
         shares = [seeds[job :: args.jobs] for job in range(args.jobs)]
-        counts = sum(pool.map(run_worlds, shares, [args.device] * args.jobs, [args.large] * args.jobs), Counter())
+        work = partial(run_worlds, kind=kind, device=args.device, is_large=args.large)
+        counts = sum(pool.map(work, shares), Counter())
     for name, count in counts.most_common(32):
         print(f"{name}: {count:,} ({count / counts['cases']:.1%})")
     print(f"{counts['differences']} differences")

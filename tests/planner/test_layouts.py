@@ -44,7 +44,7 @@ def test_a_primary_key_is_a_hint_and_wrong_dims_are_harmless(cpu_twins):
     assert cpu_twins.kernels("SELECT k, SUM(v) FROM a GROUP BY k")
 
 
-def test_tensors_stay_resident_until_their_table_is_written(twins):
+def test_tensors_stay_resident_until_their_table_is_rewritten(twins):
     twins.grid("a", i=6, k=8)
     twins.grid("b", k=8, j=3)
     assert scans(twins.check(PRODUCT)) == ["a", "b"]
@@ -52,7 +52,7 @@ def test_tensors_stay_resident_until_their_table_is_written(twins):
     assert scans(warm) == []
     assert all(step["cached"] for step in warm["steps"] if step["op"] == "load")
     assert twins.device in twins.db.describe("a")["resident"]
-    twins.run("UPDATE b SET v = v + 1 WHERE j = 1")
+    twins.run("UPDATE b SET v = v + 1")
     assert scans(twins.check(PRODUCT)) == ["b"]
 
 

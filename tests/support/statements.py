@@ -11,5 +11,6 @@ def first_run(sql):
 
 
 def scans(stats):
-    """The tables that a request loaded from DuckDB."""
-    return sorted(step["tensor"] for step in stats["steps"] if step["op"] == "load" and step["device"] == "duckdb")
+    """The tables that a request loaded whole from DuckDB."""
+    loads = (step for step in stats["steps"] if step["op"] == "load" and step["device"] == "duckdb")
+    return sorted(step["tensor"] for step in loads if not step["cached"])

@@ -18,6 +18,7 @@ from einquery_server.database import Session
 from einquery_server.database.failures import DUCKDB_ERRORS, is_out_of_memory, read_only, request_error
 from einquery_server.database.reading import Rows, batch_rows, start_reading
 from einquery_server.database.sql import policy, writes
+from einquery_server.database.sql.edits import recording_rows
 from einquery_server.database.sql.footprint import running_bytes
 from einquery_server.database.sql.parameters import Params, deal, split
 from einquery_server.database.sql.statements import Statement
@@ -203,7 +204,10 @@ class Script:
 
     def _execute(self, statement: Statement, params: Params, reach: policy.Reach) -> Result:
         """Run a statement inside the open transaction: to its end, if it writes."""
-        with memory.reserve(running_bytes(statement.text, params), "binding the statement and its parameters"):
+        with (
+            memory.reserve(running_bytes(statement.text, params), "binding the statement and its parameters"),
+            recording_rows(self._session, statement, params, self._router.cached),
+        ):
             return self._dispatch(statement, params, reach)
 
     def _dispatch(self, statement: Statement, params: Params, reach: policy.Reach) -> Result:

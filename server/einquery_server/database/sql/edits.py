@@ -63,7 +63,7 @@ def appending(session: Session, table: TableName) -> Iterator[None]:
 
 def _so_far(session: Session, table: TableName) -> Edits | None:
     """None if the transaction has changed the table in ways that are not known, or this write might."""
-    if session.part("triggers"):
+    if table.key[1] in session.part("triggers"):
         return None
     version = session.version(table)
     return session.changes.row_edits.get(table.key) if version is None else Edits(version)

@@ -64,7 +64,7 @@ def refresh(resources: Resources, session: Session, key: Key, tensors: Tensors, 
         cache.supersede(key, tensors, session.database.versions.in_use(table.key))
     if grids:
         counts = {"appended": delta.count, "deleted": len(delta.deleted), "updated": delta.updated}
-        stats.step("refresh", "duckdb", tensor=table.name, **counts, elapsed_ms=milliseconds_since(started))
+        stats.step("load", "duckdb", tensor=table.name, **counts, cached=True, elapsed_ms=milliseconds_since(started))
 
 
 def _read_appended(session: Session, table: TableName, base: Tensors, delta: Delta) -> int | None:

@@ -18,10 +18,10 @@ class Twins:
         self.oracle.execute(sql)
         return self.db.sql(sql, route="never")
 
-    def check(self, sql, params=None, ordered=False, tolerance=1e-9, **options):
-        """The stats of a query whose answer is DuckDB's."""
+    def check(self, sql, params=None, ordered=False, tolerance=1e-9, same_as=None, **options):
+        """The stats of a query whose answer is DuckDB's: to the same SQL or, for syntax that it lacks, to `same_as`."""
         result = self.db.sql(sql, params, **{"route": "always"} | options)
-        assert_same(result.to_arrow(), self.oracle.execute(sql, params).to_arrow_table(), ordered, tolerance)
+        assert_same(result.to_arrow(), self.oracle.execute(same_as or sql, params).to_arrow_table(), ordered, tolerance)
         assert not any(PLANNER_FAULT in reason for reason in result.stats["declined"])
         return result.stats
 

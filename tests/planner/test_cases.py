@@ -15,6 +15,7 @@ CASES = sorted((Path(__file__).parents[1] / "cases").glob("*/*.sql"))
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.parent.name}/{case.stem}")
 def test_case(twins, case):
     setup, query = case.read_text().split("\n-- query\n")
+    query, _, plain = query.partition("\n-- same as\n")
     route, runs = ("auto", 3) if "-- route: auto" in setup else ("always", 2)
     listed = re.search(r"^-- params: (.*)", setup, re.MULTILINE)
     calls = (json.loads(listed[1]) if listed else [None]) * runs
@@ -30,7 +31,7 @@ def test_case(twins, case):
                 with pytest.raises(einquery.Error, match="NULL"):
                     twins.db.sql(query, params, route=route)
                 continue
-            steps = twins.check(query, params, ordered, 1e-5 if "FLOAT" in setup else 1e-9, route=route)["steps"]
+            steps = twins.check(query, params, ordered, 1e-5 if "FLOAT" in setup else 1e-9, plain, route=route)["steps"]
             computing = {step["device"] for step in steps if step["op"] not in ("load", "view", "emit")}
             if route == "always":  # where `auto` settles depends on measured times
                 assert "-- expect: any" in setup or twins.device in computing

@@ -50,7 +50,7 @@ def column_types(session: Session, schema: pa.Schema) -> Columns:
 
 
 def _bind(session: Session, statement: Statement, sql: str, params: Params, route: Route) -> Relation:
-    if route.sql and "einsum" in statement.mentions.calls:  # DuckDB cannot bind that by itself
+    if route.sql and statement.mentions.calls & {"einsum", "grad"}:  # DuckDB cannot bind those by itself
         return session.cursor.sql(route.sql())
     return session.cursor.sql(sql, params=params)
 

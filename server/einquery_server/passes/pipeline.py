@@ -8,6 +8,7 @@ from einquery_server.graph.rewrite import Graph
 from einquery_server.passes.attention import fuse_attention
 from einquery_server.passes.bin_aggregates import bin_aggregates
 from einquery_server.passes.contract import choose_contractions
+from einquery_server.passes.differentiate import differentiate
 from einquery_server.passes.equal_sums import keep_sums_equal
 from einquery_server.passes.fuse_rows import fuse_rows
 from einquery_server.passes.layer_norm import simplify_layer_norms
@@ -21,6 +22,7 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     choose_scores,
     share_nodes,
     push_windows,
+    differentiate,
     search_in_place,
     simplify_layer_norms,
     fuse_attention,

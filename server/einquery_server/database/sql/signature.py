@@ -57,7 +57,7 @@ def _result_schema(session: Session, statement: Statement) -> pa.Schema | None:
         raise
     if writes.advances_sequence(reach) or "einsum" in statement.mentions.calls:
         return None
-    if session.in_user_transaction and plan_of(session, statement.text) is None:
+    if (session.in_user_transaction or "grad" in statement.mentions.calls) and plan_of(session, statement.text) is None:
         return None
     relation = session.cursor.sql(statement.text)
     schema = relation.limit(0).to_arrow_table().schema

@@ -10,11 +10,13 @@ from einquery_server.database.sql.names import fold
 from einquery_server.database.sql.parameters import Params
 from einquery_server.engine.route.einsum import einsum_columns
 from einquery_server.engine.route.request import Request
+from einquery_server.engine.route.splice import checked_text
 from einquery_server.engine.route.statements import BoundStatement, Prepared
 from einquery_server.errors import RequestError
 from einquery_server.frontend.rooms import ROOMS
 from einquery_server.frontend.sql import relations as r
 from einquery_server.frontend.sql import unparse
+from einquery_server.frontend.sql.gradient_blocks import with_gradient_blocks
 from einquery_server.frontend.sql.parameters.arguments import (
     ARGUMENTS,
     PREFIX,
@@ -134,22 +136,25 @@ class Call:
                 "it draws a random number as it is bound, and reads a CTE twice; store that in a table first"
             )
         split_aggregates(blocks)
-        statement = BoundStatement(tuple(dict.fromkeys(table for block in blocks for table in block.tables)), blocks)
+        tables = tuple(dict.fromkeys(table for block in blocks for table in block.tables))
+        statement = BoundStatement(tables, blocks, splitter.has_grad)
         for table in statement.tables:
             splitter.folding.visit_table(table)
         in_names = binder.named & {name for number, name in names.items() if tokens[number].kind in LITERALS}
-        if statement.has_einsum:
+        if statement.has_own_call:
             self._note_rigid(in_names)
         columns = self._checked_names(statement)
-        statement.names = columns if statement.has_einsum or not in_names else None
+        statement.names = columns if statement.has_own_call or not in_names else None
+        if statement.has_grad:
+            statement.blocks = with_gradient_blocks(blocks, partial(checked_text, request.session.cursor))
         return statement, splitter.folding.possible or any(map(clock_of, binder.rigid))
 
     def _checked_names(self, statement: BoundStatement) -> tuple[str, ...]:
         """The result's names, as the statement was written, having checked that splitting it changed no type."""
         cursor, root = self.request.session.cursor, statement.blocks[-1]
-        if statement.has_einsum:
+        if statement.has_own_call:
             stubs = ", ".join(f"{b.name} AS ({unparse.null_row(b.names, b.types)})" for b in dict.fromkeys(root.inputs))
-            return tuple(cursor.sql(f"WITH {stubs} ({self.arguments.render(root.sql)}\n)").columns)
+            return tuple(cursor.sql(f"{stubs and 'WITH'} {stubs} ({self.arguments.render(root.sql)}\n)").columns)
         if not statement.has_work:
             return root.names  # kernels will have no part in it
         original = cursor.sql(self.sql, params=self.params or None)

@@ -24,6 +24,7 @@ from einquery_server.frontend.sql.lower import Lowering, has_work
 from einquery_server.frontend.sql.parameters.arguments import ARGUMENTS, PLACEHOLDER, PREFIX
 from einquery_server.frontend.sql.parameters.given import Fixed
 from einquery_server.frontend.sql.roles import by_name, find_roles
+from einquery_server.frontend.sql.rules.gradient_rows import gradient_rows, track_columns
 from einquery_server.frontend.sql.rules.scan_grid import scan_grid
 from einquery_server.frontend.sql.rules.store_shared import store_shared
 from einquery_server.frontend.sql.split_sums import Sum, in_common
@@ -63,10 +64,11 @@ class _StatementPlanner:
         self._readers = Counter(read for block in self._blocks for read in block.inputs)
         self._roles = find_roles(self._blocks)
         self._limits = block_limits(self._blocks, self._readers)
-        self._weighs = request.options.route == "auto" and not statement.has_einsum
+        self._weighs = request.options.route == "auto" and not statement.has_own_call
         self._lowered: dict[r.Block, r.Relation | None] = {}  # None where DuckDB runs the block as it was written
         self._rows: dict[r.Block, QueryRows] = {}  # blocks that DuckDB has run
         self._loaded: dict[r.Block, Frame] = {}
+        self._tracked: dict[r.Block, Frame] = {}
         self._handed_over: set[r.Block] = set()  # run first, so that planning knows the keys that they compute
         self._declined: list[str] = []
         self._not_array_work: list[str] = []
@@ -92,12 +94,14 @@ class _StatementPlanner:
 
     def _last_stage(self) -> Stage:
         for block in self._blocks:
-            if block.einsum or (self._request.options.route != "never" and self._is_promising(block)):
+            if block.needs_kernels or (self._request.options.route != "never" and self._is_promising(block)):
                 self._lower(block)
         stage = self._stage(self._root)
-        if not (self._statement.has_einsum or stage.outputs or any(rows.stage.outputs for rows in self._rows.values())):
+        if not (
+            self._statement.has_own_call or stage.outputs or any(rows.stage.outputs for rows in self._rows.values())
+        ):
             raise _Abandoned
-        if self._request.in_user_transaction and not self._statement.has_einsum and self._leaves_a_join():
+        if self._request.in_user_transaction and not self._statement.has_own_call and self._leaves_a_join():
             self._declined.append("DuckDB would join its result, which is not done inside a transaction")
             raise _Abandoned
         return stage
@@ -126,9 +130,16 @@ class _StatementPlanner:
             raise
 
     def block(self, block: r.Block) -> Frame:
+        if block.tracked and block not in self._tracked:
+            self._tracked[block] = track_columns(self._planner, self._frame(block), block)
+        return (self._tracked.get(block) or self._frame(block)).renamed()
+
+    def _frame(self, block: r.Block) -> Frame:
         self._lower(block)
         if isinstance(lowered := self._lowered[block], Lowered) and block not in self._handed_over:
-            return lowered.frame.renamed()
+            return lowered.frame
+        if block.differentiated:
+            raise Declined(f"DuckDB would have to compute {block.title}, which a gradient goes through")
         if block.volatile:
             raise Declined(f"{block.title} is volatile or sampled; store it in a table first")
         if block not in self._loaded:
@@ -141,7 +152,7 @@ class _StatementPlanner:
             grid = QueryGrid(source, by_name(block.names, block.types, self._roles.get(block)))
             self._loaded[block] = scan_grid(self._planner, grid, block.names, block.types)
             self._met(count)
-        return self._loaded[block].renamed()
+        return self._loaded[block]
 
     def rows(self, relation: r.Relation) -> Frame:
         if (block := self._statement.parts.get(relation)) is None:
@@ -152,6 +163,7 @@ class _StatementPlanner:
             block.volatile = any(read.volatile for read in inputs) or bool(
                 {call[0] for call in unparse.fragile_calls_in(relation)} & self._planner.volatile_functions
             )
+            block.differentiated = any(read.tracked or read.differentiated for read in inputs)
             self._statement.parts[relation] = block
         self._lowered[block] = None
         return self.block(block)
@@ -169,7 +181,7 @@ class _StatementPlanner:
         return self._rows[block]
 
     def _compute(self, block: r.Block) -> QueryRows:
-        if self._request.in_user_transaction and not self._statement.has_einsum:
+        if self._request.in_user_transaction and not self._statement.has_own_call:
             raise Declined(f"{block.title} must be computed first, which is not done inside a transaction")
         if not all(sql_type.portable for sql_type in block.types):
             raise Declined(f"{block.title} has a type that does not pass through Arrow unchanged; cast it")
@@ -209,7 +221,7 @@ class _StatementPlanner:
         return isinstance(lowered, Lowered) and lowered.frame.computed and not lowered.frame.has_picked_labels
 
     def _computes_keys(self, block: r.Block) -> bool:
-        if not isinstance(lowered := self._lowered.get(block), Lowered):
+        if block.differentiated or not isinstance(lowered := self._lowered.get(block), Lowered):
             return False
         columns = zip(lowered.frame.columns, self._roles.get(block, ()), strict=False)
         has_keys = any(role == Role.KEY and not (column.type.is_float or is_known(column)) for column, role in columns)
@@ -229,9 +241,15 @@ class _StatementPlanner:
         if block.einsum:
             frame = einsum_in_sql(self._request, self._planner, block.einsum, self.source)
             return Lowered((), block.types, frame, r.Input((), block.types, block))
-        if block.relation is None or self._request.options.route == "never":
+        if block.gradient:
+            rows, loss = map(self.block, block.inputs)
+            frame = gradient_rows(self._planner, rows, block.gradient.column, loss)
+            return Lowered((), block.types, frame, r.Input((), block.types, block))
+        if block.relation is None or (self._request.options.route == "never" and not block.needs_kernels):
             return None
-        if not block.aggregates and any(isinstance(part, r.Union) for part in block.relation.walk()):
+        if not (block.aggregates or block.differentiated) and any(
+            isinstance(part, r.Union) for part in block.relation.walk()
+        ):
             return None  # casting its arms on kernels would only add a hand-over
         reasons: list[Declined] = []
         lowering = Lowering(self._planner, self, reasons.append)
@@ -240,6 +258,8 @@ class _StatementPlanner:
         if wants_labels and (inputs := set(filter(self._computes_keys, block.inputs)) - self._handed_over):
             self._handed_over |= inputs
             return self._lower_block(block)
+        if block.differentiated and not isinstance(lowered, Lowered):
+            self._abandon(f"{block.title} is differentiated, so kernels must compute it, but {reasons[0]}")
         if isinstance(lowered, Lowered) and self._readers[block] > 1:
             lowered = replace(lowered, frame=store_shared(lowered.frame))
         self._in_duckdb[block] = lowering.duckdb_seconds
@@ -261,7 +281,7 @@ class _StatementPlanner:
         except NoRoom as reason:
             self._abandon(str(reason))
         self._sums = self._sums[0] | splicer.on_kernels, self._sums[1] | splicer.in_duckdb
-        if table := in_common(*self._sums):
+        if self._request.options.route != "never" and (table := in_common(*self._sums)):
             self._abandon(
                 f"DuckDB must do one of its sums of {table.name}, and so does all, so that equal sums stay equal"
             )
@@ -270,7 +290,7 @@ class _StatementPlanner:
         threads = duckdb_threads(self._largest_input, resources.settings.duckdb_threads)
         ours, saved = stage.seconds(resources.rates), sum(self._in_duckdb.pop(b, 0) for b in splicer.replaced) / threads
         self._spent, self._saved = self._spent + ours, self._saved + saved
-        if self._statement.has_einsum:
+        if self._statement.has_own_call:
             return stage
         if large := next((step for step in stage.program.steps if step.nbytes > resources.max_bytes), None):
             self._abandon(f"a step would take {large.nbytes:,} bytes, which is more than memory allows")
@@ -288,7 +308,9 @@ class _StatementPlanner:
 
     def _give_up(self, block: r.Block, reason: Declined) -> None:
         self._decline(block, reason)
-        if block.einsum or (self._readers[block] > 1 and block.aggregates):  # its readers must see the same sums
+        if (
+            block.einsum or block.gradient or (self._readers[block] > 1 and block.aggregates)
+        ):  # its readers must see the same sums
             raise _Abandoned
 
     def _abandon(self, reason: str) -> NoReturn:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import logging
 import math
+import re
 import time
 from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property, partial
@@ -35,6 +36,8 @@ from einquery_server.frontend.rooms import Outgrown
 from einquery_server.frontend.scratch import first_line
 from einquery_server.frontend.sql.parameters.template import Template
 from einquery_server.frontend.sql.trees.bound_plan import most_rows
+from einquery_server.frontend.sql.trees.grad_calls import calls_grad
+from einquery_server.frontend.sql.trees.syntax import parse
 from einquery_server.graph.declined import Declined
 from einquery_server.memory import NoMemory, expect, waiting_at_most
 from einquery_server.runtime.device import TensorLost
@@ -43,6 +46,8 @@ from einquery_server.tensor.host import Lossy
 
 logger = logging.getLogger(__name__)
 PLANNER_FAULT = "einquery failed while routing it (see the server's log)"
+_OWN_CALLS = re.compile(r"einsum|grad\b")
+_ERROR_CODES = {"einsum": "invalid_einsum", "grad": "invalid_gradient"}
 _LEAST_PATIENCE_S = 3.0
 _MOST_ATTEMPTS = 4  # each finds the room that one more threshold needs
 Sources = list[dict[str, Any]]
@@ -64,7 +69,7 @@ def select_resident(
         statement = call.find()
         if not (statement and statement.shared and statement.sources and statement.sources[0] is request.metadata):
             return None
-        weighs &= not statement.has_einsum
+        weighs &= not statement.has_own_call
         if weighs and (history.is_new or history.objection(0, 0)):
             return None
         names, plan = call.column_names(statement), statement.find_plan(request, call.env)
@@ -86,7 +91,7 @@ def select_resident(
 class Select:
     def __init__(self, statements: Statements, request: Request, sql: str, params: Params) -> None:
         self._statements, self._request, self._sql, self._params = statements, request, sql, params
-        self._has_einsum = "einsum" in fold(sql)  # until it is bound, a guess
+        self._has_own_call = bool(_OWN_CALLS.search(fold(sql)))  # until it is bound, a guess
         self._started = time.perf_counter()
 
     @cached_property
@@ -99,7 +104,7 @@ class Select:
 
     def route(self, sources: Sources | None = None) -> Route:
         request, mark = self._request, len(self._request.stats.steps)
-        if request.options.route == "never" and not self._has_einsum:
+        if request.options.route == "never" and not self._has_own_call:
             return Route()
         try:
             with self._patience(self._prepared.history.duckdb_seconds or 0):
@@ -125,13 +130,21 @@ class Select:
             logger.exception("planning failed; DuckDB runs the statement")
             request.stats.decline(f"{PLANNER_FAULT}: {type(error).__name__}")
         del request.stats.steps[mark:]
-        if not (self._has_einsum and "einsum" in find_mentions(Tokens(self._sql)).calls):
+        if not (name := self._has_own_call and self._own_call()):
             return self._in_duckdb()
         if request.options.route == "never":
-            raise RequestError("invalid_einsum", f"einsum() cannot run here: {request.stats.declined[-1]}")
+            raise RequestError(_ERROR_CODES[name], f"{name}() cannot run here: {request.stats.declined[-1]}")
         never = request.options.model_copy(update={"route": "never"})
         again = Request(request.resources, request.session, never, request.stats, request.context, request.explain)
         return Select(self._statements, again, self._sql, self._params).route()
+
+    def _own_call(self) -> str:
+        """The function that the statement calls and DuckDB lacks, if any."""
+        calls, session = find_mentions(Tokens(self._sql)).calls, self._request.session
+        with contextlib.suppress(Declined):
+            if "grad" in calls and calls_grad(session, parse(session.cursor, self._sql)):
+                return "grad"
+        return "einsum" if "einsum" in calls else ""
 
     def _route_with_room(self, sources: Sources | None) -> Route | None:
         for _ in range(_MOST_ATTEMPTS):
@@ -145,7 +158,7 @@ class Select:
         history.runs += not request.explain
         call = Call(request, self._prepared, self._template, params) if self._prepared.bound else None
         if not (statement := call and call.find()):
-            if weighs and not self._has_einsum and (verdict := choice.before_binding(request, history, sql, params)):
+            if weighs and not self._has_own_call and (verdict := choice.before_binding(request, history, sql, params)):
                 self._decline(verdict)
                 return None
             call = call or Call(request, self._prepared, self._template, params)
@@ -154,10 +167,10 @@ class Select:
                 statement = call.bind()
         assert call is not None
         if statement.refusal:
-            self._has_einsum &= statement.parses  # or DuckDB must name its syntax error
+            self._has_own_call &= statement.parses  # or DuckDB must name its syntax error
             raise Declined(statement.refusal)
-        self._has_einsum, weighs = statement.has_einsum, weighs and not statement.has_einsum
-        if not (statement.has_einsum or (statement.has_work and request.options.route != "never")):
+        self._has_own_call, weighs = statement.has_own_call, weighs and not statement.has_own_call
+        if not (statement.has_own_call or (statement.has_work and request.options.route != "never")):
             return None
         if sources is not None:
             statement.sources = request.metadata, sources
@@ -181,12 +194,12 @@ class Select:
 
     def _patience(self, duckdb_seconds: float) -> contextlib.AbstractContextManager[None]:
         """Under `auto`, kernels wait for memory about as long as DuckDB would take."""
-        has_choice = self._request.options.route == "auto" and not self._has_einsum
+        has_choice = self._request.options.route == "auto" and not self._has_own_call
         return waiting_at_most(max(duckdb_seconds, _LEAST_PATIENCE_S) if has_choice else math.inf)
 
     def _plan(self, call: Call, statement: BoundStatement) -> Plan:
         request = self._request
-        if request.options.route == "auto" and not statement.has_einsum:
+        if request.options.route == "auto" and not statement.has_own_call:
             request.most_rows = functools.partial(most_rows, request.session.cursor, self._sql, self._params)
         if plan := statement.find_plan(request, call.env):
             if request.loading_s or statement.kept:

@@ -40,6 +40,7 @@ _MOST_PLANS = 16  # of one binding
 class BoundStatement:
     tables: tuple[TableName, ...] = ()
     blocks: Sequence[r.Block] = ()  # each after those that it reads
+    has_grad: bool = False
     refusal: str = ""  # why it has none
     parses: bool = True
     names: tuple[str, ...] | None = None  # of the result's columns; None if literals that vary are part of them
@@ -51,8 +52,9 @@ class BoundStatement:
     _plans: tuple[tuple[Hashable, Plan], ...] = ()  # the latest used first
 
     @cached_property
-    def has_einsum(self) -> bool:
-        return any(block.einsum for block in self.blocks)
+    def has_own_call(self) -> bool:
+        """Whether it calls `einsum` or `grad`, so that DuckDB cannot run it as it is written."""
+        return self.has_grad or any(block.einsum for block in self.blocks)
 
     @cached_property
     def has_work(self) -> bool:

@@ -222,6 +222,14 @@ class EinsumCall:
     operands: tuple[TableName | Block, ...]
 
 
+@dataclass(frozen=True)
+class Gradient:
+    """What a block of `grad(loss, column)` differentiates by. Its inputs are the rows that it extends, and the loss."""
+
+    variable: Block
+    column: int
+
+
 @dataclass(eq=False)
 class Block:
     """One SELECT, set operation or `einsum(...)` of a statement, which can be run apart from what is around it."""
@@ -243,6 +251,14 @@ class Block:
     external: bool = False  # it reads something that has no version, such as a file or the catalogue
     materialized: str = ""  # a CTE's hint
     fragments: tuple[Relation, ...] | None = None  # with no relation, the parts that hold all of its reads, if known
+    gradient: Gradient | None = None
+    tracked: frozenset[int] = frozenset()  # the columns that some gradient is taken by
+    differentiated: bool = False  # it lies between such a column and a loss, so DuckDB cannot compute it for that
+
+    @property
+    def needs_kernels(self) -> bool:
+        """Whether it is lowered under every route."""
+        return bool(self.einsum or self.gradient or self.tracked or self.differentiated)
 
 
 def ancestry(blocks: list[Block], done: Container[Block] = ()) -> list[Block]:

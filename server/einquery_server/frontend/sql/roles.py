@@ -16,6 +16,7 @@ def find_roles(blocks: Sequence[r.Block]) -> dict[r.Relation | r.Block, Roles]:
     """The role of each column of each scan and block. `blocks` has every block after those that it reads."""
     roles: dict[r.Relation | r.Block, Roles] = {block: [Role.OTHER] * len(block.types) for block in blocks}
     for block in reversed(blocks):
+        roles[block] = [Role.VALUE if n in block.tracked else role for n, role in enumerate(roles[block])]
         stack = [(block.relation, roles[block])] if block.relation else []
         named: dict[str, Roles] = {}
         while stack:

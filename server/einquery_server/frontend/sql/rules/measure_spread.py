@@ -13,6 +13,7 @@ from einquery_server.frontend.frame import Numeric
 from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules.sums import Sums
 from einquery_server.frontend.sql.rules.window_frames import FrameSums
+from einquery_server.graph.gradients import is_tracked
 from einquery_server.graph.inputs import cells_of
 from einquery_server.graph.nodes import fallback, fit, store
 from einquery_server.graph.terms import FALSE, TRUE, Term, all_of, apply, const, select, spans_join
@@ -126,7 +127,9 @@ class _Moments:
         return apply(Op.LT, FALSE, self.squares(value))
 
     def products(self, x: Term, y: Term) -> Term:
-        return select(all_of([self.varies(x), self.varies(y)]), self._products(x, y), FALSE)
+        vary, rough = all_of([self.varies(x), self.varies(y)]), self._products(x, y)
+        exact = select(vary, rough, FALSE)
+        return fallback(rough, apply(Op.NOT, vary), exact) if is_tracked(rough) else exact  # a 0 here has a slope
 
     def slope(self, x: Term, y: Term) -> Term:
         return apply(Op.DIV, self.products(x, y), self.squares(x))

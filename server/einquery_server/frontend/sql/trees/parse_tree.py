@@ -25,6 +25,7 @@ from einquery_server.frontend.sql.parameters.template import Template
 from einquery_server.frontend.sql.relations import Block, EinsumCall
 from einquery_server.frontend.sql.trees.bound_plan import Json, Unbound, bind, parts_of
 from einquery_server.frontend.sql.trees.folding import Folding
+from einquery_server.frontend.sql.trees.grad_calls import calls_grad, expand_grad
 from einquery_server.frontend.sql.trees.syntax import parse, parse_with_placeholders, same_tree
 from einquery_server.frontend.sql.types import SqlType
 from einquery_server.graph.declined import Declined
@@ -65,11 +66,14 @@ class Splitter:
         self._as_written: tuple[Json, str] | None = None  # the root and its text, until the tree is edited
         self._cte_names: set[str] = set()
         self._why_unbound = ""
+        self._views: dict[TableName, Block] = {}  # a gradient by a view's column needs all its reads to be one block
         self.folding = Folding(session)
+        self.has_grad = False
 
     def split(self, sql: str, root: Json) -> Block:
         """The root block. This uses the tree up."""
-        self._as_written = None if PLACEHOLDER.search(sql) else (root, sql)
+        self.has_grad = calls_grad(self._session, root)
+        self._as_written = None if self.has_grad or PLACEHOLDER.search(sql) else (root, sql)
         self.folding.visit_tree(root)
         block = self._block(root, ChainMap(), 0, _References(), "the query")
         if block is None:
@@ -129,6 +133,8 @@ class Splitter:
                 staying.append(entry)
             scope[fold(name)] = block or depth
         node["cte_map"]["map"] = staying
+        if self.has_grad:
+            found.blocks += expand_grad(self._session, node, scope)
         if node["type"] == "SET_OPERATION_NODE":
             node["children"] = [
                 self._subquery(arm, scope, depth, found, "an arm of a union") for arm in node["children"]
@@ -187,6 +193,8 @@ class Splitter:
         definition = self._session.view_sql(table) if table and table.catalog != "system" else None
         if not (table and definition):
             return table
+        if table in self._views:
+            return self._views[table]
         # A view binds names in its own schema, so only there does its text mean the same in this statement.
         plain = table.schema == "main" and self._session.catalog_version is not None and PREFIX not in fold(definition)
         if plain and depth < 100:
@@ -195,6 +203,7 @@ class Splitter:
             body = parse_with_placeholders(self._session.cursor, template, clocks)[1]
             self.folding.visit_tree(body)
             if block := self._block(body, ChainMap(), depth, _References(), table.name):
+                self._views |= {table: block} if self.has_grad and not block.volatile else {}
                 return block
         self.folding.visit_text(definition)
         return table

@@ -1,6 +1,7 @@
 """The models in examples/ give the answers of DuckDB and of NumPy."""
 
 import runpy
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,8 +15,10 @@ def example(name):
 def test_training_has_the_losses_of_backpropagation(device_db):
     network = example("train_network")
     tables = {name: table.columns[-1].to_numpy() for name, table in network.initial_tables().items()}
-    weights = [tables[f"w{n}"].reshape(network.WIDTHS[n - 1 : n + 1]) for n in (1, 2, 3)]
-    biases, targets, expected = [tables[f"b{n}"] for n in (1, 2, 3)], np.eye(10)[tables["label"]], []
+    layers = np.split(tables["weight"], np.cumsum([(m + 1) * n for m, n in pairwise(network.WIDTHS)]))
+    layers = [values.reshape(-1, width) for values, width in zip(layers, network.WIDTHS[1:], strict=False)]
+    weights, biases = [values[1:] for values in layers], [values[0] for values in layers]
+    targets, expected = np.eye(10)[tables["label"]], []
     for _ in range(4):
         layers = [tables["image"].reshape(network.SAMPLES, -1)]
         for n in range(3):
@@ -27,7 +30,7 @@ def test_training_has_the_losses_of_backpropagation(device_db):
             slope, biases[n] = layers[n].T @ error, biases[n] - network.RATE * error.sum(0)
             error = error @ weights[n].T * (1 - layers[n] ** 2)
             weights[n] = weights[n] - network.RATE * slope
-    np.testing.assert_allclose([loss for loss, _ in network.train(device_db, 4, "auto")], expected, rtol=1e-9)
+    np.testing.assert_allclose([loss for loss, _ in network.train(device_db, 4)], expected, rtol=1e-9)
     assert expected[-1] < expected[0]
 
 

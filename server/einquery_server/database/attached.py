@@ -9,7 +9,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import uuid
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import duckdb
@@ -26,6 +28,15 @@ SCAN_PREFIX = f"{registered.PREFIX}attached_"
 
 Narrowing = Callable[[TableName, AttachedTable], Sequence[Sequence[np.ndarray]]]
 """Gives boxes of labels, outside which a statement needs no row of a table."""
+
+
+_by_cursor: weakref.WeakValueDictionary[int, AttachedTables] = weakref.WeakValueDictionary()
+
+
+def as_tables(cursor: duckdb.DuckDBPyConnection) -> AbstractContextManager[dict[str, TableName]]:
+    """Wraps `json_serialize_plan` on any cursor. Gives the attached table behind each temporary one in the plan."""
+    attached = _by_cursor.get(id(cursor))
+    return contextlib.nullcontext({}) if attached is None else attached.standing_in()
 
 
 def new_scan_name() -> str:
@@ -69,10 +80,11 @@ class AttachedTables:
             rows = LazyRows(attachment.schema, functools.partial(self._batches, name, attachment))
             self._cursor.register(attachment.scan, rows)
             self._shown.add(attachment.scan)
+            _by_cursor[id(self._cursor)] = self
 
     @contextlib.contextmanager
-    def as_tables(self) -> Iterator[dict[str, TableName]]:
-        """DuckDB cannot write out a plan that scans Arrow, so empty tables stand in. Gives whose they are."""
+    def standing_in(self) -> Iterator[dict[str, TableName]]:
+        """DuckDB cannot write out a plan that scans Arrow, so empty tables stand in."""
         scans = {attachment.scan: name for name, attachment in self.reached.items()}
         for scan in scans:
             rows = self._cursor.sql(f"FROM temp.main.{scan}")

@@ -12,6 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from einquery_server.database.attached import as_tables
 from einquery_server.database.session import Session
 from einquery_server.database.sql import policy
 from einquery_server.database.sql.names import fold
@@ -101,7 +102,7 @@ def parameter_fields(session: Session, statement: Statement) -> dict[str, pa.Fie
 
 def plan_of(session: Session, sql: str) -> str | None:
     """The bound plan as JSON, or None. Unlike any other way to bind, a failure leaves the transaction usable."""
-    with session.attached.as_tables():
+    with as_tables(session.cursor):
         query = "SELECT system.main.json_serialize_plan(?, optimize := false)"
         ((plan,),) = session.cursor.execute(query, [sql]).fetchall()
     return plan if plan.startswith('{"error":false') else None

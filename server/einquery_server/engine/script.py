@@ -21,6 +21,7 @@ from einquery_server.database.sql import policy, writes
 from einquery_server.database.sql.edits import recording_rows
 from einquery_server.database.sql.footprint import running_bytes
 from einquery_server.database.sql.parameters import Params, deal, split
+from einquery_server.database.sql.read_only import as_stored
 from einquery_server.database.sql.statements import Statement
 from einquery_server.database.sql.writes import BEGIN_VERBS, COMMIT_VERBS, ROLLBACK_VERBS, TRANSACTION_VERBS
 from einquery_server.engine.commit_log import CommitLog
@@ -213,6 +214,9 @@ class Script:
     def _dispatch(self, statement: Statement, params: Params, reach: policy.Reach) -> Result:
         session = self._session
         session.context.check()
+        fires_triggers = not statement.is_select and bool(session.attached.reached and session.part("triggers"))
+        session.attached.start(session.context, self._stats.chunks, may_narrow=not fires_triggers)
+        statement = as_stored(session, statement)
         reads = not (writes.advances_sequence(reach) or writes.may_write(session, statement))
         if reads and statement.is_select:
             return self._select(statement, params, reach)

@@ -16,7 +16,9 @@ from einquery_server.passes.materialise import materialise
 from einquery_server.passes.order import order_contractions
 from einquery_server.passes.push_windows import push_windows
 from einquery_server.passes.searches import choose_scores, search_in_place
+from einquery_server.passes.select_chunks import select_chunks
 from einquery_server.passes.share import share_nodes
+from einquery_server.passes.share_scans import share_scans
 
 PASSES: tuple[Callable[[Graph], Graph], ...] = (
     choose_scores,
@@ -33,6 +35,8 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     materialise,
     share_nodes,
     fuse_rows,
+    select_chunks,
+    share_scans,
 )
 
 

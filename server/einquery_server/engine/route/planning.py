@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import NoReturn
 
+from einquery_server.engine.route.attached import attached_frame, demands_of, reads_attached
 from einquery_server.engine.route.choice import little_follows
 from einquery_server.engine.route.einsum import einsum_in_sql
 from einquery_server.engine.route.history import in_ms
@@ -64,7 +65,9 @@ class _StatementPlanner:
         self._readers = Counter(read for block in self._blocks for read in block.inputs)
         self._roles = find_roles(self._blocks)
         self._limits = block_limits(self._blocks, self._readers)
-        self._weighs = request.options.route == "auto" and not statement.has_own_call
+        self._weighs = request.options.route == "auto" and not (
+            statement.has_own_call or reads_attached(request, statement)
+        )
         self._lowered: dict[r.Block, r.Relation | None] = {}  # None where DuckDB runs the block as it was written
         self._rows: dict[r.Block, QueryRows] = {}  # blocks that DuckDB has run
         self._loaded: dict[r.Block, Frame] = {}
@@ -122,6 +125,9 @@ class _StatementPlanner:
 
     def scan(self, scan: r.Scan) -> Frame:
         self._met(self._request.rows(scan.table))
+        if self._request.session.attachment(scan.table):
+            used = demands_of(self._request, self._statement).used(scan)
+            return attached_frame(self._planner, scan.table, scan.columns, scan.types, used)
         source = TableGrid(scan.table, by_name(scan.columns, scan.types, self._roles.get(scan)))
         try:
             return scan_grid(self._planner, source, scan.columns, scan.types)
@@ -160,6 +166,7 @@ class _StatementPlanner:
             sql = checked_text(self._request.session.cursor, relation)
             tables = frozenset(part.table for part in relation.walk() if isinstance(part, r.Scan))
             block = r.Block(f"{PREFIX}part_{id(relation)}", "a join", sql, names, relation.types, inputs, tables)
+            block.external = any(map(self._request.session.attachment, tables))
             block.volatile = any(read.volatile for read in inputs) or bool(
                 {call[0] for call in unparse.fragile_calls_in(relation)} & self._planner.volatile_functions
             )
@@ -292,7 +299,7 @@ class _StatementPlanner:
         self._spent, self._saved = self._spent + ours, self._saved + saved
         if self._statement.has_own_call:
             return stage
-        if large := next((step for step in stage.program.steps if step.nbytes > resources.max_bytes), None):
+        if large := next((step for step in stage.program.steps if step.held_bytes > resources.max_bytes), None):
             self._abandon(f"a step would take {large.nbytes:,} bytes, which is more than memory allows")
         if ours > max(_HOPELESS, 100 * saved):
             self._abandon(f"DuckDB should be far quicker, at about {in_ms(saved)} against {in_ms(ours)} on kernels")

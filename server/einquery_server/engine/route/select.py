@@ -24,6 +24,7 @@ from einquery_server.database.sql.names import fold
 from einquery_server.database.sql.parameters import Params
 from einquery_server.database.sql.tokens import Tokens
 from einquery_server.engine.route import choice
+from einquery_server.engine.route.attached import narrow_scans, reads_attached
 from einquery_server.engine.route.binding import Call
 from einquery_server.engine.route.choice import Verdict
 from einquery_server.engine.route.plan import Plan, Route
@@ -104,7 +105,7 @@ class Select:
 
     def route(self, sources: Sources | None = None) -> Route:
         request, mark = self._request, len(self._request.stats.steps)
-        if request.options.route == "never" and not self._has_own_call:
+        if request.options.route == "never" and not (self._has_own_call or request.session.attached.reached):
             return Route()
         try:
             with self._patience(self._prepared.history.duckdb_seconds or 0):
@@ -158,7 +159,8 @@ class Select:
         history.runs += not request.explain
         call = Call(request, self._prepared, self._template, params) if self._prepared.bound else None
         if not (statement := call and call.find()):
-            if weighs and not self._has_own_call and (verdict := choice.before_binding(request, history, sql, params)):
+            is_optional = weighs and not (self._has_own_call or request.session.attached.reached)
+            if is_optional and (verdict := choice.before_binding(request, history, sql, params)):
                 self._decline(verdict)
                 return None
             call = call or Call(request, self._prepared, self._template, params)
@@ -169,7 +171,10 @@ class Select:
         if statement.refusal:
             self._has_own_call &= statement.parses  # or DuckDB must name its syntax error
             raise Declined(statement.refusal)
-        self._has_own_call, weighs = statement.has_own_call, weighs and not statement.has_own_call
+        self._has_own_call = statement.has_own_call
+        weighs &= not (statement.has_own_call or reads_attached(request, statement))
+        if reads_attached(request, statement):
+            narrow_scans(call.env, statement)
         if not (statement.has_own_call or (statement.has_work and request.options.route != "never")):
             return None
         if sources is not None:

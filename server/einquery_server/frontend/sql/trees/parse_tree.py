@@ -110,6 +110,7 @@ class Splitter:
             *(bound.relation, bound.unreadable, None, bound.aggregates, bound.joins, bound.sums_floats),
             volatile=volatile or any(block.volatile for block in found.blocks),
             external=bound.external,
+            fragments=bound.fragments,
         )
 
     def _new_name(self) -> str:

@@ -81,3 +81,12 @@ def test_an_array_in_fortran_order_is_stored_as_it_reads(http, db):
 def test_duckdbs_refusal_names_the_limit(http):
     assert "--memory" in refusal(query(http, "SELECT len(list(range)) FROM range(100_000_000)"), 422)
     assert "einquery_memory_reserved_bytes 0.0" in http.get("/metrics").text
+
+
+def test_a_statement_that_cannot_spill_gets_the_memory_of_cached_tensors():
+    with (
+        local_server("--device", "cpu", "--memory", "900MiB") as server,
+        einquery.connect(server.flight_url, progress=False) as db,
+    ):
+        db.upload("a", np.ones((5500, 5500)))
+        assert db.sql("SELECT len(list(range)) FROM range(18_000_000)", route="never").to_numpy() == 18_000_000

@@ -160,7 +160,8 @@ class Origins:
         variables = {}
         for name, values in found.values.items():
             note = self._variables.get(name, {})
-            variables[name] = (dims, _restored(values, note), unpack_attrs(note.get("attrs", {})))
+            own = (*dims, f"{name}_element")[: values.ndim]
+            variables[name] = (own, _restored(values, note), unpack_attrs(note.get("attrs", {})))
         flagged = [name for name in variables if "coordinate" in self._variables.get(name, {})]
         if len(flagged) < len(variables):
             for name in flagged:

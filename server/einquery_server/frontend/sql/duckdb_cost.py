@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
+from einquery_server.frontend.sql.vector_calls import distances_in
 from einquery_kernels.host import CORES
 from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql import relations as r
 
 ROWS_LOADED_A_SECOND = 30e6 * min(CORES, 6) / 2  # fitted to hosts of 2 and 16 cores
+_ELEMENT_S = 2e-9  # to read one of a vector's, and take it into a distance
 _ROW_GROUP = 122_880  # DuckDB gives each thread at least this many rows of a table
 _SLOW_CALLS = {"exp", "ln", "pow", "power", "tanh", "sin", "cos", "tan", "cot", "log", "log2", "log10", "cbrt"}
 _SLOW_CALLS |= {"asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh"}
@@ -36,6 +39,14 @@ def in_duckdb(relation: r.Relation, inputs: Sequence[float], rows: float) -> flo
         case r.Order():
             return rows * 4e-8
     return sum(inputs) * (calls * 1.5e-9 + slow * 1.5e-8)
+
+
+def distances_in_duckdb(
+    exprs: Sequence[e.Expr], inputs: Sequence[float], lengths: Sequence[int]
+) -> float:
+    """Its time on one thread for an operator's distances, among vectors of these lengths."""
+    calls = len(distances_in(exprs))
+    return math.prod(inputs) * max(lengths, default=0) * calls * _ELEMENT_S
 
 
 def duckdb_threads(largest_table: int, allowed: int | None) -> float:

@@ -18,7 +18,7 @@ from benchmarks.harness import Bench, Row
 from benchmarks.suites._server import plain_duckdb, ran_on
 from einquery_server.cli.launch import local_server
 
-ROUNDS, WARMUPS = 5, 3
+ROUNDS, WARMUPS = 5, 2
 INSERTED = 1000
 _CHUNK = 20_000
 
@@ -65,12 +65,9 @@ class Sides:
 
 
 def run(bench: Bench) -> Iterator[Row]:
-    for work, name in (_vectors, "vectors"), (_cube, "cube"):
-        if bench.wants(name):
-            with (
-                local_server("--device", bench.device) as server,
-                einquery.connect(server.flight_url, progress=False) as db,
-            ):
+    with local_server("--device", bench.device) as server, einquery.connect(server.flight_url, progress=False) as db:
+        for work, name in (_vectors, "vectors"), (_cube, "cube"):
+            if bench.wants(name):
                 yield from work(bench, db)
 
 

@@ -22,7 +22,7 @@ from support.statements import first_run, scans
 CELLS = "SELECT day, y, x, sum(v), count(*) FROM cube GROUP BY ALL"
 MEANS = "SELECT y, x, avg(v) FROM cube GROUP BY ALL"
 TOTALS = "SELECT day, sum(v) FROM cube GROUP BY ALL"
-SEARCH = """SELECT id, title, tag FROM docs WHERE tag <> 'b'
+SEARCH = """SELECT id, title, tag FROM docs WHERE tag <> $2
     ORDER BY array_inner_product(emb, $1::FLOAT[32]) DESC, id LIMIT 5"""
 
 
@@ -32,7 +32,7 @@ def day(number, value="v + 1", where="true"):
 
 def documents(first, count):
     cells = "[(hash(hash(id, n)) % 19)::INTEGER - 9 FOR n IN range(32)]::FLOAT[32]"
-    tag = "chr(97 + (id % 3 + id // 400)::INTEGER)"
+    tag = "chr(97 + (id % 3 + id // 4200)::INTEGER)"
     return (
         f"SELECT id, 'title ' || id AS title, {tag} AS tag, {cells} AS emb FROM range({first}, {first + count}) t(id)"
     )
@@ -228,18 +228,18 @@ def test_uploads_and_ingests_append(device_server, device_db):
 
 
 def test_a_table_of_vectors(twins):
-    twins.run(f"CREATE OR REPLACE TABLE docs AS {documents(0, 400)}")
+    twins.run(f"CREATE OR REPLACE TABLE docs AS {documents(0, 4200)}")
     rng = np.random.default_rng(0)
 
     def search():
-        stats = twins.check(SEARCH, [rng.integers(-9, 9, 32).tolist()], ordered=True)
+        stats = twins.check(SEARCH, [rng.integers(-9, 9, 32).tolist(), str(rng.choice(["a", "b"]))], ordered=True)
         assert "nearest" in [step["op"] for step in stats["steps"]]
         return stats
 
     search()
     for write, counts in [
-        *((f"INSERT INTO docs {documents(400 + 20 * n, 20)}", (20, 0, 0)) for n in range(6)),
-        ("DELETE FROM docs WHERE id % 7 = 0", (0, 75, 0)),
+        *((f"INSERT INTO docs {documents(4200 + 200 * n, 200)}", (200, 0, 0)) for n in range(6)),
+        ("DELETE FROM docs WHERE id % 7 = 0", (0, 772, 0)),
         ("UPDATE docs SET title = 'other', tag = 'z' WHERE id < 100", (0, 0, 85)),
         ("UPDATE docs SET emb = [9 * x FOR x IN emb] WHERE id IN (1, 2, 3)", (3, 3, 0)),
     ]:
@@ -327,3 +327,15 @@ def test_random_writes_between_queries(device_db, seed):
 
 def test_random_writes_to_large_tables(device_db):
     assert GrowingWorld(device_db, 0, large).run(CASES_PER_WORLD)["read only changes"]
+
+
+def test_a_table_that_outgrows_the_budget_is_answered_all_the_same():
+    with start(host_memory=3 << 20) as server, einquery.connect(server.flight_url, progress=False) as db:
+        db.upload("cube", np.ones((10, 100, 100)), dims=("day", "y", "x"))
+        for days in range(11, 60, 6):
+            db.sql(f"INSERT INTO cube SELECT {days}, y, x, v FROM cube WHERE day = 0", route="never")
+            db.sql(f"INSERT INTO cube SELECT {days} + day, y, x, v FROM cube WHERE day BETWEEN 1 AND 5", route="never")
+            result = db.sql("SELECT y, sum(v) AS v FROM cube GROUP BY y", route="always")
+            assert set(result.to_arrow()["v"].to_pylist()) == {100 * (days + 5)}
+            assert days > 11 or changes(result.stats) == (60_000, 0, 0)
+            assert server.engine.counters()["host_cache_bytes"] <= 3 << 20

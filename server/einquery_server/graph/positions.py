@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,8 @@ from einquery_server.graph.nodes import Gather, memory_order
 from einquery_server.graph.terms import Read, Substitution, Term, map_reads, read
 from einquery_server.tensor.handle import Tensor
 
+_numbers: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Positions(Input):
@@ -20,8 +23,17 @@ class Positions(Input):
 
 
 def positions(axis: Axis) -> Read:
-    tensor = Tensor.of(np.arange(axis.extent))
+    tensor = Tensor.of(_counting(axis.extent))
     return read(intern((Positions, axis.extent), Positions.of(Cells(tensor), tensor)), [axis])
+
+
+def _counting(count: int) -> np.ndarray:
+    """Plans for a table that grows share one array, for as long as any of them is kept."""
+    step = 1 << max(count.bit_length() - 4, 0)
+    room = -(-count // step) * step
+    if (numbers := _numbers.get(room)) is None:
+        numbers = _numbers[room] = np.arange(room)
+    return numbers[:count]
 
 
 def looked_up(term: Term, over: Sequence[Axis], at: Term) -> Term:

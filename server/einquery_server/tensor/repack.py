@@ -41,7 +41,7 @@ def repacked(grid: Grid, outermost: int) -> Grid:
             moved(own.valid.storage) if own.valid else None,
             present if grid.present in own.cells.zero_outside else None,
         )
-        for name, own in grid.values.items()
+        for name, own in list(grid.values.items())
     }
     return replace(grid, modes=modes, placement=placement, present=present, values=values)
 

@@ -19,7 +19,8 @@ def gather(host: CpuBackend, source: View, positions: View) -> Computed:
         out.fill(0)
         return Computed(result, "numpy_gather")
     moving = [number for number, mode in enumerate(positions.modes) if not is_broadcast(mode)]
-    if len(moving) > 1:
+    is_lookup = len(positions.shape) == 1 and source.shape[-1] < positions.shape[0]  # in a short table
+    if len(moving) > 1 or is_lookup:
         return _cell_by_cell(host, source, positions)
     line = positions.modes[moving[0]].offsets() if moving else np.zeros(1, np.int64)
     offsets, modes = _offsets_at(source, cells_of(positions.buffer)[positions.offset + line]), list(source.modes[:-1])

@@ -28,6 +28,8 @@ def order_rows(planner: Planner, frame: Frame, order: Sequence[e.Ordering]) -> F
         if not isinstance(key, Labelled) or len(key.axes) > 1 or tied not in ([], unsettled):
             raise LeftToDuckDB("ORDER BY runs in DuckDB, unless it orders by keys or has a LIMIT")
         axis = key.axes[0]
+        if frame.axes == (key.at,) and not (ranks or ordering.descending) and key.labels.ascending:
+            return replace(frame, order=RowOrder.GRID)
         own = planner.scratch.ranks(key.labels.values, key.type, ordering.descending, ordering.nulls_first)
         combined = ranks.get(axis, 0) * len(own) + own[key.at.table]
         ranks[axis] = np.unique(combined, return_inverse=True)[1]

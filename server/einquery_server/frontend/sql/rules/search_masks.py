@@ -9,15 +9,19 @@ from typing import NamedTuple
 import numpy as np
 
 from einquery_kernels.formula import Op
+from einquery_kernels.layout import row_major
 from einquery_kernels.ops.search.problem import MOST_COMPARISONS, Outcome
 from einquery_server.frontend.planner import Planner
 from einquery_server.frontend.sql.parameters.given import Compared, Numbers
 from einquery_server.graph.axes import Axis
 from einquery_server.graph.distances import Measure, measured
 from einquery_server.graph.inputs import Given, cells_of, constant
+from einquery_server.graph.nodes import laid_out
+from einquery_server.graph.positions import looked_up
 from einquery_server.graph.terms import (
     EXACT_IN_FLOAT64,
     FLOAT64,
+    INT64,
     Apply,
     Read,
     Term,
@@ -27,6 +31,7 @@ from einquery_server.graph.terms import (
     map_reads,
     read,
 )
+from einquery_server.tensor.handle import Tensor
 
 _PASSING = {Op.LT: Outcome.LESS, Op.LE: ~Outcome.GREATER, Op.EQ: Outcome.EQUAL}
 _MIRRORED = {Op.LT: Outcome.GREATER, Op.LE: ~Outcome.LESS, Op.EQ: Outcome.EQUAL}
@@ -71,7 +76,7 @@ class SortedMasks:
 
     def on_device(self, planner: Planner) -> Term:
         """Which rows are present, with no work for the host that grows with the rows."""
-        return map_reads(all_of(self.present), lambda source: _compared_on_device(planner, source) or source)
+        return map_reads(all_of(self.present), lambda own: _compared_on_device(planner, own) or _by_code(planner, own))
 
 
 def sort_masks(masks: Sequence[Term], over: Axis) -> SortedMasks:
@@ -99,11 +104,28 @@ def _comparison(mask: Term, over: Axis) -> tuple[Term, Term, Outcome] | None:
     return None
 
 
+def _is_view(table: np.ndarray, tensor: Tensor) -> bool:
+    """Whether it is the tensor's flat buffer itself."""
+    is_alike = tensor.storage.is_on_host and (table.dtype, table.strides) == (tensor.dtype, (table.itemsize,))
+    return is_alike and table.ctypes.data == tensor.data.ctypes.data
+
+
 def _is_key(term: Term) -> bool:
     """Whether it is a read that holds no NaN."""
     if isinstance(term, Read) and term.node.dtype.kind in "biu":
         return True
     return (cells := cells_of(term)) is not None and cells.finite()
+
+
+def _by_code(planner: Planner, source: Read) -> Term:
+    """A mask over a column's dictionary is read at the column's resident codes, not through a table made of them."""
+    if len(source.at) != 1 or isinstance(at := source.at[0], Axis) or at.table.size <= _FEW_LABELS:
+        return source
+    for tensor, codes in planner.inputs.items():
+        if isinstance(tensor, Tensor) and tensor.modes == row_major([at.table.size]) and _is_view(at.table, tensor):
+            entry = Axis("label", source.node.axes[0].extent)
+            return looked_up(read(source.node, [entry]), [entry], laid_out(read(codes, at.axes), at.axes, INT64))
+    return source
 
 
 def _compared_on_device(planner: Planner, source: Read) -> Term | None:

@@ -1,6 +1,7 @@
 """The models in examples/ give the answers of DuckDB and of NumPy."""
 
 import runpy
+import zlib
 from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
@@ -48,3 +49,21 @@ def test_the_transformer_block_never_leaves_the_device(device_db, device):
     computing = [step for step in result.stats["steps"] if step["op"] not in ("load", "view", "emit")]
     assert {step["device"] for step in computing} == {device}
     assert [step["op"] for step in computing].count("attention") == 1
+
+
+def test_semantic_search_finds_a_paragraph_by_its_words(device_db):
+    """With counts of words in place of the model, so that it needs no download."""
+    search = example("semantic_search")
+
+    def embed(texts):
+        codes = ([zlib.crc32(word.encode()) % 384 for word in text.split()] for text in texts)
+        return np.array([np.bincount(own, minlength=384) for own in codes], np.float32)
+
+    texts = list(search.paragraphs())
+    assert search.store(device_db, embed) == len(texts) > 200
+    result = device_db.sql(search.ANSWERS, [embed([text[:-20] for text in texts[5:8]])], route="always")
+    assert result.to_arrow()["text"].to_pylist()[::3] == texts[5:8]
+    assert "nearest" in [step["op"] for step in result.stats["steps"]]
+    unit = embed(texts) / np.linalg.norm(embed(texts), axis=1, keepdims=True)
+    repeats = device_db.sql(search.REPEATS, [0.9001], route="always")
+    assert repeats.num_rows == np.triu(unit @ unit.T > 0.9001, 1).sum() > 0

@@ -8,12 +8,13 @@ SELECT i, j, SUM(a.v * b.v) AS v
 FROM a JOIN b USING (k)
 GROUP BY i, j ORDER BY i, j`,
 
-  "Vector search": `-- For each of 64 probes, the best of 4,000 vectors by inner product.
-WITH items AS (SELECT item, d, sin(item * sqrt(d + 2)) AS v FROM range(4000) r(item), range(64) s(d)),
-     probes AS (SELECT probe, d, cos(probe * sqrt(d + 3)) AS v FROM range(64) r(probe), range(64) s(d))
-SELECT probe, item, SUM(probes.v * items.v) AS score
-FROM probes JOIN items USING (d) GROUP BY probe, item
-QUALIFY row_number() OVER (PARTITION BY probe ORDER BY score DESC, item) = 1 ORDER BY probe`,
+  "Vector search": `-- For each of 200 probes, the 3 nearest of 2,000 vectors. The search is exact, and needs no index.
+WITH items AS (SELECT item, [sin(item * sqrt(d + 2)) FOR d IN range(64)]::DOUBLE[64] AS emb FROM range(2000) r(item)),
+     probes AS (SELECT probe, [cos(probe * sqrt(d + 3)) FOR d IN range(64)]::DOUBLE[64] AS emb FROM range(200) r(probe))
+SELECT probe, item, distance
+FROM probes, LATERAL (SELECT item, array_cosine_distance(items.emb, probes.emb) AS distance
+                      FROM items ORDER BY distance LIMIT 3)
+ORDER BY probe, distance`,
 
   "Image blur": `-- A convolution: each pixel becomes a weighted sum of the 11 by 11 around it.
 WITH image AS (SELECT y, x, sign(sin(x * y / 900)) AS v FROM range(200) r(y), range(300) s(x)),

@@ -41,9 +41,7 @@ def in_duckdb(relation: r.Relation, inputs: Sequence[float], rows: float) -> flo
     return sum(inputs) * (calls * 1.5e-9 + slow * 1.5e-8)
 
 
-def distances_in_duckdb(
-    exprs: Sequence[e.Expr], inputs: Sequence[float], lengths: Sequence[int]
-) -> float:
+def distances_in_duckdb(exprs: Sequence[e.Expr], inputs: Sequence[float], lengths: Sequence[int]) -> float:
     """Its time on one thread for an operator's distances, among vectors of these lengths."""
     calls = len(distances_in(exprs))
     return math.prod(inputs) * max(lengths, default=0) * calls * _ELEMENT_S

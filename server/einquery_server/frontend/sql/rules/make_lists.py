@@ -72,6 +72,9 @@ def nearest_for(
         return None
     if len({(_score_of(call), _is_largest(call)) for call in picks}) > 1:
         return None
+    are_extremes = all(call.name in ("min", "max") and _count_of(call) is None for call in picks)
+    if are_extremes and not any(isinstance(column, Vector) for column in frame.columns):
+        return None  # as in a softmax, whose other sums need the same scores
     evaluator = Evaluator(planner, frame)
     if not isinstance(score := evaluator.column(_score_of(picks[0])), Numeric):
         return None

@@ -77,6 +77,7 @@ class Bound:
     sums_floats: bool
     sampled: bool
     external: bool
+    fragments: tuple[r.Relation, ...] | None = None
 
 
 def bind(

@@ -96,10 +96,10 @@ def _a_million(bench: Bench, db: einquery.Client, kind: str, title: str) -> Iter
         return [data.draw(1)[0].tolist(), f"category {data.random.integers(CATEGORIES)}"]
 
     ours = _ms(lambda params: db.sql(sql, params).to_arrow(), arguments, 60)
-    peer = _ms(lambda params: duck.execute(sql, params).to_arrow_table(), arguments, 5, 1)
+    peer = _ms(lambda params: duck.execute(sql, params).fetchall(), arguments, 5, 1)
     result = db.sql(sql, [(probe := data.draw(1))[0].tolist(), "category 1"])
     data.check_best(probe, result.to_arrow()["id"].to_numpy()[None], 1)
-    yield Row(f"{title}: 1 probe, a filter, a title", ours, "ms", "DuckDB", peer, 25, 100, ran_on(result.stats))
+    yield Row(f"{title}: 1 probe, a filter, a title", ours, "ms", "DuckDB", peer, 25, 100, _where(result))
     if (torch := bench.torch()) is None:
         return
     sql = MANY_PROBES.format(data.length, "category = $2")
@@ -118,7 +118,7 @@ def _a_million(bench: Bench, db: einquery.Client, kind: str, title: str) -> Iter
     ):
         ours, result = _many_probes(db, data, text, 1000, category)
         peer = _ms(theirs, lambda: data.draw(1000), 7)
-        yield Row(f"{title}: {name}", ours, "ms", "PyTorch", peer, 1.5, 5, ran_on(result.stats))
+        yield Row(f"{title}: {name}", ours, "ms", "PyTorch", peer, 1.5, 5, _where(result))
 
 
 def _on_cpu(bench: Bench, db: einquery.Client, kind: str, title: str) -> Iterator[Row]:
@@ -127,7 +127,7 @@ def _on_cpu(bench: Bench, db: einquery.Client, kind: str, title: str) -> Iterato
     duck, grouped = _load(db, data), GROUPED_PROBES.format(data.length)
     ours, result = _many_probes(db, data, MANY_PROBES.format(data.length, "true"), 100, None)
     peer = _ms(lambda probes: duck.execute(grouped, [probes]).fetchall(), lambda: data.draw(100).tolist(), 1, 0)
-    yield Row(f"{title}: 100 probes, 100,000 x 128", ours, "ms", "DuckDB", peer, 10, 50, ran_on(result.stats))
+    yield Row(f"{title}: 100 probes, 100,000 x 128", ours, "ms", "DuckDB", peer, 10, 50, _where(result))
 
 
 def _many_probes(
@@ -166,7 +166,7 @@ def _all_pairs(bench: Bench, db: einquery.Client, kind: str, title: str) -> Iter
     near = in_torch(THRESHOLD - 5e-5)  # far more than float32 can be off by
     wanted = near[np.einsum("ij,ij->i", *(_unit(data.rows[side]) for side in near.T)) > THRESHOLD]
     assert set(zip(*(ids.to_pylist() for ids in result.to_arrow().columns), strict=True)) == set(map(tuple, wanted))
-    peer, note = once_ms(lambda: in_torch(limit())), f"{ran_on(result.stats)}, {result.num_rows:,} pairs"
+    peer, note = once_ms(lambda: in_torch(limit())), f"{_where(result)}, {result.num_rows:,} pairs"
     yield Row(f"{title}: 360,000 x 384", ours, "ms", "PyTorch, in blocks", peer, 1.5, 8, note)
     yield Row(f"{title}: the card's memory beyond the table", extra, "MB", floor=2000)
 
@@ -185,6 +185,12 @@ def _ms(call: Callable[[Any], object], arguments: Callable[[], Any], repeats: in
     """The median time, with arguments that are made beforehand."""
     each = iter([arguments() for _ in range(repeats + warmups)])
     return median_ms(lambda: call(next(each)), repeats, warmups=warmups)
+
+
+def _where(result: einquery.Result) -> str:
+    stats = result.stats
+    search = sum(step["elapsed_ms"] for step in stats["steps"] if step["op"] in ("nearest", "within"))
+    return f"on {ran_on(stats)}: {search:.3g} ms searching, {stats['elapsed_ms']:.3g} in the server"
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:

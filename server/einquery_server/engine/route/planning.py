@@ -31,6 +31,7 @@ from einquery_server.frontend.sql.rules.store_shared import store_shared
 from einquery_server.frontend.sql.split_sums import Sum, in_common
 from einquery_server.graph.declined import Declined, LeftToDuckDB, NeedsLabels, NoRoom
 from einquery_server.graph.variables import Environment
+from einquery_server.runtime.steps.search import Nearest, Within
 from einquery_server.tensor.load import Role
 
 _ALWAYS_AFFORDABLE = 1 << 20  # cells
@@ -49,7 +50,8 @@ def plan_statement(request: Request, statement: BoundStatement, env: Environment
     rates, planner = request.resources.rates, request.planner(env, generic=not statement.wants_values)
     general = _StatementPlanner(request, statement, planner).plan()
     is_good = general.stage and general.stage.whole and not general.declined and general.seconds(rates) < _REPLANNING
-    if is_good or not (planner.generic and planner.generalised):
+    searches = general.stage and any(isinstance(step, Nearest | Within) for step in general.stage.program.steps)
+    if is_good or searches or not (planner.generic and planner.generalised):
         return general
     exact = _StatementPlanner(request, statement, request.planner(env, generic=False)).plan()
     gain = exact.duckdb_seconds - exact.seconds(rates) - (general.duckdb_seconds - general.seconds(rates))

@@ -40,6 +40,7 @@ class Argument:
     write: Callable[[], str]
     adapts: bool = False  # it takes its type from what stands beside it, as a string does
     type: str = ""  # where that is known without asking DuckDB
+    sample: str = ""  # for a matrix, SQL for one of the same type with a single row
 
     @cached_property
     def sql(self) -> str:
@@ -110,7 +111,8 @@ def _type_name(value: Any) -> str | None:
 def _of_list(items: list[Any] | np.ndarray, ask: Ask) -> Argument:
     if (numbers := _as_numbers(items)) is not None:
         name = ("DOUBLE" if numbers.dtype.kind == "f" else "INTEGER") + "[]" * numbers.ndim
-        return Argument(name, numbers, lambda: cast(str(numbers.tolist()), name), type=name)
+        sample = cast(f"[[{'0, ' * (numbers.shape[1] - 1)}0]]", name) if numbers.ndim == 2 else ""
+        return Argument(name, numbers, lambda: cast(str(numbers.tolist()), name), type=name, sample=sample)
     items = items.tolist() if isinstance(items, np.ndarray) else items
     if set(map(type, items)) == {str}:
         return Argument("VARCHAR[]", items, lambda: f"CAST([{', '.join(map(literal, items))}] AS VARCHAR[])")

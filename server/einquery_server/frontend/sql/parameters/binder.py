@@ -6,6 +6,7 @@ placeholders, whose values the binder cannot look at. An argument stays a placeh
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
@@ -25,11 +26,19 @@ class Binder:
         self.named: set[str] = set()  # those that are part of some column's name
 
     def bind(self, sql: str, bind: Callable[[str], Bound]) -> Bound:
-        """Raises Unbound if the block does not bind with its values."""
+        """Raises Unbound if the block does not bind with its values. A matrix is written out only if it must be."""
+        names = set(PLACEHOLDER.findall(sql)) - self.rigid
+        if samples := {name: f"({sample})" for name in names if (sample := self._arguments[name].sample)}:
+            with contextlib.suppress(Unbound):
+                found = self._bind(sql, bind, samples)
+                if self.rigid.isdisjoint(samples):
+                    return found
+        return self._bind(sql, bind, {})
 
+    def _bind(self, sql: str, bind: Callable[[str], Bound], samples: Mapping[str, str]) -> Bound:
         def bound(spellings: Mapping[str, str]) -> Bound:
             def spelled(name: str) -> str:
-                return spellings.get(name) or f"({clock_of(name) or self._arguments[name].sql})"
+                return spellings.get(name) or samples.get(name) or f"({clock_of(name) or self._arguments[name].sql})"
 
             return bind(PLACEHOLDER.sub(lambda found: spelled(found[1]), sql))
 

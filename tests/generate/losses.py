@@ -30,7 +30,7 @@ def slope_along(oracle, query, table, direction, params=None):
     ends = []
     for sign in (1, -1):
         oracle.execute(f"BEGIN; UPDATE {table} SET v = v + {sign * STEP!r}::DOUBLE * ({direction})")
-        ends.append(oracle.execute(query, params).fetchall()[0][0] or 0)
+        ends.append(sum(number or 0 for (number,) in oracle.execute(query, params).fetchall()))
         oracle.rollback()
     return (ends[0] - ends[1]) / (2 * STEP)
 

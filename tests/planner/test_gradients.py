@@ -42,6 +42,12 @@ LOSSES = {
     "arg_max": "y AS (SELECT arg_max(v, sin(9 * v)) AS v FROM w GROUP BY j), loss AS (SELECT SUM(v * v) FROM y)",
     "lag": """y AS (SELECT v - lag(v) OVER (PARTITION BY j ORDER BY k) AS d FROM w),
         loss AS (SELECT SUM(d * d) FROM y)""",
+    "ranks as weights": """y AS (SELECT v * rank() OVER (PARTITION BY j ORDER BY v) AS v FROM w),
+        loss AS (SELECT SUM(v) FROM y)""",
+    "a left join to itself": "loss AS (SELECT SUM(a.v * b.v) FROM w a LEFT JOIN w b ON a.k = b.k + 1 AND a.j = b.j)",
+    "k-means": """d AS (SELECT n, j, SUM(power(x.v - w.v, 2)) AS d FROM x JOIN w USING (k) GROUP BY ALL),
+        c AS (SELECT n, arg_min(j, d) AS j FROM d GROUP BY n),
+        loss AS (SELECT SUM(power(x.v - w.v, 2)) FROM x JOIN c USING (n) JOIN w USING (k, j))""",
     "a running sum": """y AS (SELECT SUM(v) OVER (PARTITION BY j ORDER BY k) AS v FROM w),
         loss AS (SELECT SUM(sin(v)) FROM y)""",
     "a correlation": "loss AS (SELECT corr(x.v, w.v) + stddev(w.v) FROM x JOIN w USING (k) WHERE n = j)",
@@ -95,8 +101,8 @@ def test_each_function_has_its_slope_in_both_forms(tables):
 
 def test_random_losses(device_db):
     oracle = duckdb.connect()
-    refusals = [refusal for seed in range(40) if (refusal := check_case(device_db, oracle, seed))]
-    assert len(refusals) < 8, refusals
+    refusals = [refusal for seed in range(24) if (refusal := check_case(device_db, oracle, seed))]
+    assert len(refusals) < 4, refusals
 
 
 @pytest.mark.parametrize("ctes", REFUSED, ids=list(REFUSED.values()))
@@ -141,6 +147,7 @@ def test_a_copy_of_a_table_is_another_table(tables):
         "SELECT k, j, {g} / MAX({g}) OVER (PARTITION BY k) AS g, l FROM w, loss ORDER BY k, j",
         "SELECT t, j, {g} AS g FROM range(10) r(t) LEFT JOIN w ON k = t ORDER BY t, j",
         "SELECT t, j, {g} AS g FROM w JOIN range(3) r(t) ON k > t AND j = t ORDER BY ALL",
+        "SELECT k, j, {g} / (FROM loss) AS g, k::VARCHAR || (FROM loss)::INTEGER AS text FROM w ORDER BY k, j",
         "SELECT k FROM w ORDER BY {g} LIMIT 3",
     ],
 )
@@ -188,6 +195,17 @@ def test_a_batch_that_parameters_choose_is_all_that_is_computed(tables):
     assert not check_gradient(tables.db, tables.oracle, ctes, "w", [19_990])["planned"]
     one_row = f"WITH {SQUARES.replace(' w', ' long')} SELECT k, {{}} AS g FROM long WHERE n = $1"
     tables.check(one_row.format("grad(loss, v)"), same_as=one_row.format("2 * v"), params=[77])
+
+
+def test_two_steps_in_one_statement(tables):
+    steps = f"""WITH {SQUARES}, next AS (SELECT k, j, v - 0.1 * grad(loss, v) AS v FROM w),
+        again AS (SELECT SUM(v * v) FROM next) SELECT k, j, v - 0.1 * grad(again, v) AS v FROM next"""
+    tables.check(steps, same_as="SELECT k, j, 0.64 * v AS v FROM w")
+
+
+def test_an_update_says_where_it_works(tables):
+    with pytest.raises(einquery.Error, match="CREATE TABLE AS"):
+        tables.db.sql(f"WITH {SQUARES} UPDATE w SET v = v - grad(loss, v)")
 
 
 def test_in_a_transaction_and_explained(tables):

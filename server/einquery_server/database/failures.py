@@ -76,6 +76,8 @@ def request_error(error: BaseException, context: Context) -> RequestError:
         return forbidden(f"SQL may read files only in the folders named by --read-dirs, and write none. {headline}")
     if kind == "Catalog" and "already exists" in headline:
         return RequestError("already_exists", message, 409)
+    if kind == "Catalog" and "Scalar Function with name grad does not exist" in headline:
+        return RequestError("invalid_gradient", "grad() works only in a SELECT, CREATE TABLE AS or INSERT ... SELECT")
     if kind == "Catalog" and "does not exist" in headline:
         return RequestError("unknown_name", message)
     if kind in ("TransactionContext", "Invalid Input") and "read-only mode" in headline and context.read_only:

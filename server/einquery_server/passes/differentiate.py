@@ -12,18 +12,18 @@ from einquery_kernels.formula import Op
 from einquery_server.graph.axes import Axis, cells
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.gradients import Gradient, Tracked
-from einquery_server.graph.nodes import Aggregate, Fallback, Gather, Stored
+from einquery_server.graph.nodes import Aggregate, Fallback, Gather, Stored, TopK
 from einquery_server.graph.ordering import NthLeast, Ranges
 from einquery_server.graph.positions import positions
 from einquery_server.graph.rewrite import Graph, read_by, rewrite
 from einquery_server.graph.searches import Search
 from einquery_server.graph.terms import FALSE, TRUE, Apply, Node, Read, Term, apply, const, read
 from einquery_server.passes.adjoints import Adjoint, added, binned, scattered
-from einquery_server.passes.slopes import chained
+from einquery_server.passes.slopes import carriers, chained
 
 _NAMES = {
     NthLeast: "a median or a quantile",
-    Ranges: "a running or moving extreme, product or variance",
+    Ranges: "a product aggregate, or a running or moving extreme or variance",
     Search: "a search for the nearest vectors",
 }
 
@@ -60,19 +60,25 @@ class _Sweep:
     def __init__(self, loss: Term, names: Collection[str]) -> None:
         self.adjoints: dict[Node, Adjoint] = {}
         self._received: dict[Node, list[Adjoint]] = defaultdict(list)
-        self._active: set[Node] = set()
+        self._active: set[Node | Term] = set()  # what has a slope by some variable
         nodes = Graph((loss,)).nodes
         for node in nodes:
-            if (isinstance(node, Tracked) and node.name in names) or any(map(self._varies, node.terms)):
+            varies = [self._note_active(term) for term in node.terms]
+            if (isinstance(node, Tracked) and node.name in names) or (any(varies) and not isinstance(node, TopK)):
                 self._active.add(node)
+        self._note_active(loss)
         self._through_term(loss, Adjoint(TRUE), ())
         for node in reversed(nodes):
             if node in self._received:
                 self.adjoints[node] = added(self._received[node])
                 self._through_node(node, self.adjoints[node])
 
-    def _varies(self, term: Term) -> bool:
-        return not self._active.isdisjoint(read_by([term]))
+    def _note_active(self, term: Term) -> bool:
+        for part in (*term.parts, term):
+            sources = [part.node] if isinstance(part, Read) else carriers(part) if isinstance(part, Apply) else ()
+            if not self._active.isdisjoint(sources):
+                self._active.add(part)
+        return term in self._active
 
     def _through_node(self, node: Node, adjoint: Adjoint) -> None:
         match node:
@@ -104,7 +110,7 @@ class _Sweep:
         received: dict[Term, list[Adjoint]] = defaultdict(list)
 
         def give(part: Term, share: Adjoint, over: Iterable[Axis]) -> None:
-            if self._varies(part):
+            if part in self._active:
                 received[part].append(share.summed(axis for axis in over if axis not in part.axes))
 
         give(term, adjoint, axes)

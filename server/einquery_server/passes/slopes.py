@@ -60,11 +60,14 @@ _SLOPES: dict[Op, Callable[..., tuple[Term, ...]]] = {
 }
 
 
+def carriers(term: Apply) -> tuple[Term, ...]:
+    """The arguments that an operation has a slope by."""
+    return () if term.op in _STEPS else term.args[1:] if term.op == Op.SELECT else term.args
+
+
 def chained(term: Apply, adjoint: Adjoint) -> list[tuple[Term, Adjoint]]:
-    """Each argument that an operation varies with, and what it gets of the operation's adjoint."""
+    """Each of an operation's `carriers`, with what it gets of the operation's adjoint."""
     a, b = term.args[0], term.args[-1]
-    if term.op in _STEPS:
-        return []
     if term.op == Op.SELECT:
         return [(term.args[1], adjoint.where(a)), (b, adjoint.where(apply(Op.NOT, a)))]
     if term.op in (Op.MIN, Op.MAX):

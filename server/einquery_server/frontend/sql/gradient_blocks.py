@@ -47,10 +47,12 @@ def _mark_path(gradient: r.Gradient, loss: r.Block, tables: Mapping[TableName, r
     own = {table for table, block in tables.items() if block is variable}
     path = {variable}
     for block in r.ancestry([loss], {variable}):
+        if block.einsum:  # it may read the variable through a view that was not split into blocks
+            raise Declined("einsum() cannot be part of a loss; write it as a SUM over a join")
         if path.isdisjoint(block.inputs) and (block.relation or own.isdisjoint(block.tables)):
             continue
-        if block.gradient or block.einsum:
-            raise Declined(f"{'einsum()' if block.einsum else 'the gradient of a loss'} has no derivative")
+        if block.gradient:
+            raise Declined("the gradient of a loss has no derivative")
         if block.relation is None:
             raise Declined(f"{block.title} cannot be differentiated: {block.unreadable}")
         block.differentiated = True

@@ -210,6 +210,7 @@ def fragile_calls(exprs: Iterable[e.Expr]) -> set[tuple[object, ...]]:
         for expr in exprs
         for part in e.walk(expr)
         if isinstance(part, e.Call) and not (part.name in ARITHMETIC and part.type.is_numeric)
+        if part.name != "error"  # it gives no value, whatever type a scalar subquery lends it
     }
 
 

@@ -23,7 +23,7 @@ def track_columns(planner: Planner, frame: Frame, block: r.Block) -> Frame:
         dtype = number.value.node.dtype if isinstance(number.value, Read) else FLOAT64
         node = Tracked(frame.axes, dtype, number.value, f"{block.name}.{n}")
         columns[n] = replace(number, value=read(node, frame.axes), origin=None)
-    return replace(frame, columns=tuple(columns))
+    return replace(frame, columns=tuple(columns), computed=True)
 
 
 def gradient_rows(planner: Planner, rows: Frame, column: int, loss: Frame) -> Frame:

@@ -9,6 +9,7 @@ import math
 import re
 import time
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -260,4 +261,4 @@ def _run(call: Call, plan: Plan, names: Sequence[str], started: float) -> Route:
         estimates = plan.seconds(request.resources.rates), plan.duckdb_seconds + choice.SESSION_S
         call.prepared.history.ran_kernels(seconds, request.planning_s, estimates)
 
-    return Route(route.answer, route.sql, finished)
+    return replace(route, finished=finished)

@@ -91,6 +91,22 @@ class Correlated(With):
 
 
 @dataclass(frozen=True, eq=False)
+class Recursion(Relation):
+    """A recursive CTE: the first rows, and a round, in which `name` stands for the rows of the round before.
+
+    It is always a whole block. With `keys`, it keeps the latest row for each, which a round reads as `recurring`.
+    """
+
+    name: str
+    keys: tuple[int, ...]
+    distinct: bool  # it is written with UNION, not UNION ALL
+
+    @property
+    def recurring(self) -> str:
+        return f"{self.name}_recurring"
+
+
+@dataclass(frozen=True, eq=False)
 class Project(Relation):
     outputs: tuple[Expr, ...]
 

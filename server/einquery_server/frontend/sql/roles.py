@@ -27,6 +27,11 @@ def find_roles(blocks: Sequence[r.Block]) -> dict[r.Relation | r.Block, Roles]:
                 roles[relation] = outputs
             elif isinstance(relation, r.Named) and relation.name in named:
                 named[relation.name][:] = map(max, named[relation.name], outputs)
+            elif isinstance(relation, r.Recursion):
+                own = [Role.KEY if n in relation.keys else role for n, role in enumerate(outputs)]
+                roles[relation] = named[relation.name] = named[relation.recurring] = own
+                stack += [(child, own) for child in relation.inputs]  # a round is visited first, and adds to the list
+                continue
             elif isinstance(relation, r.With):  # its readers are visited first, and fill the list in
                 named[relation.name] = [Role.OTHER] * len(relation.inputs[0].types)
                 stack += [(relation.inputs[0], named[relation.name]), (relation.inputs[1], outputs)]

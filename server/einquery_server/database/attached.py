@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,6 +24,8 @@ from einquery_server.context import Context
 from einquery_server.database import registered
 from einquery_server.database.sql.names import TableName, quote
 from einquery_server.errors import RequestError
+
+logger = logging.getLogger(__name__)
 
 SCAN_PREFIX = f"{registered.PREFIX}attached_"
 
@@ -60,7 +63,7 @@ class AttachedTables:
         """Begin a statement. With `may_narrow`, the query that is routed is all of it that can read these tables."""
         self._context, self._records, self._may_narrow = context, records, may_narrow
         self._narrowing: Narrowing = every_row
-        self._reading: Reading | None = None
+        self._reading = Reading(self._archives, context.check, records) if self.reached else None  # on its own thread
 
     @property
     def reading(self) -> Reading:
@@ -115,4 +118,8 @@ class AttachedTables:
                 yield batch
         except RequestError as error:  # DuckDB would pass on its text alone, with a traceback
             context.fail(error)
+            raise
+        except Exception:
+            logger.exception("a scan of an attached table failed")
+            context.fail(RequestError("internal", f"a scan of {name.name} failed; see the server's log", 500))
             raise

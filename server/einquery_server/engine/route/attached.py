@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Container, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from einquery_server.engine.route.request import REQUEST, Request
 from einquery_server.engine.route.statements import BoundStatement
 from einquery_server.frontend.frame import Frame
 from einquery_server.frontend.planner import Planner
+from einquery_server.frontend.scratch import SCRATCH, InZone
 from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql import relations as r
 from einquery_server.frontend.sql import unparse
@@ -74,31 +77,47 @@ def reads_attached(request: Request, statement: BoundStatement) -> bool:
     return not request.session.attached.reached.keys().isdisjoint(statement.tables)
 
 
+class _Test(NamedTuple):
+    """A condition on one column."""
+
+    column: str
+    type: SqlType
+    sql: str
+
+
 def narrow_scans(env: Environment, statement: BoundStatement) -> None:
     """DuckDB hands a scan of Arrow few of its filters, so the conditions on each key are evaluated on its labels."""
-    session = env[REQUEST].session
-    if not any(session.view_sql(table) for table in statement.tables):  # einsum reads those with no block
-        session.attached.narrow(functools.partial(_boxes, env, demands_of(env[REQUEST], statement)))
+    request = env[REQUEST]
+    if any(request.session.view_sql(table) for table in statement.tables):  # einsum reads those with no block
+        return
+    demands = demands_of(request, statement)
+    scans: dict[TableName, list[list[_Test]]] = defaultdict(list)
+    for scan, own in demands.of_scans.items():
+        if (attachment := request.session.attached.reached.get(scan.table)) and scan.table not in demands.unknown:
+            scans[scan.table] += [list(_tests(env, scan, demand.conditions, attachment.dims)) for demand in own]
+    request.session.attached.narrow(functools.partial(_boxes, env[SCRATCH], scans))
 
 
-def _boxes(env: Environment, demands: Demands, name: TableName, table: AttachedTable) -> list[list[np.ndarray]]:
-    scans = [(scan, each) for scan, own in demands.of_scans.items() if scan.table == name for each in own]
-    if name in demands.unknown or not scans:
-        return every_row(name, table)
-    return [_box(env, table, scan, demand.conditions) for scan, demand in scans]
-
-
-def _box(env: Environment, table: AttachedTable, scan: r.Scan, conditions: Sequence[e.Expr]) -> list[np.ndarray]:
-    scratch, timezone = env[REQUEST].resources.scratch, env[REQUEST].options.timezone
-    box = {dim: np.ones(len(labels), bool) for dim, labels in table.labels.items()}
+def _tests(env: Environment, scan: r.Scan, conditions: Sequence[e.Expr], keys: Container[str]) -> Iterator[_Test]:
+    """They are written out now, since the clock is read through the cursor that the scan will keep busy."""
     for condition in conditions:
         number, *others = e.refs(condition)
-        if not others and (dim := scan.columns[number]) in box:
+        if not others and scan.columns[number] in keys:
+            own, sql_type = e.renumber(condition, lambda _: 0), scan.types[number]
+            with contextlib.suppress(Declined):
+                env[SCRATCH].scratch.check_round_trip(own, (sql_type,))
+                yield _Test(scan.columns[number], sql_type, env[ARGUMENTS].render(unparse.expression(own)))
+
+
+def _boxes(
+    scratch: InZone, scans: Mapping[TableName, list[list[_Test]]], name: TableName, table: AttachedTable
+) -> list[list[np.ndarray]]:
+    boxes = []
+    for tests in scans.get(name, [[]]):
+        box = dict(zip(table.dims, every_row(name, table)[0], strict=True))
+        for column, sql_type, sql in tests:
             with contextlib.suppress(Declined):  # then DuckDB meets every label, and raises if it should
-                own, types = e.renumber(condition, lambda _: 0), (scan.types[number],)
-                scratch.check_round_trip(own, types)
-                passes = scratch.select(
-                    env[ARGUMENTS].render(unparse.expression(own)), [table.labels[dim]], types, timezone
-                )
-                box[dim] &= passes.fill_null(False).to_numpy(zero_copy_only=False)
-    return list(box.values())
+                passes = scratch.select(sql, [table.labels[column]], [sql_type])
+                box[column] &= passes.fill_null(False).to_numpy(zero_copy_only=False)
+        boxes.append(list(box.values()))
+    return boxes

@@ -21,7 +21,7 @@ def tables(twins):
 
 def answers(twins, sql):
     result = twins.db.sql(sql, route="always")
-    assert {step["device"] for step in result.stats["steps"] if step["op"] != "load"} == {twins.device}
+    assert {step["device"] for step in result.stats["steps"] if step["op"] not in ("load", "emit")} == {twins.device}
     got, want = result.to_arrow(), twins.oracle.sql(sql).to_arrow_table()
     assert got.schema.types == want.schema.types
     return got.column(1).to_pylist(), want.column(1).to_pylist()

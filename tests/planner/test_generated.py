@@ -4,12 +4,19 @@ import pytest
 
 from generate import large
 from generate.run import CASES_PER_WORLD, World
+from generate.statistics import StatisticalQuery
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_queries_and_writes_give_duckdbs_answers(device_db, seed):
     counts = World(device_db, seed).run(CASES_PER_WORLD)
     assert counts["routed"] > CASES_PER_WORLD / 4
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_statistics_do(device_db, seed):
+    counts = World(device_db, seed, queries=[StatisticalQuery]).run(CASES_PER_WORLD)
+    assert counts["with window"] + counts["with bins"] + counts["with quantile"] > 3
 
 
 @pytest.mark.parametrize("seed", range(3))

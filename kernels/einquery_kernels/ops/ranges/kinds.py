@@ -16,3 +16,4 @@ EMPTY_RANGES: dict[str, tuple[float, ...]] = {
 """The summary of no cells, whose last entry is the result. A comoment's also has the count, and the two means."""
 
 THREADS = 256
+RUN = 8  # neighbouring nodes, or ranges, that one thread takes in turn

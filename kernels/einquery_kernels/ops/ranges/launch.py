@@ -15,11 +15,11 @@ from einquery_kernels.cuda.device import CudaDevice, address
 from einquery_kernels.cuda.words import Words, cached_plan, on_device
 from einquery_kernels.layout import Mode, View, is_compact, row_major
 from einquery_kernels.ops.copy.launch import copy
-from einquery_kernels.ops.ranges.kinds import EMPTY_RANGES, THREADS, RangeKind
+from einquery_kernels.ops.ranges.kinds import EMPTY_RANGES, RUN, THREADS, RangeKind
 
 _LINES = "i32 i32 i64 i32 i64 i64 i64" + " i64 i32" * 3
 BUILD = Variant("ranges_build", "ranges.cute.tree", f"{_LINES} i64 i64 i64", {"stage": "build"})
-WALK = Variant("ranges", "ranges.cute.tree", f"{_LINES} i64 i32 i32 i64 i64 i64 i64 i64 i64", {"stage": "walk"})
+WALK = Variant("ranges", "ranges.cute.tree", f"{_LINES} i64{' i32' * 4}{' i64' * 6}", {"stage": "walk"})
 VARIANTS = (BUILD, WALK)
 
 _READ_IN_PLACE = (np.float64, np.float32, np.bool_)
@@ -46,12 +46,12 @@ def reduce_ranges(
     lines = ([*EMPTY_RANGES].index(kind), tree.pointer, length, inner, *sources[:6])
     below, start, nodes = -1, 0, length // 2
     while nodes:
-        threads = outer * nodes * inner
+        threads = outer * -(-nodes // RUN) * inner
         device.launch(BUILD, -(-threads // THREADS), 0, threads, *lines, below, start, nodes)
         below, start, nodes = start, start + nodes, nodes // 2
-    plan, width = _plan(first.modes, last.modes), min(inner, _NEIGHBOURS)
+    plan, width = _plan(along, first.modes, last.modes), min(inner, _NEIGHBOURS)
     words, strips = on_device(device, plan), -(-inner // width)
-    threads = outer * strips * shape[along] * width
+    threads = outer * strips * -(-shape[along] // RUN) * width
     ends = (words.pointer, *plan.terms, address(first), address(last))
     device.launch(WALK, -(-threads // THREADS), 0, threads, *lines, *ends, out.pointer, shape[along], width, strips)
     return Computed(View(out, row_major(shape)), WALK.name)
@@ -63,7 +63,8 @@ def _in_lines(device: CudaDevice, view: View) -> View:
 
 
 @cached_plan
-def _plan(*ends: tuple[Mode, ...]) -> _Ends:
-    words = Words()
-    terms = [words.add_terms(((extent, step) for extent, (step,) in common_axes([end])[::-1]), 8) for end in ends]
+def _plan(along: int, *ends: tuple[Mode, ...]) -> _Ends:
+    """For each end, the terms of a line and those of a range along it."""
+    words, parts = Words(), (modes for end in ends for modes in (end[:along] + end[along + 1 :], end[along : along + 1]))
+    terms = [words.add_terms(((extent, step) for extent, (step,) in common_axes([modes])[::-1]), 8) for modes in parts]
     return _Ends(words.array(), tuple(terms))

@@ -23,6 +23,7 @@ from einquery_kernels.cuda.cute.trace import (
     greatest,
     least,
     load,
+    loop,
     repeat,
     select,
     store,
@@ -30,7 +31,7 @@ from einquery_kernels.cuda.cute.trace import (
     thread_number,
     when,
 )
-from einquery_kernels.ops.ranges.kinds import EMPTY_RANGES, THREADS
+from einquery_kernels.ops.ranges.kinds import EMPTY_RANGES, RUN, THREADS
 
 _COMBINE = {"sum": operator.add, "min": minimum, "max": maximum, "product": operator.mul}
 
@@ -83,22 +84,26 @@ def _element(address: Value, size: Value, cell: Value) -> Value:
 
 
 def _build(lines: Lines, thread: Value, below: Value, start: Value, nodes: Value) -> None:
-    """One node of the level that starts at `start`. The level under it starts at `below`, or is the leaves if -1."""
-    row, column = thread // lines.inner, thread % lines.inner
-    origin, number = lines.origin(row // nodes, column), row % nodes
+    """Nodes of the level that starts at `start`. The level under it starts at `below`, or is the leaves if -1."""
+    row, runs = thread // lines.inner, (nodes + RUN - 1) // RUN
+    origin, first = lines.origin(row // runs, thread % lines.inner), row % runs * RUN
 
-    def pair(read: Callable[[Value, Value], Values], first: Value) -> list[Value]:
-        return lines.merged(read(origin, first), read(origin, first + 1))
+    def build(read: Callable[[Value, Value], Values], source: Value) -> None:
+        def pair(number: Value) -> None:
+            summary = lines.merged(*(read(origin, source + 2 * number + n) for n in range(2)))
+            for address, entry in zip(lines.addresses(origin, start + number), summary, strict=True):
+                store("global", address, [entry])
 
-    from_leaves, from_nodes = partial(pair, lines.leaf, 2 * number), partial(pair, lines.node, below + 2 * number)
-    summary = branch(below < 0, from_leaves, from_nodes, lines.empty)
-    for address, entry in zip(lines.addresses(origin, start + number), summary, strict=True):
-        store("global", address, [entry])
+        loop(first, least(first + RUN, nodes), 1, pair)
+
+    branch(below < 0, partial(build, lines.leaf, 0), partial(build, lines.node, below), ())
 
 
 class Ranges(NamedTuple):
     words: Value
+    first_line_terms: Value
     first_terms: Value
+    last_line_terms: Value
     last_terms: Value
     first: Value
     last: Value
@@ -110,10 +115,10 @@ class Ranges(NamedTuple):
 
 def _walk(lines: Lines, thread: Value, *arguments: Value) -> None:
     ranges = Ranges(*arguments)
-    row = thread // ranges.width
-    strip = row // ranges.count
+    row, runs = thread // ranges.width, (ranges.count + RUN - 1) // RUN
+    strip, first_range = row // runs, row % runs * RUN
     outer, column = strip // ranges.strips, strip % ranges.strips * ranges.width + thread % ranges.width
-    cell, origin = (outer * ranges.count + row % ranges.count) * lines.inner + column, lines.origin(outer, column)
+    origin, line = lines.origin(outer, column), outer * lines.inner + column
 
     def ends(read: Callable[[Value], Values], low: Value, high: Value, total: Values) -> Values:
         """Take the nodes at the ends of `[low, high)` whose parents reach outside it."""
@@ -128,14 +133,20 @@ def _walk(lines: Lines, thread: Value, *arguments: Value) -> None:
         summary = ends(lambda position: lines.node(origin, start + position), low, high, total)
         return low + 1 < high, [low, high, start + nodes, nodes >> 1, *summary]
 
-    def reduce() -> None:
-        (first,) = load("global.nc", ranges.first + offset_of(ranges.words, ranges.first_terms, cell), Int64)
-        (last,) = load("global.nc", ranges.last + offset_of(ranges.words, ranges.last_terms, cell), Int64)
+    def reduce(firsts: Value, lasts: Value, number: Value) -> None:
+        (first,) = load("global.nc", firsts + offset_of(ranges.words, ranges.first_terms, number), Int64)
+        (last,) = load("global.nc", lasts + offset_of(ranges.words, ranges.last_terms, number), Int64)
         low, high = least(greatest(first, Int64(0)), lines.length), least(last, lines.length - 1) + 1
         total = ends(partial(lines.leaf, origin), low, high, lines.empty)
-        store("global", ranges.out + cell * 8, repeat(climb, [low, high, Int64(0), lines.length >> 1, *total])[-1:])
+        result = repeat(climb, [low, high, Int64(0), lines.length >> 1, *total])[-1]
+        store("global", ranges.out + ((outer * ranges.count + number) * lines.inner + column) * 8, [result])
 
-    when(column < lines.inner, reduce)
+    def reduce_run() -> None:
+        firsts = ranges.first + offset_of(ranges.words, ranges.first_line_terms, line)
+        lasts = ranges.last + offset_of(ranges.words, ranges.last_line_terms, line)
+        loop(first_range, least(first_range + RUN, ranges.count), 1, partial(reduce, firsts, lasts))
+
+    when(column < lines.inner, reduce_run)
 
 
 def make(stage: str) -> Any:

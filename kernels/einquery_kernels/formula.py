@@ -50,6 +50,8 @@ class Op(IntEnum):
     ATANH = auto()
     LOG2 = auto()
     LOG10 = auto()
+    GAMMA = auto()
+    LGAMMA = auto()
     CBRT = auto()
     FLOOR = auto()
     CEIL = auto()

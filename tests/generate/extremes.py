@@ -23,7 +23,7 @@ UNARY = [
     *("{} = 9007199254740993", "{} IN (1, 16777217)", "nullif({}, 1)", "power({}, 0.5)", "1 / {}"),
     *("asin({})", "acos({})", "atan({})", "tan({})", "cot({})", "log2({})", "log10({})", "log({})", "cbrt({})"),
     *("sinh({})", "cosh({})", "asinh({})", "acosh({})", "atanh({})", "even({})", "divide({}, 2)"),
-    *("round({}, 1)", "round({}, 3)", "round({}, -2)", "trunc({}, 1)", "trunc({}, -1)"),
+    *("round({}, 1)", "round({}, 3)", "round({}, -2)", "trunc({}, 1)", "trunc({}, -1)", "gamma({})", "lgamma({})"),
 ]
 BINARY = [f"{{}} {sign} {{}}" for sign in ("+", "-", "*", "*", "/", "//", "%", "=", "<", ">=", "IS DISTINCT FROM")]
 BINARY += ["greatest({}, {})", "least({}, {})", "coalesce({}, {})", "power({}, {})", "if(k = 1, {}, {})"]

@@ -1,5 +1,6 @@
 """Arrays stored in awkward layouts, and what a formula means, for testing any backend."""
 
+import ctypes.util
 import math
 
 import ml_dtypes
@@ -83,6 +84,10 @@ def reduced(reduction, values, kept):
     return np.sort(rows, axis=-1)[..., 0 if reduction == "min" else -1]
 
 
+def _from_libm(name):
+    return ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)((name, ctypes.CDLL(ctypes.util.find_library("m"))))
+
+
 _MEANINGS = {
     Op.ADD: lambda a, b: a + b,
     Op.SUB: lambda a, b: a - b,
@@ -101,6 +106,8 @@ _MEANINGS = {
     Op.SELECT: lambda c, a, b: np.where(c != 0, a, b),
     Op.NEG: lambda a: -a,
     Op.LN: np.log,
+    Op.GAMMA: np.vectorize(_from_libm("tgamma"), [float]),
+    Op.LGAMMA: np.vectorize(_from_libm("lgamma"), [float]),
     Op.IS_FINITE: np.isfinite,
     Op.TO_FLOAT32: lambda a: a.astype(np.float32),
 }

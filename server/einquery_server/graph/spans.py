@@ -132,7 +132,7 @@ def _bounds(op: Op, args: list[Span], is_square: bool) -> tuple[float, float]:
     if op == Op.FMOD:
         most = max(-last.low, last.high)
         return -most * (first.low < 0), most
-    if op == Op.TAN or (op == Op.DIV and last.low <= 0 <= last.high):
+    if op == Op.TAN or op not in ARITHMETIC or (op == Op.DIV and last.low <= 0 <= last.high):
         return Span()[:2]
     # Every other function is monotonic between the ends of an interval and these points.
     points = [[low, high, *(x for x in (-1.0, 0.0, 1.0) if low < x < high)] for low, high, _ in args]

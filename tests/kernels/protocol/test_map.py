@@ -45,7 +45,8 @@ def test_each_operation(backend, op):
         formula = formula_of(tree)
         rounded = op in (Op.POW, Op.EXP, Op.LN, Op.TANH, Op.SIN, Op.COS, *RARE_FUNCTIONS)
         expected = evaluated(formula, arrays)
-        assert_close(run(backend, formula, views), expected, 1e-15 * rounded, 1e-322 * rounded, tree)
+        tolerance = 1e-14 if op in (Op.GAMMA, Op.LGAMMA) else 1e-15 * rounded
+        assert_close(run(backend, formula, views), expected, tolerance, 1e-322 * rounded, tree)
 
 
 @pytest.mark.parametrize(

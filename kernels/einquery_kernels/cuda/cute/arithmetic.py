@@ -134,6 +134,11 @@ def logarithm(of_two: tuple[float, float], of_e: float, x: Value) -> Value:
     return fma(whole, of_two[0], fma(rest, of_e, whole * Float64(of_two[1])))
 
 
+def _from_libdevice(name: str, x: Value) -> Value:
+    """One of CUDA's own functions that the DSL has no name for."""
+    return Float64(cute.ffi(name=f"__nv_{name}", params_types=[Float64], return_type=Float64)(x))
+
+
 def are_moderate(values: Values) -> Value:
     """Whether every magnitude is within the safe range. It looks at exponents alone, and spares the float64 unit."""
     above = [((halves(value)[1] << 1) - ((1023 - _SAFE_EXPONENT) << 21)).to(Uint32) for value in values]
@@ -263,6 +268,8 @@ UNARY: dict[Op, Callable[[Value], Value]] = {
     Op.ACOSH: lambda a: cute.math.acosh(a),
     Op.ATANH: lambda a: cute.math.atanh(a),
     Op.CBRT: lambda a: cute.math.cbrt(a),
+    Op.GAMMA: functools.partial(_from_libdevice, "tgamma"),
+    Op.LGAMMA: functools.partial(_from_libdevice, "lgamma"),
     Op.LOG2: functools.partial(logarithm, (1.0, 0.0), 1 / _LN2),
     Op.LOG10: functools.partial(logarithm, _LOG10_2, 1 / math.log(10)),
     Op.FLOOR: lambda a: instruction("cvt.rmi.f64.f64", Float64, a),

@@ -42,6 +42,20 @@ def _less_or_equal(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return a <= b if _is_number(b) else (a <= b) | (b != b)
 
 
+def _gamma(a: np.ndarray) -> np.ndarray:
+    from scipy.special import gamma  # which takes too long to import for every server to wait for it
+
+    is_pole = (a < 0) & (_float(a) == np.floor(_float(a)))
+    return np.where(is_pole, np.nan, gamma(_float(a)))
+
+
+def _log_gamma(a: np.ndarray) -> np.ndarray:
+    from scipy.special import gammaln
+
+    x = _float(a)
+    return np.where(np.isinf(x), np.inf, np.where(np.abs(x) < 1e-300, -np.log(np.abs(x)), gammaln(x)))
+
+
 ARITHMETIC = {
     Op.ADD: np.add,
     Op.SUB: np.subtract,
@@ -86,6 +100,8 @@ _FUNCTIONS: dict[Op, Callable[..., np.ndarray]] = {
     Op.OR: lambda a, b: _truth(a) | _truth(b),
     Op.NOT: lambda a: ~_truth(a),
     Op.SELECT: _select,
+    Op.GAMMA: _gamma,
+    Op.LGAMMA: _log_gamma,
     Op.IS_FINITE: np.isfinite,
     Op.TO_FLOAT32: lambda a: _float(a.astype(np.float32)),
 }

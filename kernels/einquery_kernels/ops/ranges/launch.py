@@ -65,6 +65,9 @@ def _in_lines(device: CudaDevice, view: View) -> View:
 @cached_plan
 def _plan(along: int, *ends: tuple[Mode, ...]) -> _Ends:
     """For each end, the terms of a line and those of a range along it."""
-    words, parts = Words(), (modes for end in ends for modes in (end[:along] + end[along + 1 :], end[along : along + 1]))
+    words, parts = (
+        Words(),
+        (modes for end in ends for modes in (end[:along] + end[along + 1 :], end[along : along + 1])),
+    )
     terms = [words.add_terms(((extent, step) for extent, (step,) in common_axes([modes])[::-1]), 8) for modes in parts]
     return _Ends(words.array(), tuple(terms))

@@ -29,7 +29,7 @@ def _top_k_into(out: np.ndarray, values: np.ndarray, largest: bool, workers: Wor
         for task in tasks:
             part = slice(task * height, (task + 1) * height)
             keys = _keys(values[part, :width], largest)
-            if length <= 16 and k > 1:
+            if k > 1 and (length <= 16 or k == length):
                 out[part] = np.argsort(keys, axis=1, kind="stable")[:, :k]
                 continue
             keys, positions = _least(keys, k)

@@ -9,7 +9,8 @@ from einquery_kernels.formula import Op
 from einquery_server.graph.rounding import product_error
 from einquery_server.graph.terms import FALSE, TRUE, Const, Term, all_of, apply, const, select
 
-_NAMED_ALIKE = "abs sqrt cbrt exp ln log2 log10 sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh floor ceil"
+_NAMED_ALIKE = """abs sqrt cbrt exp ln log2 log10 sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh gamma
+lgamma floor ceil"""
 UNARY = {name: Op[name.upper()] for name in _NAMED_ALIKE.split()}
 UNARY |= {"@": Op.ABS, "-": Op.NEG, "ceiling": Op.CEIL, "trunc": Op.TRUNC, "log": Op.LOG10, "isfinite": Op.IS_FINITE}
 BINARY = {"+": Op.ADD, "-": Op.SUB, "*": Op.MUL, "/": Op.DIV, "%": Op.FMOD, "atan2": Op.ATAN2}

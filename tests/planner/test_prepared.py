@@ -270,3 +270,27 @@ def test_an_enum_is_compared_in_its_own_order(twins, test):
     )
     for grade in ("mid", "high", "low"):
         twins.check(f"SELECT SUM(v), COUNT(*) FROM graded WHERE grade {test} ?::{kind}", [grade])
+
+
+@pytest.mark.parametrize("test", ["i IN ", "i not in", "-i * 3000000000 IN "])
+def test_a_written_set_of_keys_may_change_its_length(twins, test):
+    rng, scale = random.Random(0), -3_000_000_000 if "*" in test else 1
+    sets = [tuple(scale * rng.randrange(-2, 400) for _ in range(count)) for count in (8, 30, 9, 500)]
+    calls = [(f"SELECT k, SUM(v) FROM a WHERE {test}{(*keys, scale)} GROUP BY k", None) for keys in sets]
+    assert plans(twins, calls)[2:] == [False, False]
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "SELECT k, SUM(v) FROM (SELECT i::VARCHAR AS i, k, v FROM a) WHERE i IN {} GROUP BY k",
+        "SELECT k, SUM(v) FROM named WHERE lat IN {} GROUP BY k",
+        "SELECT k, SUM(v) FROM named WHERE tiny IN {} GROUP BY k",
+        "SELECT i IN {}, SUM(v) FROM a GROUP BY ALL",
+        "SELECT k, SUM(v) FROM (SELECT nullif(i, 3) AS i, k, v FROM a) WHERE i NOT IN {} GROUP BY k",
+        "PIVOT (SELECT i, k, SUM(v) AS v FROM a GROUP BY ALL) ON i IN {} USING MAX(v)",
+    ],
+)
+def test_a_written_set_of_keys_anywhere(twins, sql):
+    for first in range(3):
+        twins.check(sql.format(tuple(range(first, 9 + 2 * first))))

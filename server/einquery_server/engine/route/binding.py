@@ -34,6 +34,8 @@ from einquery_server.frontend.sql.trees.parse_tree import NeedsValues, Splitter
 from einquery_server.frontend.sql.trees.syntax import Unparsed, parse_with_placeholders
 from einquery_server.graph.declined import Declined
 
+_MOST_PLACEHOLDERS = 256  # DuckDB takes far longer to bind many parameters than as many literals
+
 
 class Call:
     def __init__(self, request: Request, prepared: Prepared, template: Template, params: Params) -> None:
@@ -101,6 +103,8 @@ class Call:
 
     def _is_rigid(self, number: int) -> bool:
         argument = self._given.get(self._names[number])
+        if len(self._given) > _MOST_PLACEHOLDERS and self.template.tokens[number].kind in LITERALS:
+            return True
         return argument is not None and (argument.kind is None or (number, argument.kind) in self.prepared.rigid)
 
     def _note_rigid(self, names: Collection[str]) -> bool:

@@ -11,12 +11,14 @@ CLOCKS = (
     *("current_date()", "current_date", "current_timestamp", "localtimestamp"),
 )
 NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?"
+_KEY = r"-?[0-9]{1,18}+"  # eight or more after IN are one token, whose count may vary
 _LETTER = r"\w$\x80-\U0010ffff"
 _STRING = r"'(?:[^'\0\ud800-\udfff]++|'')*+'"
 _TOKEN = re.compile(
     rf"""(?P<string>{_STRING})
     | (?P<opaque>--[^\r\n]* | /\*.*?(?:\*/|\Z) | "[^"]*+" | '[^']*+')
     | (?P<list>\[\s*+-?{NUMBER}(?:\s*+,\s*+-?{NUMBER})++\s*+\])
+    | (?P<set>(?:(?<=\bin)|(?<=\bin\s))\(\s*+{_KEY}(?:\s*+,\s*+{_KEY}){{7,}}+\s*+\))
     | (?P<anonymous>\?(?![0-9]))
     | (?<![{_LETTER}.\#]) (?:
         (?P<number>{NUMBER})(?![{_LETTER}.])
@@ -34,7 +36,7 @@ _UNARY_MINUS = re.compile(rf"(?:[(,=<>+*/\[]|\b(?:{_BEFORE_OPERAND}))\s*-\Z", re
 _LEADING = re.compile(r"(?:\s++|--[^\r\n]*+)*+")
 _QUERY = re.compile(r"select|with|from|\(", re.IGNORECASE)
 _LONGEST = 1 << 20  # characters; a longer text is its own shape
-LITERALS = frozenset({"string", "list", "number", "typed"})
+LITERALS = frozenset({"string", "list", "set", "number", "typed"})
 
 
 class Token(NamedTuple):

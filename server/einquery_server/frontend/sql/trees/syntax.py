@@ -36,9 +36,10 @@ def parse_with_placeholders(
 ) -> tuple[dict[int, str], Json]:
     """The tokens that can be named parameters, and the tree in which they are.
 
-    A literal or a clock call can be if that changes nothing else in the tree. A parameter always can.
+    A literal or a clock call can be if that changes nothing else in the tree. A parameter always can, and so can
+    a set of keys, which becomes a list.
     """
-    given = {n: name for n, name in names.items() if template.tokens[n].kind in ("parameter", "anonymous")}
+    given = {n: name for n, name in names.items() if template.tokens[n].kind in ("parameter", "anonymous", "set")}
     written, others = parse(cursor, template.text(given)), names.keys() - given.keys()
     if not others:
         return given, written

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 MOST_BYTES = 32 << 20  # of one table's edits
-MOST_EDITS = 1024
+_MOST_EDITS = 1024
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,10 @@ class Edits:
     def nbytes(self) -> int:
         return sum(edit.nbytes for edit in self.edits)
 
+    @property
+    def takes_more(self) -> bool:
+        return self.needed_from is not None and len(self.edits) < _MOST_EDITS and self.nbytes < MOST_BYTES
+
 
 @dataclass
 class Lineage:
@@ -58,5 +62,5 @@ class Lineage:
             return self
         since = max(self.since, commit.needed_from)
         kept = tuple(each for each in (*self.commits, commit) if each.version >= since)
-        fits = len(kept) <= MOST_EDITS and sum(each.nbytes for each in kept) <= MOST_BYTES
+        fits = len(kept) <= _MOST_EDITS and sum(each.nbytes for each in kept) <= MOST_BYTES
         return Lineage(self.origin, since, kept) if fits else Lineage(self.origin, version)

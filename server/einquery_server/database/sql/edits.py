@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from einquery_server.database.catalog.generated import generated_sql
-from einquery_server.database.catalog.lineage import MOST_BYTES, MOST_EDITS, Edit, Edits
+from einquery_server.database.catalog.lineage import MOST_BYTES, Edit, Edits
 from einquery_server.database.failures import batches_of
 from einquery_server.database.reading import start_reading
 from einquery_server.database.row_numbers import has_row_ids, numbers_of
@@ -48,7 +48,9 @@ def recording_rows(
         if _only_appends(inner):
             return appending(session, entry.name)
         if statement.verb in ("delete", "update") and (source := _rows_written(session, statement, params)):
-            return _editing(session, entry.name, statement, source, resident(entry.name))
+            if held := resident(entry.name):
+                return _editing(session, entry.name, statement, source, held)
+            return _unrecorded(session, entry.name)
     return contextlib.nullcontext()
 
 
@@ -106,26 +108,32 @@ def _is_repeatable(session: Session, condition: Tokens) -> bool:
 
 
 @contextlib.contextmanager
-def _editing(
-    session: Session, table: TableName, statement: Statement, source: tuple[str, Params], resident: Resident | None
-) -> Iterator[None]:
-    before, ids = _so_far(session, table), None
-    if before is not None and resident is None:
-        before = replace(before, needed_from=None)
-    elif before is not None and before.needed_from is not None:
-        has_room = len(before.edits) < MOST_EDITS and before.nbytes < MOST_BYTES
-        ids = _find_ids(session, table, statement, source) if has_room else None
-        before = None if ids is None else before
-    if before is None or resident is None or ids is None or not len(ids):
-        yield
-    else:
-        edit: Edit | None = Edit(rows := numbers_of(session, table, ids))
-        yield
-        if statement.verb == "update":
-            edit = _update(session, table, ids, rows, statement.assigned or frozenset(), resident.columns)
-        before = Edits(before.version, (*before.edits, edit), resident.version) if edit else None
+def _unrecorded(session: Session, table: TableName) -> Iterator[None]:
+    """Nothing needs the edit. That it could have been followed tells `auto` that loading the table would last."""
+    before = _so_far(session, table)
+    yield
     if before is not None:
+        session.changes.row_edits[table.key] = replace(before, needed_from=None)
+
+
+@contextlib.contextmanager
+def _editing(
+    session: Session, table: TableName, statement: Statement, source: tuple[str, Params], resident: Resident
+) -> Iterator[None]:
+    before = _so_far(session, table)
+    if before is None or not before.takes_more or (ids := _find_ids(session, table, statement, source)) is None:
+        yield
+        return
+    if not len(ids):
+        yield
         session.changes.row_edits[table.key] = before
+        return
+    edit: Edit | None = Edit(rows := numbers_of(session, table, ids))
+    yield
+    if statement.assigned:
+        edit = _update(session, table, ids, rows, statement.assigned, resident.columns)
+    if edit is not None:
+        session.changes.row_edits[table.key] = Edits(before.version, (*before.edits, edit), resident.version)
 
 
 def _find_ids(

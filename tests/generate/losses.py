@@ -173,7 +173,8 @@ def main():
             except AssertionError as error:
                 wrong += 1
                 print(error)
-    raise SystemExit(f"{wrong} of {args.cases} were wrong" if wrong else 0)
+    print(f"{wrong} of {args.cases} were wrong")
+    raise SystemExit(bool(wrong))
 
 
 if __name__ == "__main__":

@@ -70,6 +70,7 @@ class Adjoint:
         return Adjoint(substitution.term(self.value), tuple(map(substitution.term, self.masks)))
 
     def summed(self, axes: Iterable[Axis]) -> Adjoint:
+        """A sum that no cell passes is computed as 0, and any sum of 0 is then masked in its turn."""
         over = tuple(axes)
         inner = tuple(mask for mask in self.masks if set(mask.axes) & set(over))
         if not inner and set(self.value.axes).isdisjoint(over):

@@ -49,7 +49,7 @@ class Strided:
 
     def offsets_at(self, positions: np.ndarray) -> np.ndarray:
         if len(self.stride) == 1:
-            return positions * self.stride[0]
+            return np.asarray(np.multiply(positions, self.stride[0], dtype=np.int64))
         total, rest = np.zeros(positions.shape, np.int64), positions.astype(np.int64)
         for extent, stride in zip(self.shape, self.stride, strict=True):
             rest, digit = np.divmod(rest, max(extent, 1))

@@ -73,6 +73,12 @@ class Segments:
     def longest(self) -> int:
         return int(self.lengths.max(initial=0))
 
+    def most_entries(self, rows: int) -> int:
+        """In any block, if the rows are cut into blocks of so many."""
+        if (key := ("most", rows)) not in self.derived:
+            self.derived[key] = int(np.diff(self.starts[: -1 : max(rows, 1)], append=self.entries).max(initial=0))
+        return self.derived[key]  # type: ignore[no-any-return]
+
     def owners(self) -> np.ndarray:
         """The row of each entry."""
         return np.repeat(np.arange(self.rows, dtype=np.int32), self.lengths)

@@ -92,13 +92,11 @@ def test_a_join_that_multiplies_its_rows_goes_to_kernels_at_once(cpu_twins):
     assert cpu_twins.kernels(first_run(PRODUCT), route="auto") == ["contract"]
 
 
-def test_a_sparse_table_is_called_sparse_and_a_dense_one_is_not(cpu_twins):
-    cpu_twins.run(
-        "CREATE OR REPLACE TABLE a AS SELECT i, (i * 7) % 3001 AS k, 1e0 AS v FROM range(6000) t(i) UNION ALL "
-        "SELECT i, i % 3001, 2 FROM range(6000) t(i)"
-    )
-    cpu_twins.run("CREATE OR REPLACE TABLE b AS SELECT k, i AS j, v FROM a")
-    assert "sparse" in cpu_twins.check(first_run(PRODUCT), route="auto")["declined"][0]
+def test_a_large_join_of_sparse_tables_is_taken_and_a_scan_of_a_dense_one_is_not(cpu_twins):
+    entries = "hash(n) % 3000 AS i, (hash(n, 1) % 3000)::BIGINT AS k, 1e0 AS v FROM range(40000) t(n)"
+    cpu_twins.run(f"CREATE OR REPLACE TABLE a AS SELECT {entries}")
+    cpu_twins.grid("b", k=3000, j=24)
+    assert cpu_twins.kernels(first_run(PRODUCT), route="auto") == ["segments"]
     cpu_twins.grid("wide", i=600, k=600)
     (reason,) = cpu_twins.check(first_run("SELECT k, SUM(v) FROM wide GROUP BY k"), route="auto")["declined"]
     assert reason.startswith("loading wide takes longer")

@@ -6,8 +6,7 @@ import pytest
 import xarray as xr
 
 import einquery
-from einquery_server.engine.route import request
-from einquery_server.tensor import load, scatter, source, sparsity
+from einquery_server.tensor import scatter, source
 from support.servers import start
 from support.statements import first_run, scans
 
@@ -165,69 +164,21 @@ def test_a_plan_reused_over_new_values_sees_them(twins, sql):
         twins.check(sql)
 
 
-def test_auto_makes_no_large_sparse_grid_for_a_smaller_join(cpu_twins, monkeypatch):
-    monkeypatch.setattr(request, "_SMALL_GRID", 1000)
-    for name, keys in (("a", "ik"), ("b", "kj")):
-        cpu_twins.grid(name, **dict.fromkeys(keys, 400), where=f"hash({', '.join(keys)}) % 100 = 0")
-    stats = cpu_twins.check(first_run(PRODUCT), route="auto")
-    assert scans(stats) == []
-    assert "too sparse" in stats["declined"][0]
-    assert "contract" in cpu_twins.kernels(PRODUCT)
-
-
-def test_auto_declines_a_sparse_table_without_placing_its_rows(cpu_twins, monkeypatch):
-    placed, depth = [], scatter._depth
-    monkeypatch.setattr(scatter, "_SAMPLE", 1024)
-    monkeypatch.setattr(scatter, "_depth", lambda *given: placed.append(given) or depth(*given))
-    keys = "hash(n % 2000, 1) % 200 AS i, hash(n % 2000, 2) % 200 AS j, hash(n, 3) % 150 AS k"
-    cpu_twins.run(f"CREATE OR REPLACE TABLE a AS SELECT {keys}, n::DOUBLE AS v FROM range(20000) t(n)")
-    cpu_twins.grid("b", k=150)
-    stats = cpu_twins.check(first_run(PRODUCT), route="auto")
-    assert "too sparse" in stats["declined"][0]
-    assert not placed
-
-
-@pytest.fixture
-def sampled(monkeypatch):
-    """Every table is large enough to be sampled. Gives the names of those whose keys were all read and coded."""
-    names, place = [], load.scattered_grid
-    monkeypatch.setattr(sparsity, "_LEAST_ROWS", 1)
-    monkeypatch.setattr(sparsity, "_SAMPLE", 4096)
-    monkeypatch.setattr(load, "scattered_grid", lambda name, *rest: names.append(name) or place(name, *rest))
-    return names
+@pytest.mark.parametrize(("one_in", "operation"), [(5, "contract"), (100, "segments")])
+def test_a_table_is_a_grid_or_is_compressed_by_how_full_it_is(cpu_twins, one_in, operation):
+    cpu_twins.grid("a", i=400, k=400, where=f"hash(i, k) % {one_in} = 0")
+    cpu_twins.grid("b", k=400, j=3)
+    assert operation in cpu_twins.kernels(PRODUCT)
 
 
 @pytest.mark.parametrize("table", ["a", "(FROM a LIMIT 19999) a"])
 @pytest.mark.parametrize("kind", ["BIGINT", "VARCHAR", "FLOAT"])
-def test_a_sample_shows_that_a_large_table_is_too_sparse(cpu_twins, sampled, kind, table):
+def test_sparse_keys_of_any_type_share_one_compressed_axis(cpu_twins, kind, table):
     keys = ", ".join(f"(hash(n, '{key}') % 200)::{kind} AS {key}" for key in "ijk")
     cpu_twins.run(f"CREATE OR REPLACE TABLE a AS SELECT {keys}, n::DOUBLE AS v FROM range(20000) t(n)")
     cpu_twins.run(f"CREATE OR REPLACE TABLE b AS SELECT n::{kind} AS k, n::DOUBLE AS v FROM range(200) t(n)")
-    stats = cpu_twins.check(first_run(PRODUCT.replace("FROM a", f"FROM {table}")), route="auto")
-    assert "too sparse" in stats["declined"][0]
-    assert sampled == []
-
-
-@pytest.mark.parametrize(
-    ("i", "j", "k"),
-    [
-        ("hash(n % 3000)", "hash(n % 3000) % 2000", "hash(n) % 20"),  # i settles j
-        ("n // 100", "(n // 100 + n % 100 * 7) % 5000", "n % 100"),  # i and k tell the rows apart
-        ("hash(n) % 300", "(hash(n, 1) % 1000000)::DOUBLE", "hash(n, 2) % 30"),  # j may be a bias
-    ],
-)
-@pytest.mark.parametrize("extra", ["", ", 0 AS rowid", ", 1 AS rowid"])
-def test_a_sample_declines_nothing_that_the_whole_table_allows(cpu_twins, sampled, monkeypatch, i, j, k, extra):
-    create = f"CREATE OR REPLACE TABLE a AS SELECT {i} AS i, {j} AS j, {k} AS k, n::DOUBLE AS v {extra}"
-    monkeypatch.setattr(request, "_SMALL_GRID", 1000)
-    outcomes = []
-    for least in (1, 1 << 40):
-        monkeypatch.setattr(sparsity, "_LEAST_ROWS", least)
-        cpu_twins.run(f"{create} FROM range(20000) t(n) ORDER BY hash(n, 9)")
-        stats = cpu_twins.check("SELECT i, j, k, SUM(v) FROM a GROUP BY ALL")
-        outcomes.append((scans(stats), stats["declined"]))
-    assert outcomes[0] == outcomes[1]
-    assert sampled.count("a") == 2
+    stats = cpu_twins.check(PRODUCT.replace("FROM a", f"FROM {table}"))
+    assert ["entries"] in [[axis.split("=")[0] for axis in step.get("axes", ())] for step in stats["steps"]]
 
 
 @pytest.mark.parametrize("sample", [16, 1 << 16])

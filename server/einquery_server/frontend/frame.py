@@ -153,14 +153,14 @@ class Frame:
             if len(positions) == 1:
                 mapping[axis] = index((), positions[0])
             elif len(positions) < axis.extent or (positions != axis.table).any():
-                mapping[axis] = index([Axis(axis.name, len(positions))], positions)
+                mapping[axis] = index([replace(axis, extent=len(positions))], positions)
         if not mapping:
             return self
         return self.substitute(mapping, (new for axis in self.axes for new in mapping.get(axis, axis).axes))
 
     def renamed(self) -> Frame:
         """The same rows over axes of their own, so that a relation can be joined to itself."""
-        fresh = {axis: Axis(axis.name, axis.extent) for axis in self.axes}
+        fresh = {axis: replace(axis) for axis in self.axes}
         return self.substitute(fresh, fresh.values())
 
     def masked(self, condition: Term, share: float) -> Frame:

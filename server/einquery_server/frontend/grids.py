@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from einquery_server.frontend.planner import Planner
 from einquery_server.graph.axes import intern
@@ -45,7 +45,7 @@ class SameGrid(Variable[None]):
 
 
 def _describe(grid: Grid, names: Sequence[str]) -> tuple[Hashable, list[Labels]]:
-    form: list[Hashable] = [grid.modes, grid.in_row_order, grid.present is None]
+    form: list[Hashable] = [grid.modes, grid.in_row_order, grid.present is None, grid.is_compressed]
     labels: list[Labels] = []
     for name in names:
         if key := grid.keys.get(name):
@@ -53,7 +53,7 @@ def _describe(grid: Grid, names: Sequence[str]) -> tuple[Hashable, list[Labels]]
             labels.append(key.labels)
             continue
         values = grid.values[name]
-        form.append(values.length)
+        form += values.length, values.is_key
         form.append(
             (values.cells.dtype, values.valid is None, values.dictionary is None, len(values.cells.zero_outside))
         )
@@ -83,7 +83,10 @@ def grid_input(planner: Planner, source: Variable[Grid], part: Part) -> Input:
             Slot(variable, weakref.ref(tensor), planner.generic),
             [*map(grid.axis_name, range(len(grid.modes))), "element"],
         )
-        node = planner.inputs[tensor] = Input.of(slot, tensor, names, [grid_input(planner, source, m) for m in masks])
+        node = Input.of(slot, tensor, names, [grid_input(planner, source, mask) for mask in masks])
+        if grid.is_compressed:
+            node = replace(node, axes=(replace(node.axes[0], compressed=True), *node.axes[1:]))
+        planner.inputs[tensor] = node
         planner.assume(slot)
     else:
         planner.assume(intern((_SameTensor, id(node), id(source), part), _SameTensor(node.cells, variable)))

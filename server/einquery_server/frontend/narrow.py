@@ -89,7 +89,7 @@ class Narrowing:
         self.slices: dict[Axis, Slice] = {}
         self._onto: dict[Axis, Axis] = {}
         own = {axis: tuple(mask for mask in masks if mask.axes == (axis,) and _is_given(mask)) for axis in axes}
-        found = {axis: _kept(masks) for axis, masks in own.items() if masks}
+        found = {axis: _kept(masks) for axis, masks in own.items() if masks and not axis.compressed}
         for axis in sorted(found, key=lambda axis: len(planner.env[found[axis]]) / axis.extent):
             window, filled = _window(planner, found[axis], axis, cells / axis.extent, roomy)
             self.slices[axis] = Slice(own[axis], found[axis], window, filled)

@@ -18,6 +18,7 @@ from einquery_server.frontend.narrow import Narrowing
 from einquery_server.frontend.planner import Planner
 from einquery_server.frontend.rooms import Counted
 from einquery_server.frontend.sql.parameters.scalars import Scalar
+from einquery_server.frontend.sql.rules.list_product import list_product
 from einquery_server.frontend.sql.rules.move_columns import as_positions
 from einquery_server.frontend.sql.rules.search_vectors import listed_matches
 from einquery_server.graph.axes import Axis, cells, extents, table_over
@@ -80,7 +81,7 @@ class Output:
             raise Declined("its rows are not stored in grid order, which DuckDB would keep; add ORDER BY on the keys")
         if not all(column.type.portable for column in frame.columns):
             raise Declined("a column is of a type that does not pass through Arrow unchanged; cast it")
-        frame = flatten_keys(planner, listed_matches(planner, frame))
+        frame = flatten_keys(planner, listed_matches(planner, list_product(planner, frame)))
         builder = _Builder(planner, frame)
         self.cells = cells(builder.narrowing.axes)
         planner.require_room(self.cells, "its result")

@@ -26,6 +26,7 @@ def intern(key: Hashable, made: T) -> T:
 class Axis:
     name: str
     extent: int
+    compressed: bool = False  # it runs along the entries of a sparse table, whose keys are positions over it
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -63,7 +64,7 @@ def cells(axes: Iterable[Axis]) -> int:
 
 def tabulable(axes: Sequence[Axis]) -> Sequence[Axis]:
     """The same axes, if planning can afford a position for each of their cells."""
-    if cells(axes) > MAX_HOST_CELLS:
+    if cells(axes) > MAX_HOST_CELLS and not (len(axes) == 1 and axes[0].compressed):
         raise NoRoom(f"its keys would take a table of {cells(axes):,} positions; store an input in a table first")
     memory.expect(_LINE_CELL_BYTES * cells(axes), "planning")
     return axes

@@ -28,6 +28,7 @@ from einquery_server.graph.axes import (
     tabulable,
     union,
 )
+from einquery_server.graph.structure import composed
 
 BOOL, INT64, FLOAT32, FLOAT64 = (np.dtype(name) for name in ("bool", "int64", "float32", "float64"))
 EXACT_IN_FLOAT64 = 2**53
@@ -246,6 +247,8 @@ class Substitution:
             axes = union(p.axes for p in inner)
             if len(axes) == len(inner) and all(isinstance(p, Axis) for p in inner):
                 self._positions[position] = shared_index(axes, position.table)
+            elif len(inner) == len(axes) == 1 and axes[0].compressed:
+                self._positions[position] = index(axes, composed(position.table, inner[0].table))
             else:
                 table = position.table[tuple(spread(p.table, p.axes, tabulable(axes)) for p in inner)]
                 self._positions[position] = index(axes, table)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from einquery_kernels.formula import Formula, Instruction, Op
+from einquery_kernels.formula import Formula
 from einquery_server.graph import nodes
 from einquery_server.graph.axes import Axis, extents, union
 from einquery_server.graph.bins import Binned
@@ -13,7 +13,10 @@ from einquery_server.graph.inputs import ONE, Given, Input
 from einquery_server.graph.ordering import Inverse, NthLeast, Ranges
 from einquery_server.graph.rewrite import Graph, read_by
 from einquery_server.graph.searches import Search, Within
-from einquery_server.graph.terms import Apply, Const, Node, Read, Term, apply
+from einquery_server.graph.sparse import Sparse
+from einquery_server.graph.terms import Node, Read, Term
+from einquery_server.passes.emit_sparse import sparse_step
+from einquery_server.passes.formulas import formula_of
 from einquery_server.passes.views import folded_view, view
 from einquery_server.runtime import steps
 from einquery_server.runtime.steps import Operand, Step
@@ -95,6 +98,8 @@ class _Emitter:
             case Binned():
                 operands = tuple(self._view(term, (*axes[:-1], *node.over)) for term in (node.values, node.bins))
                 return steps.Bins(shape, dtype, operands, node.op)
+            case Sparse():
+                return sparse_step(node, self._steps)
             case nodes.Fallback():
                 operands = self._view(node.fast, axes), self._view(node.doubt, ())
                 return steps.Fallback(shape, dtype, operands, plan_fallback=partial(self.result, node.careful))
@@ -130,21 +135,8 @@ class _Emitter:
         return steps.Within(extents(node.axes), node.dtype, operands, node.ranking, node.passes, node.reach)
 
     def _formula(self, term: Term, axes: Sequence[Axis]) -> tuple[Formula, tuple[Operand, ...]]:
-        if not term.reads:
-            term = apply(Op.SELECT, ONE, term, ONE)  # a kernel takes its shape from an input
-        numbers: dict[Term, int] = {}
-        formula: list[Instruction] = []
-        operands: list[Operand] = []
-        for part in (*term.parts, term):
-            numbers[part] = len(formula)
-            if isinstance(part, Read):
-                formula.append(Instruction(Op.INPUT, (), len(operands)))
-                operands.append(self._view(part, axes))
-            elif isinstance(part, Const):
-                formula.append(Instruction(Op.CONSTANT, (), part.value))
-            elif isinstance(part, Apply):
-                formula.append(Instruction(part.op, tuple(numbers[arg] for arg in part.args)))
-        return tuple(formula), tuple(operands)
+        formula, reads = formula_of(term)
+        return formula, tuple(self._view(source, axes) for source in reads)
 
     def _view(self, source: Term, axes: Sequence[Axis]) -> Operand:
         assert isinstance(source, Read)

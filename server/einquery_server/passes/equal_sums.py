@@ -14,21 +14,24 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
 
-from einquery_kernels.formula import Op
-from einquery_server.graph.axes import Axis, cells, extents
+from einquery_kernels.formula import Op, Reduction
+from einquery_server.graph.axes import Axis, cells, extents, shared_index
 from einquery_server.graph.inputs import Input, zero_filled
 from einquery_server.graph.nodes import Aggregate, Gather, Stored, reduce, store
 from einquery_server.graph.rewrite import Graph, rewrite
+from einquery_server.graph.sparse import SegmentAggregate
 from einquery_server.graph.terms import (
     FALSE,
     Apply,
     Const,
     Node,
     Read,
+    Substitution,
     Term,
     all_of,
     apply,
@@ -41,41 +44,43 @@ from einquery_server.graph.terms import (
     unrounded,
 )
 
+Sum = Aggregate | SegmentAggregate
 _COUNT_BITS = (16, 26, 40)  # a sum is split as if it had 2 to one of these terms, so that its slices are split alike
 _KEPT_BITS = 64  # of each term, counted down from the largest
 
 
 def keep_sums_equal(graph: Graph) -> Graph:
-    sums = [n for n in graph.nodes if isinstance(n, Aggregate) and n.op == "sum" and n.magnitude is None and n.written]
-    if len(sums) < 2 or graph.precision != "full":
+    every = [n for n in graph.nodes if isinstance(n, Sum) and n.op == "sum" and n.magnitude is None and n.written]
+    sums = [node for node in every if isinstance(node, Aggregate)]
+    if len(every) < 2 or graph.precision != "full":
         return graph
     factors = {node: [_lineage(f, node.over) for f in _factors(node)] for node in sums}
     norms = {factors[node][0]: node for node in sums if _is_norm(node)}
     products = {node for node in sums if not _is_norm(node) and norms.keys() & set(factors[node])}
-    products = {node for node in products if spans_join(node.term)}
+    products = {node for node in products if spans_join(node.term) or any(a.compressed for a in node.axes)}
     multiplied = {factor for node in products for factor in factors[node]}
     squares = {node for node in sums if _is_norm(node) and factors[node][0] in multiplied}
     families = defaultdict(list)
-    for node in set(sums) - squares:
-        families[_lineage(_unselected(node.term), node.over)].append(node)
+    for each in set(every) - squares:
+        families[_lineage(_unselected(each.term), each.over)].append(each)
     twins = {
         node for family in families.values() for pair in combinations(family, 2) if _overlap(*pair) for node in pair
     }
     twins |= _over_unlike_tables(sums)
 
     def rule(old: Node, node: Node) -> Term | None:
-        if not isinstance(node, Aggregate):
+        if not isinstance(node, Sum):
             return None
         if old in twins or (old in squares and not spans_join(all_of([node.term, *node.masks]))):
             return _reproducible(node.term, node.masks, node)
-        if isinstance(old, Aggregate) and (old in products or old in squares):
+        if isinstance(node, Aggregate) and isinstance(old, Aggregate) and (old in products or old in squares):
             return _snapped(node, [f for f, own in zip(_factors(node), factors[old], strict=True) if own in norms])
         return None
 
     return rewrite(graph, rule) if twins or products else graph
 
 
-def _factors(node: Aggregate) -> tuple[Term, ...]:
+def _factors(node: Sum) -> tuple[Term, ...]:
     product = unrounded(node.term)
     return product.args if is_op(product, Op.MUL) else ()
 
@@ -146,8 +151,13 @@ def _over_unlike_tables(sums: Sequence[Aggregate]) -> set[Aggregate]:
     }
 
 
-def _overlap(a: Aggregate, b: Aggregate) -> bool:
+def _overlap(a: Sum, b: Sum) -> bool:
     """Whether a cell of one sum might have the same terms as a cell of the other, and add them in another order."""
+    segmented = [node for node in (a, b) if isinstance(node, SegmentAggregate)]
+    if any(len({source.node for factor in _factors(node) for source in factor.reads}) == 1 for node in segmented):
+        return False  # a norm is added in the order of a sparse product, and must stay so
+    if len(segmented) == 2 and not any(node.masks or _unselected(node.term) is not node.term for node in segmented):
+        return False
     if a.over == b.over and _unselected(a.term) is _unselected(b.term) and spans_join(a.term):
         return False  # contractions of one shape
     first, second = ([r for r in _unselected(node.term).reads if r.node.axes] for node in (a, b))
@@ -158,7 +168,7 @@ def _overlap(a: Aggregate, b: Aggregate) -> bool:
     return True
 
 
-def _meet(x: Read, a: Aggregate, y: Read, b: Aggregate) -> bool:
+def _meet(x: Read, a: Sum, y: Read, b: Sum) -> bool:
     for p, q in zip(x.at, y.at, strict=True):
         whole = isinstance(p, Axis) and isinstance(q, Axis)
         if not whole and not len(np.intersect1d(p.table, q.table)):
@@ -169,24 +179,32 @@ def _meet(x: Read, a: Aggregate, y: Read, b: Aggregate) -> bool:
     return True
 
 
-def _reproducible(term: Term, masks: Sequence[Term], node: Aggregate) -> Term:
+def _reproducible(term: Term, masks: Sequence[Term], node: Sum) -> Term:
     """By extraction: adding and then subtracting a large power of two leaves a term's leading bits."""
     rest = zero_filled(term, masks)
-    repeats = cells(axis for axis in node.over if axis not in rest.axes)
+    repeats = cells(axis for axis in node.over if axis not in rest.axes and isinstance(node, Aggregate))
     bits = next((bits for bits in _COUNT_BITS if cells(node.over) <= 1 << bits), _COUNT_BITS[-1])
-    stretched = apply(Op.MUL, reduce("max", apply(Op.ABS, rest), node.axes), const(2.0**52 + 1))
+    stretched = apply(Op.MUL, _reduced("max", apply(Op.ABS, rest), node), const(2.0**52 + 1))
     leading_bit = apply(Op.SUB, stretched, apply(Op.MUL, stretched, const(1 - 2.0**-53)))
     pivot: Term = store(
         select(apply(Op.IS_FINITE, stretched), apply(Op.MUL, leading_bit, const(2.0 ** (bits + 2))), FALSE)
     )
+    if isinstance(node, SegmentAggregate):
+        pivot = Substitution({node.group: shared_index(node.over, node.codes)}).term(pivot)
     parts = []
     for _ in range(math.ceil(_KEPT_BITS / (52 - bits))):
         head = apply(Op.SUB, apply(Op.ADD, pivot, rest), pivot)
-        parts.append(reduce("sum", head, node.axes))
+        parts.append(_reduced("sum", head, node))
         rest, pivot = apply(Op.SUB, rest, head), apply(Op.MUL, pivot, const(2.0 ** (bits - 52)))
     # With no pivot, the first part is the plain sum. If that is not finite, the others mean nothing.
     result = select(apply(Op.IS_FINITE, parts[0]), apply(Op.ADD, parts[0], total(reversed(parts[1:]))), parts[0])
     return store(apply(Op.MUL, apply(Op.ADD, result, FALSE), const(repeats)))
+
+
+def _reduced(op: Reduction, term: Term, like: Sum) -> Term:
+    if isinstance(like, Aggregate):
+        return reduce(op, term, like.axes)
+    return read(replace(like, op=op, term=term, masks=(), written=False), like.axes)
 
 
 def _snapped(node: Aggregate, factors: Sequence[Term]) -> Term:

@@ -6,12 +6,13 @@ from dataclasses import replace
 
 from einquery_server.graph.nodes import Fallback, Gather, Reduction, Stored, fit, laid_out, store
 from einquery_server.graph.rewrite import Graph, rewrite
+from einquery_server.graph.sparse import Fused
 from einquery_server.graph.terms import INT64, Node, Term, read
 
 
 def materialise(graph: Graph) -> Graph:
     def rule(_: Node, node: Node) -> Term | None:
-        if isinstance(node, Stored | Reduction):
+        if isinstance(node, Stored | Reduction | Fused):
             ready: Node = node.map_terms(fit)
         elif isinstance(node, Fallback):
             fast, careful = (laid_out(fit(term), node.axes, node.dtype) for term in (node.fast, node.careful))

@@ -24,7 +24,7 @@ class Space:
 
     def __init__(self, step: KernelStep) -> None:
         self.step = step
-        inputs, out, whole = step.indexing()
+        inputs, out, whole, ragged = step.indexing()
         extents: dict[Hashable, int] = {}
         names: dict[Hashable, str] = {}
         for keys, operand in zip(inputs, step.operands, strict=True):
@@ -32,6 +32,7 @@ class Space:
             names = dict(zip(keys, operand.names, strict=False)) | names
         for key, extent in zip(out, step.shape, strict=False):
             extents.setdefault(key, extent)
+        extents |= {ragged[0]: ragged[1].rows} if ragged else {}
         numbers = {key: number for number, key in enumerate(dict.fromkeys([*out, *extents]))}
         self.indices = tuple(
             Index(
@@ -47,8 +48,10 @@ class Space:
             for own, operand in zip(self.operands, step.operands, strict=True)
         )
         self.partial_dtype = step.partial_dtype
+        self.ragged = {numbers[ragged[0]]: ragged[1]} if ragged else {}
 
     def operand_bytes(self, sizes: Sizes) -> list[int]:
+        sizes = self._read(sizes)
         return [
             min(math.prod(sizes[number] for number in moving) * operand.step.dtype.itemsize, operand.step.nbytes)
             for moving, operand in zip(self.moving, self.step.operands, strict=True)
@@ -71,8 +74,13 @@ class Space:
     def host_scratch_bytes(self, sizes: Sizes) -> int:
         return self.step.host_scratch_bytes(self._block(sizes))
 
+    def _read(self, sizes: Sizes) -> Sizes:
+        """The extents of the largest block of the operands."""
+        return [self.ragged[n].most_entries(size) if n in self.ragged else size for n, size in enumerate(sizes)]
+
     def _block(self, sizes: Sizes) -> Extents:
-        shapes = [tuple(sizes[number] for number in own) for own in self.operands]
+        read = self._read(sizes)
+        shapes = [tuple(read[number] for number in own) for own in self.operands]
         out = tuple(sizes[: len(self.out)])
         return Extents(shapes, out, self.operand_bytes(sizes), self.result_bytes(sizes))
 

@@ -15,6 +15,8 @@ from einquery_server.tensor.grid import Grid, Key, Labels, Values
 from einquery_server.tensor.handle import Tensor
 from einquery_server.tensor.host import one_array, storage_type
 
+_LONG = 1 << 16
+
 
 class ComputedCells(wire.Cells):
     """A column that kernels made. Its tensor may lie on a device alone until `values` is first read."""
@@ -38,9 +40,11 @@ def cell_bytes(dense: wire.Dense) -> int:
 
 
 def grid_of(name: str, dense: wire.Dense) -> Grid | None:
-    """None where DuckDB may have stored something other than exactly these values."""
+    """None where DuckDB may have stored something other than exactly these values, or where the table is sparse."""
     names = dense.schema.names
     if not dense.num_rows or len({fold(n) for n in names}) < len(names) or not all(map(_exact, dense.schema.types)):
+        return None
+    if any(_lists_entries(dense, axis) for axis, extent in enumerate(dense.shape) if extent > _LONG):
         return None
     dense = _trimmed(dense)
     kept = [axis for axis, extent in enumerate(dense.shape) if extent > 1]
@@ -67,6 +71,12 @@ def grid_of(name: str, dense: wire.Dense) -> Grid | None:
         assert cells is not None
         grid.values[key] = Values(cells, tensor(column.valid, f"{label} IS NOT NULL"))
     return grid
+
+
+def _lists_entries(dense: wire.Dense, axis: int) -> bool:
+    """Whether several keys that all repeat lie along an axis. A scan compresses that, and codes each key."""
+    keys = [column.values for column in dense.columns if isinstance(column, wire.Labels) and column.axis == axis]
+    return len(keys) > 1 and all(len(labels.unique()) < len(labels) for labels in keys)
 
 
 def _trimmed(dense: wire.Dense) -> wire.Dense:

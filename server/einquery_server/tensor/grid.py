@@ -78,6 +78,7 @@ class Values:
     valid: Tensor | None = None
     dictionary: Labels | None = None  # if set, the cells are positions in it
     length: int | None = None  # if set, each is a vector, whose elements lie along one more mode of `cells`
+    is_key: bool = False  # a sparse key, whose cells are int32 and lie along the compressed axis alone
 
     @property
     def nbytes(self) -> int:
@@ -114,6 +115,7 @@ class Grid:
     in_row_order: bool = False  # walking the grid in row-major order meets the rows in the table's order
     tried: frozenset[str] = frozenset()  # the columns that were considered as keys
     values: dict[str, Values] = field(default_factory=dict)
+    is_compressed: bool = field(default=False, kw_only=True)  # its first axis runs along a sparse table's entries
     by_row: bool = False  # its one axis is the rows as they are stored, and its keys' labels may repeat
     fullest: float = 0  # the greatest share of cells that were rows, in the earlier versions that it was made from
 
@@ -143,4 +145,6 @@ class Grid:
         return {key.axis for key in self.keys.values()} >= set(range(len(self.modes)))
 
     def axis_name(self, axis: int) -> str:
+        if self.is_compressed and not axis:
+            return "entries"
         return next((name for name, key in self.keys.items() if key.axis == axis), "#")

@@ -13,13 +13,13 @@ import pyarrow as pa
 
 from einquery_kernels.layout import row_major
 from einquery_server import memory
+from einquery_server.tensor.compressed import cheaper_grid
 from einquery_server.tensor.grid import Grid, Key, Labels, Values
 from einquery_server.tensor.handle import Tensor
 from einquery_server.tensor.host import Raw, blocks, from_numbers
 from einquery_server.tensor.regular import Pattern, find_pattern, regular_grid
 from einquery_server.tensor.scatter import Coded, code, place, scattered_grid
 from einquery_server.tensor.source import Source, read
-from einquery_server.tensor.sparsity import check_room
 from einquery_server.tensor.vectors import read_vectors, vector_values
 
 _NARROW_FLOATS = {"float16": np.dtype(np.float16), "bfloat16": np.dtype(ml_dtypes.bfloat16)}
@@ -127,7 +127,7 @@ class Tensors:
         for other in self.grids:
             if not (grid.placement or other.placement) and other.modes == grid.modes:
                 for name in (columns.keys() & other.values.keys()) - grid.keys.keys():
-                    if not grid.by_row or other.values[name].length:
+                    if not other.values[name].is_key and (not grid.by_row or other.values[name].length):
                         grid.values.setdefault(name, other.values[name])
 
     def _infer(
@@ -138,20 +138,19 @@ class Tensors:
         candidates = sorted((name for name in roles if roles[name] != Role.VALUE), key=lambda name: -roles[name])
         keys = [name for name in candidates if roles[name] == Role.KEY]
         source.expect(list(roles))
-        coded: dict[str, Coded] = {}
+        coded = self._sparse_keys()
         for name in (name for name in candidates if name not in self._traits):
             raw = self._stored.get(name) or read(source, name, as_key=True)
             self._traits[name] = traits = _Traits.of(raw)
             if traits.measured:
                 fresh[name] = raw
             elif traits.pattern is None:
-                if name in keys and not coded and not every_key:  # only now, so that a complete grid pays nothing
-                    check_room(source, keys, candidates, max_cells)
                 coded[name] = code(raw)
             del raw
         grid = regular_grid(source.rows, {name: p for name in candidates if (p := self._traits[name].pattern)})
         asked = {name for name in candidates if roles[name] != Role.OTHER}
         if not (_has_own_axes(grid, keys) if every_key else grid.fully_keyed or grid.keys.keys() >= asked):
+            grouped_floats = {name for name in keys if self._traits[name].measured}
             optional = [name for name in candidates if name not in keys and not self._traits[name].measured]
             if not every_key and len(keys) > 1:  # a float that is grouped on is as often a bias as a key
                 optional = [name for name in keys if self._traits[name].measured] + optional
@@ -159,9 +158,18 @@ class Tensors:
                 coded[name] = coded.get(name) or code(fresh.pop(name) if name in fresh else read(source, name))
             wanted = {name: coded[name] for name in keys if name not in optional}
             others = {name: coded[name] for name in optional}
-            grid = scattered_grid(source.name, source.rows, wanted, others, max_cells, every_key)
+            if every_key:
+                grid = scattered_grid(source.name, source.rows, wanted, others, max_cells, True, max_cells)
+            else:
+                grid = cheaper_grid(source.name, source.rows, wanted, others, max_cells, grouped_floats)
         grid.tried = frozenset(candidates)
         return grid
+
+    def _sparse_keys(self) -> dict[str, Coded]:
+        """Those that are coded for each row already. Grids that share their codes share what plans make of them."""
+        grids = (grid for grid in self.grids if grid.is_compressed and len(grid.modes) == 1 and not grid.placement)
+        found = ((name, values) for grid in grids for name, values in grid.values.items() if values.is_key)
+        return {name: Coded(values.cells.data, values.dictionary) for name, values in found if values.dictionary}
 
     def _values(self, source: Source, grid: Grid, name: str, raw: Raw) -> Values:
         if raw.data.ndim > 1:

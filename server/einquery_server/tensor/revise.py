@@ -45,7 +45,7 @@ class Reviser:
 
     def revise(self, grid: Grid) -> Grid:
         """Raises DoesNotFit."""
-        if not grid.modes:
+        if not grid.modes or (grid.is_compressed and len(grid.modes) > 1):
             raise DoesNotFit
         if grid.placement is None and grid.present is not None:  # as it was uploaded
             memory.expect(8 * grid.rows, f"placing the rows of {self._table}")
@@ -179,7 +179,7 @@ def _encoded(like: Values, values: pa.Array) -> tuple[np.ndarray, np.ndarray, La
     """Values as a column holds its own: their cells, their validity, and its dictionary with them in it."""
     dtype, valid = like.cells.dtype, values.is_valid().to_numpy(zero_copy_only=False)
     if (labels := like.dictionary) is not None:
-        if len(labels) > _MOST_SEARCHED:
+        if len(labels) > _MOST_SEARCHED and not like.is_key:
             codes, labels = len(labels) + np.arange(len(values)), followed_by(labels, values)
         else:
             codes, labels = merged(labels, values)

@@ -53,12 +53,19 @@ def code(raw: Raw) -> Coded:
 
 
 def scattered_grid(
-    name: str, rows: int, wanted: Mapping[str, Coded], optional: Mapping[str, Coded], max_cells: int, every_key: bool
+    name: str,
+    rows: int,
+    wanted: Mapping[str, Coded],
+    optional: Mapping[str, Coded],
+    max_cells: int,
+    every_key: bool,
+    max_padded: int,
 ) -> Grid:
     """A grid over the wanted keys, and the optional ones that cost little.
 
     A key that an axis already determines becomes a second set of labels for it, and one that is not needed to tell
-    rows apart stays a value, unless `every_key` asks for an axis for each.
+    rows apart stays a value, unless `every_key` asks for an axis for each. `max_padded` bounds a grid in which rows
+    share their keys.
     """
     if not every_key and (enough := _dense_subset(rows, wanted)):
         wanted, optional = enough, {**{n: coded for n, coded in wanted.items() if n not in enough}, **optional}
@@ -91,7 +98,7 @@ def scattered_grid(
             axes.append(coded)
             follows[column] = coded, coded.labels
     depth = measured()
-    if cell_count(axes) * depth > max_cells:
+    if cell_count(axes) * depth > (min(max_cells, max_padded) if depth > 1 else max_cells):
         raise TooLarge(name, list(follows), rows, cell_count(axes) * depth)
     axes.sort(key=_changes)
     keys = {

@@ -43,9 +43,6 @@ class Source(Protocol):
     def stream(self, column: str) -> Iterable[pa.Array]:
         """The pieces of a column that may be large though its rows are few. None of them is kept."""
 
-    def sample(self, columns: Sequence[str], rows: int) -> pa.Table:
-        """About so many different rows, from all over."""
-
 
 class ArrowSource:
     """Rows that DuckDB has already computed."""
@@ -67,10 +64,6 @@ class ArrowSource:
         return self._table[column].chunks or [pa.array([], self._table[column].type)]
 
     stream = pieces
-
-    def sample(self, columns: Sequence[str], rows: int) -> pa.Table:
-        drawn = np.random.default_rng(0).random(self.rows, np.float32) < rows / self.rows
-        return self._table.select(columns).filter(drawn)
 
 
 class TableSource:
@@ -114,11 +107,6 @@ class TableSource:
             for batch in batches_of(reader):
                 self._session.context.check()
                 yield batch.column(0)
-
-    def sample(self, columns: Sequence[str], rows: int) -> pa.Table:
-        """Quicker than USING SAMPLE, and the same every time. The limit is for a table with its own column `rowid`."""
-        sql = f"{self._select(columns)} WHERE hash(rowid) <= {(2**64 - 1) * min(rows, self.rows) // self.rows}::UBIGINT"
-        return self._session.cursor.sql(f"{sql} LIMIT {2 * rows}").to_arrow_table()
 
     def _reader(self, columns: Sequence[str]) -> pa.RecordBatchReader:
         session = self._session

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from einquery_kernels.layout import Strided, row_major
@@ -73,6 +74,9 @@ def summarise(resources: Resources, grid: Grid, tensors: Tensors) -> dict[str, A
         key = next((key for key in grid.keys.values() if key.axis == number), None)
         labels = [] if key is None else [str(label) for label in key.labels.values[:_LABELS_SHOWN]]
         axes.append({"name": grid.axis_name(number), "extent": extent, "first_labels": labels})
+    sparse = {name: len(values.dictionary or ()) for name, values in grid.values.items() if values.is_key}
+    if grid.is_compressed:
+        axes[0]["compressed"] = sparse
     modes = list(grid.modes)
     for name, key in grid.keys.items():
         if key.axis is None:
@@ -83,7 +87,7 @@ def summarise(resources: Resources, grid: Grid, tensors: Tensors) -> dict[str, A
     return {
         "axes": axes,
         "layout": layout_text(modes),
-        "density": grid.rows / grid.cells,
+        "density": grid.rows / (math.prod((*sparse.values(), *grid.shape[1:])) if sparse else grid.cells),
         "repacked": grid.placement is not None,
         "resident": ["cpu"] * bool(cells) + holders,
     }

@@ -14,12 +14,14 @@ from einquery_server.database.sql.names import fold
 from einquery_server.engine.route.plan import Part, Plan, Stage
 from einquery_server.engine.route.request import Request
 from einquery_server.engine.route.sources import NoRows, QueryGrid, QueryRows, SameMeta, SameVersions, TableGrid
+from einquery_server.engine.route.sparse_operands import are_sparse_rows, is_sparse_table
 from einquery_server.engine.route.statements import BoundStatement, Statements
 from einquery_server.errors import RequestError
 from einquery_server.frontend.einsum import operands
 from einquery_server.frontend.einsum.equation import invalid, parse
-from einquery_server.frontend.einsum.lower import column_names, lower_einsum
+from einquery_server.frontend.einsum.lower import Einsum, column_names, lower_einsum
 from einquery_server.frontend.einsum.operands import INLINE, Inline, Operand
+from einquery_server.frontend.einsum.sparse import of_entries
 from einquery_server.frontend.frame import Frame
 from einquery_server.frontend.output import GuardTripped, Output
 from einquery_server.frontend.planner import Planner
@@ -110,14 +112,20 @@ def einsum_columns(session: Session, scratch: Scratch, call: EinsumCall) -> tupl
 
 
 def einsum_in_sql(request: Request, planner: Planner, call: EinsumCall, rows_of: Callable[[Block], QueryRows]) -> Frame:
-    try:
-        loaded = [_table_operand(request, planner, source, None, None, rows_of) for source in call.operands]
+
+    def load(compress: bool) -> list[Operand]:
+        loaded = (_table_operand(request, planner, source, None, None, rows_of, compress) for source in call.operands)
         # In SQL a 16-bit column is FLOAT, so the result is too.
-        loaded = [
+        return [
             replace(o, dtype=np.dtype(np.float32)) if o.dtype.kind in "fV" and o.dtype.itemsize == 2 else o
             for o in loaded
         ]
-        frame = lower_einsum(planner, parse(call.equation, [len(o.dimensions) for o in loaded]), loaded).frame
+
+    def lower(loaded: list[Operand]) -> Einsum:
+        return lower_einsum(planner, parse(call.equation, [len(o.dimensions) for o in loaded]), loaded)
+
+    try:
+        frame = _sparse_or_dense(load, lower).frame
     except Declined as reason:
         raise _refusal(reason) from None
     types = einsum_columns(request.session, planner.scratch, call)[1]
@@ -134,26 +142,43 @@ def _plan(
     names = [spec.table for spec in specs if isinstance(spec, TableOperand)] + [einsum.into or ""] * bool(einsum.beta)
     tables = {name: find(request.session, name).name for name in names}
     statement.shared = all(request.session.version(table) is not None for table in tables.values())
-    loaded = [
-        _table_operand(request, planner, tables[spec.table], spec.dims, spec.value)
-        if isinstance(spec, TableOperand)
-        else operands.of_array(planner, number)
-        for number, spec in enumerate(specs)
-    ]
-    equation = parse(einsum.equation, [len(operand.dimensions) for operand in loaded])
-    addend = None
-    if einsum.into is not None and einsum.beta:
-        table, wanted = tables[einsum.into], column_names(equation)[:-1]
-        held = {fold(name) for name in _types(request.session, table)}
-        dims = list(wanted) if {fold(name) for name in wanted} <= held else None
-        addend = einsum.beta, _table_operand(request, planner, table, dims, None)
-    if not (abs(einsum.alpha) <= sys.float_info.max and abs(einsum.beta) <= sys.float_info.max):
-        raise invalid("alpha and beta must be finite")
-    result = lower_einsum(planner, equation, loaded, einsum.align, einsum.alpha, addend)
+
+    def load(compress: bool) -> list[Operand]:
+        return [
+            _table_operand(request, planner, tables[spec.table], spec.dims, spec.value, compress=compress)
+            if isinstance(spec, TableOperand)
+            else operands.of_array(planner, number)
+            for number, spec in enumerate(specs)
+        ]
+
+    def lower(loaded: list[Operand]) -> Einsum:
+        equation = parse(einsum.equation, [len(operand.dimensions) for operand in loaded])
+        addend = None
+        if einsum.into is not None and einsum.beta:
+            table, wanted = tables[einsum.into], column_names(equation)[:-1]
+            held = {fold(name) for name in _types(request.session, table)}
+            dims = list(wanted) if {fold(name) for name in wanted} <= held else None
+            addend = einsum.beta, _table_operand(request, planner, table, dims, None)
+        if not (abs(einsum.alpha) <= sys.float_info.max and abs(einsum.beta) <= sys.float_info.max):
+            raise invalid("alpha and beta must be finite")
+        return lower_einsum(planner, equation, loaded, einsum.align, einsum.alpha, addend)
+
+    result = _sparse_or_dense(load, lower)
     output = Output(planner, result.frame, result.names, {len(result.names) - 1: result.dtype})
     stage = Stage([Part("einsum", (), output)], planner.precision)
     planner.require_room(max((step.nbytes for step in stage.program.steps), default=0) // 8, "a step")
     return _EinsumPlan(list(planner.assumptions), stage, positional=result.positional)
+
+
+def _sparse_or_dense(load: Callable[[bool], list[Operand]], lower: Callable[[list[Operand]], Einsum]) -> Einsum:
+    """Sparse tables stay compressed if the contraction allows it, and are otherwise laid out as grids, if those fit."""
+    loaded = load(True)
+    try:
+        return lower(loaded)
+    except Declined:
+        if not any(dimension.entries for operand in loaded for dimension in operand.dimensions):
+            raise
+        return lower(load(False))
 
 
 def _table_operand(
@@ -163,6 +188,7 @@ def _table_operand(
     dims: list[str] | None,
     value: str | None,
     rows_of: Callable[[Block], QueryRows] | None = None,
+    compress: bool = False,
 ) -> Operand:
     session = request.session
     keys, values = _columns(session, origin, dims, value)
@@ -184,10 +210,12 @@ def _table_operand(
     positional = meta.positional if meta else {}
     grid: Variable[Grid] | None = None
     if source is not None:
-        has_rows = planner.assume(source).table.num_rows
-        grid = QueryGrid(source, roles, True) if has_rows else planner.assume(NoRows(source))
+        rows = planner.assume(source).table
+        compress = compress and are_sparse_rows(rows, list(keys))
+        grid = QueryGrid(source, roles, not compress) if len(rows) else planner.assume(NoRows(source))
     elif isinstance(origin, TableName) and request.rows(origin):
-        grid = TableGrid(origin, roles, True)
+        compress = compress and is_sparse_table(request, origin, list(keys), positional)
+        grid = TableGrid(origin, roles, not compress)
     elif isinstance(origin, TableName):
         planner.assumptions[SameVersions.of(request, [origin])] = None
     if grid is None:
@@ -195,7 +223,9 @@ def _table_operand(
         dtype = operands.BFLOAT16 if narrow == "bfloat16" else np.dtype(narrow or next(iter(values.values())).dtype)
         return operands.of_no_rows(name, keys, dtype, positional, planner)
     frame = scan_grid(planner, grid, list(types), list(types.values()))
-    return operands.of_frame(planner, name, frame, positional, uploaded=bool(meta and meta.dims is not None))
+    return (of_entries if compress else operands.of_frame)(
+        planner, name, frame, positional, uploaded=bool(meta and meta.dims is not None)
+    )
 
 
 def _view_rows(view: TableName, types: Mapping[str, SqlType]) -> QueryRows:

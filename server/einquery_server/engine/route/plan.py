@@ -24,10 +24,11 @@ from einquery_server.graph.rewrite import Graph
 from einquery_server.graph.variables import Environment, Unmet, Variable
 from einquery_server.passes.emit import emit
 from einquery_server.passes.pipeline import optimise
+from einquery_server.passes.read_entries import is_reordered
 from einquery_server.results import rows_of
 from einquery_server.runtime.cost import Rates
 from einquery_server.runtime.run import Program
-from einquery_server.runtime.steps import Load
+from einquery_server.runtime.steps import KernelStep, Load
 
 _REGISTERING = 1e-3  # seconds, to show DuckDB one result
 
@@ -70,6 +71,8 @@ class Stage:
         steps = self.program.steps
         tables = sum(m.table.nbytes for s in steps for o in s.operands for m in o.modes if isinstance(m, Tabled))
         constants = sum(step.source.nbytes for step in steps if isinstance(step, Load) and not step.name)
+        tables += sum(step.structure_bytes for step in steps if isinstance(step, KernelStep))
+        tables += sum(step.source.nbytes for step in steps if isinstance(step, Load) and is_reordered(step.source))
         return 2048 * len(steps) + tables + constants + sum(output.nbytes for output in self.outputs)
 
     def run(self, env: Environment, names: Sequence[str], for_rows: bool = False) -> Route:

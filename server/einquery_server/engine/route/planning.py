@@ -24,7 +24,7 @@ from einquery_server.frontend.sql.limits import block_limits
 from einquery_server.frontend.sql.lower import Lowering, has_work
 from einquery_server.frontend.sql.parameters.arguments import ARGUMENTS, PLACEHOLDER, PREFIX
 from einquery_server.frontend.sql.parameters.given import Fixed
-from einquery_server.frontend.sql.roles import by_name, find_roles
+from einquery_server.frontend.sql.roles import by_name, find_roles, roles_of
 from einquery_server.frontend.sql.rules.gradient_rows import gradient_rows, track_columns
 from einquery_server.frontend.sql.rules.scan_grid import scan_grid
 from einquery_server.frontend.sql.rules.store_shared import store_shared
@@ -130,7 +130,7 @@ class _StatementPlanner:
         if self._request.session.attachment(scan.table):
             used = demands_of(self._request, self._statement).used(scan)
             return attached_frame(self._planner, scan.table, scan.columns, scan.types, used)
-        source = TableGrid(scan.table, by_name(scan.columns, scan.types, self._roles.get(scan)))
+        source = TableGrid(scan.table, roles_of(scan, self._roles))
         try:
             return scan_grid(self._planner, source, scan.columns, scan.types)
         except Declined:

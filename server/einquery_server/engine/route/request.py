@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -29,10 +29,6 @@ from einquery_server.tensor.grid import Grid, TooLarge
 from einquery_server.tensor.load import Role, Tensors
 from einquery_server.tensor.source import Source, TableSource
 
-_SPARSEST = 200  # no grid has more cells than this for each row
-_SMALL_GRID = 1 << 24  # but under `always`, any grid may have this many
-_SPARSEST_LARGE = 16  # under `auto`, a sparser grid that is not small must spare DuckDB a join twice its size
-
 
 class NeedsSession(Exception):
     """The request was tried with no cursor, and needs one after all."""
@@ -56,7 +52,6 @@ class Request:
     context: Context
     explain: bool = False
     in_background: bool = False
-    most_rows: Callable[[], int] | None = None  # DuckDB's estimate for its largest join, where loads are weighed
     computed: dict[r.Block, Rows] = field(default_factory=dict)
     loading_s: float = 0
     planning_s: float = 0
@@ -156,14 +151,10 @@ class Request:
             raise Declined(f"{source.name} is empty")
         if source.rows > most:
             raise NoRoom(f"{source.name} has {source.rows:,} rows, which is more than memory allows for one tensor")
-        if not every_key:  # einsum has no DuckDB to fall back on
-            most = min(most, max(_SPARSEST * source.rows, 0 if self.options.route == "auto" else _SMALL_GRID))
-            if self.most_rows and most > (plain := max(_SMALL_GRID, _SPARSEST_LARGE * source.rows)):
-                most = min(most, max(plain, self.most_rows() // 2))
         try:
             grid = tensors.load(source, columns, most, every_key)
         except TooLarge as error:
-            raise NoRoom(f"{error}: too sparse for kernels") from None
+            raise NoRoom(f"{error}, which is more than memory allows") from None
         axes = [f"{grid.axis_name(n)}={extent}" for n, extent in enumerate(grid.shape)]
         details = {"tensor": source.name, "axes": axes, "layouts": [layout_text(grid.modes)], "rows": grid.rows}
         self.stats.step("load", "duckdb", **details, cached=False, elapsed_ms=milliseconds_since(started))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 import math
 import re
@@ -37,7 +36,6 @@ from einquery_server.errors import RequestError
 from einquery_server.frontend.rooms import Outgrown
 from einquery_server.frontend.scratch import first_line
 from einquery_server.frontend.sql.parameters.template import Template
-from einquery_server.frontend.sql.trees.bound_plan import most_rows
 from einquery_server.frontend.sql.trees.grad_calls import calls_grad
 from einquery_server.frontend.sql.trees.syntax import parse
 from einquery_server.graph.declined import Declined
@@ -205,8 +203,6 @@ class Select:
 
     def _plan(self, call: Call, statement: BoundStatement) -> Plan:
         request = self._request
-        if request.options.route == "auto" and not statement.has_own_call:
-            request.most_rows = functools.partial(most_rows, request.session.cursor, self._sql, self._params)
         if plan := statement.find_plan(request, call.env):
             if request.loading_s or statement.kept:
                 self._statements.update(self._prepared)

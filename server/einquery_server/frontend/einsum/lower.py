@@ -13,6 +13,7 @@ from einquery_server.database.sql.names import fold
 from einquery_server.frontend.einsum.align import Align, Aligned, align
 from einquery_server.frontend.einsum.equation import Equation, invalid
 from einquery_server.frontend.einsum.operands import ABSENT, Dimension, Operand, result_dtype
+from einquery_server.frontend.einsum.sparse import along_entries, sparse_contraction
 from einquery_server.frontend.frame import Frame, Labelled, Numeric, RowOrder
 from einquery_server.frontend.planner import Planner
 from einquery_server.frontend.sql.types import SqlType
@@ -82,10 +83,13 @@ def lower_einsum(
             if len(own) > 1 and all(positional for _, positional in own):
                 raise invalid(f"{operands[number].name} repeats the index {index!r} on axes of different extents")
         aligned[index] = align(planner, index, dimensions, [operands[number].name for number, _ in places], how)
-    reads = [
-        _aligned_read(operand, [(aligned[i], uses[i].index((n, place))) for place, i in enumerate(equation.inputs[n])])
-        for n, operand in enumerate(operands)
-    ]
+    reads, positions = [], []
+    for number, (operand, indices) in enumerate(zip(operands, equation.inputs, strict=True)):
+        axes = [(aligned[index], uses[index].index((number, place))) for place, index in enumerate(indices)]
+        reads.append(_aligned_read(operand, axes))
+        for dimension, (along, use) in zip(operand.dimensions, axes, strict=True):
+            if dimension.entries and (at := along_entries(dimension, along, use)):
+                positions.append((along.axis, at))
     out = [aligned[index].axis for index in equation.output]
     planner.require_room(max(cells(out), *extents(out), 0), "the result")
     dtype = result_dtype([operand.dtype for operand in (*operands, *(addend[1:] if addend else ()))])
@@ -93,7 +97,12 @@ def lower_einsum(
     if dtype == INT64 and not (float(alpha).is_integer() and float(beta).is_integer()):
         dtype = FLOAT64
     summed = [a.axis for index, a in aligned.items() if index not in equation.output]
-    total, guards, bound = _contract(planner, reads, out, summed, dtype, [operand.magnitude for operand in operands])
+    magnitudes, guards = [operand.magnitude for operand in operands], tuple[Term, ...]()
+    if positions and cells([*out, *summed]):
+        exact = magnitudes if dtype == INT64 else None
+        total, bound = sparse_contraction(planner, reads, positions, out, summed, exact)
+    else:
+        total, guards, bound = _contract(planner, reads, out, summed, dtype, magnitudes)
     results = [_folded(group, aligned) for group in equation.groups]
     if len(results) < len(out):
         total = _unfolded_read(total, [[aligned[index].axis for index in group] for group in equation.groups], results)
@@ -115,6 +124,8 @@ def _aligned_read(operand: Operand, axes: Sequence[tuple[Aligned, int]]) -> Read
     mapping: dict[Axis, Position] = {}
     masks: list[Term] = []
     for dimension, (aligned, number) in zip(operand.dimensions, axes, strict=True):
+        if dimension.entries:
+            continue
         if (lookup := aligned.lookups[number]) is None:
             mapping |= {dimension.axis: aligned.axis} if dimension.axis else {}
             continue

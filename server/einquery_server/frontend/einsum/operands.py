@@ -18,7 +18,7 @@ from einquery_server.frontend.einsum.equation import invalid
 from einquery_server.frontend.frame import Frame, Labelled, Vector
 from einquery_server.frontend.planner import Planner
 from einquery_server.frontend.sql.types import BIGINT, SqlType
-from einquery_server.graph.axes import Axis
+from einquery_server.graph.axes import Axis, Position
 from einquery_server.graph.inputs import Given, constant, zero_filled
 from einquery_server.graph.nodes import laid_out
 from einquery_server.graph.terms import FLOAT64, INT64, Read, Term, all_of, apply, conjuncts, const, read
@@ -40,6 +40,7 @@ class Dimension:
     type: SqlType = BIGINT
     own_labels: pa.Array | None = None  # None where it came with none, and so has 0 to n-1
     order: np.ndarray | None = None  # None where the n-th label is at position n
+    entries: Position | None = None  # of a sparse operand: where each entry is along `axis`, which its term lacks
 
     @property
     def positional(self) -> bool:

@@ -17,8 +17,11 @@ _SLOW_CALLS = {"exp", "ln", "pow", "power", "tanh", "sin", "cos", "tan", "cot", 
 _SLOW_CALLS |= {"asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh"}
 
 
-def in_duckdb(relation: r.Relation, inputs: Sequence[float], rows: float) -> float:
-    """DuckDB's time for one operator on one thread, given the rows of its inputs and of its result."""
+def in_duckdb(relation: r.Relation, inputs: Sequence[float], rows: float, is_sparse: bool) -> float:
+    """DuckDB's time for one operator on one thread, given the rows of its inputs and of its result.
+
+    The rows of a sparse input reach their groups in no order, and so miss the processor's caches where those are many.
+    """
     parts = [part for expr in relation.expressions for part in e.walk(expr)]
     calls = sum(isinstance(part, e.Call | e.Cast) for part in parts)
     slow = sum(isinstance(part, e.Call) and part.name in _SLOW_CALLS for part in parts)
@@ -29,6 +32,7 @@ def in_duckdb(relation: r.Relation, inputs: Sequence[float], rows: float) -> flo
             return 1e-3 + (sum(inputs) - max(inputs)) * 3e-8 + max(inputs) * 4e-9 + rows * 4e-9
         case r.Aggregate():
             per_row = 1.5e-9 * calls + len(relation.keys) * (2e-9 if rows < 4096 else 6e-9)
+            per_row += is_sparse * 8e-8 * rows / (rows + 250_000)
             if isinstance(relation, r.Partial):  # only the rows that it takes off the merge count
                 return (inputs[0] - rows) * (per_row + 2e-9) - rows * 1e-8
             return 1e-3 + inputs[0] * per_row + rows * 3e-8

@@ -17,6 +17,7 @@ from einquery_server.frontend.sql.rules import correlate_rows
 from einquery_server.frontend.sql.rules.aggregate_rows import aggregate_rows, check_call, window_rows
 from einquery_server.frontend.sql.rules.bounded_ranks import BOUNDED, bounded_ranks
 from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator
+from einquery_server.frontend.sql.rules.join_entries import list_links
 from einquery_server.frontend.sql.rules.join_rows import join_rows
 from einquery_server.frontend.sql.rules.keep_best import keep_best, limit_rows
 from einquery_server.frontend.sql.rules.match_rows import check_match, is_listed, mark_rows, outer_rows, semi_join
@@ -109,7 +110,8 @@ class Lowering:
         if len(frames) == len(children) and (
             done := self._attempt(relation, partial(self._apply, relation, frames, conditions))
         ):
-            self.duckdb_seconds += in_duckdb(relation, [frame.rows for frame in frames], done.frame.rows)
+            is_sparse = any(axis.compressed for frame in frames for axis in frame.axes)
+            self.duckdb_seconds += in_duckdb(relation, [frame.rows for frame in frames], done.frame.rows, is_sparse)
             return done
         if isinstance(relation, r.Correlated) and any(sql_type.is_vector for sql_type in children[0].types):
             return relation  # what was lowered has a row for each outer row, where DuckDB has one for each vector
@@ -164,6 +166,8 @@ class Lowering:
 
     def _apply(self, relation: r.Relation, frames: list[Frame], conditions: list[e.Expr]) -> Frame:
         planner = self._planner
+        if isinstance(relation, r.Join) and relation.kind != "INNER":
+            frames = [list_links(planner, frame) for frame in frames]
         match relation:
             case r.Scan():
                 return self._inputs.scan(relation)

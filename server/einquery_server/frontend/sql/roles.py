@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql import relations as r
@@ -47,6 +47,23 @@ def by_name(names: Sequence[str], types: Sequence[SqlType], roles: Roles | None)
     """The roles that an input is loaded for."""
     columns = zip(names, types, roles or [Role.OTHER] * len(names), strict=True)
     return {name: Role.VECTOR if sql_type.is_vector else role for name, sql_type, role in columns}
+
+
+def roles_of(scan: r.Scan, roles: Mapping[r.Relation | r.Block, Roles]) -> dict[str, Role]:
+    """A scan's roles, with those of the scan of that table that has the most keys, if its own are among them.
+
+    The two then share a layout, so the table is loaded once, and sums of the same rows are added in the same order.
+    """
+
+    def keys(named: Mapping[str, Role]) -> set[str]:
+        return {name for name, role in named.items() if role == Role.KEY}
+
+    own = by_name(scan.columns, scan.types, roles.get(scan))
+    others = [by_name(s.columns, s.types, roles[s]) for s in roles if isinstance(s, r.Scan) and s.table == scan.table]
+    if any(Role.VECTOR in named.values() for named in (own, *others)):
+        return own
+    widest = max((named for named in others if keys(named) >= keys(own)), key=lambda n: len(keys(n)), default=own)
+    return own | {name: role for name, role in widest.items() if role != Role.VALUE and role > own.get(name, -1)}
 
 
 def _input_roles(relation: r.Relation, outputs: Roles) -> Roles:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import numpy as np
 import tensor_layouts
 
 from einquery_kernels.layout import Mode, Strided, Tabled
+from einquery_kernels.segments import Segments, flat_stride
 
 
 class Cells(NamedTuple):
@@ -34,6 +36,12 @@ def divide(mode: Mode, size: int) -> list[tuple[Mode, int]]:
         return blocks
     offsets = mode.offsets()
     return [(Tabled(offsets[at : at + size] - offsets[at]), int(offsets[at])) for at in range(0, mode.extent, size)]
+
+
+def divide_entries(mode: Mode, rows: Segments, size: int) -> list[tuple[Mode, int]]:
+    """The blocks of a mode along entries that go with blocks of `size` rows."""
+    stride, starts = flat_stride(mode), [*rows.starts[:-1:size].tolist(), rows.entries]
+    return [(Strided((stop - start,), (stride,)), start * stride) for start, stop in itertools.pairwise(starts)]
 
 
 def _divide_strided(mode: Strided, size: int) -> list[tuple[Mode, int]] | None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from einquery_kernels.layout import Mode
 from einquery_server.runtime.blocks.choose import Blocking
-from einquery_server.runtime.blocks.layouts import Cells, Window, divide, pack
+from einquery_server.runtime.blocks.layouts import Cells, Window, divide, divide_entries, pack
 from einquery_server.runtime.space import Space
 from einquery_server.runtime.steps import KernelStep, Step
 from einquery_server.tensor.selection import Selection
@@ -130,9 +130,13 @@ class Stage:
     @cached_property
     def _divided(self) -> list[list[list[tuple[Mode, int]]]]:
         """Kept with the plan, so that a backend meets the same offset tables in every run."""
-        sizes = self.blocking.sizes
+        sizes, ragged = self.blocking.sizes, self.space.ragged
+
+        def blocks(mode: Mode, index: int) -> list[tuple[Mode, int]]:
+            return divide_entries(mode, ragged[index], sizes[index]) if index in ragged else divide(mode, sizes[index])
+
         return [
-            [divide(mode, sizes[index]) for mode, index in zip(operand.modes, own, strict=True)]
+            [blocks(mode, index) for mode, index in zip(operand.modes, own, strict=True)]
             for operand, own in zip(self.space.step.operands, self.space.operands, strict=True)
         ]
 

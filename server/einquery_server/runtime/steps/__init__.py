@@ -5,6 +5,7 @@ from einquery_server.runtime.steps.base import BOOL, FLOAT32, FLOAT64, INT64, Ke
 from einquery_server.runtime.steps.bins import Bins
 from einquery_server.runtime.steps.contract import Contract
 from einquery_server.runtime.steps.copy import Copy
+from einquery_server.runtime.steps.entries import Sample, SegmentReduce
 from einquery_server.runtime.steps.fallback import Fallback
 from einquery_server.runtime.steps.gather import Gather
 from einquery_server.runtime.steps.invert import Invert
@@ -13,7 +14,9 @@ from einquery_server.runtime.steps.nth_least import NthLeast
 from einquery_server.runtime.steps.ranges import Ranges
 from einquery_server.runtime.steps.reduce import Reduce
 from einquery_server.runtime.steps.search import Nearest, Within
+from einquery_server.runtime.steps.select_entries import Concatenate, Nonzero, SegmentTopK
 from einquery_server.runtime.steps.slots import Argument, Load, Slot
+from einquery_server.runtime.steps.sparse_product import MaskedProduct, SparseProduct
 from einquery_server.runtime.steps.top_k import TopK
 
 __all__ = [
@@ -24,6 +27,7 @@ __all__ = [
     "Argument",
     "Attention",
     "Bins",
+    "Concatenate",
     "Contract",
     "Copy",
     "Fallback",
@@ -32,12 +36,18 @@ __all__ = [
     "KernelStep",
     "Load",
     "Map",
+    "MaskedProduct",
     "Nearest",
+    "Nonzero",
     "NthLeast",
     "Operand",
     "Ranges",
     "Reduce",
+    "Sample",
+    "SegmentReduce",
+    "SegmentTopK",
     "Slot",
+    "SparseProduct",
     "Step",
     "TopK",
     "Within",

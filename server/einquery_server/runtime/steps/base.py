@@ -17,6 +17,7 @@ import numpy as np
 from einquery_kernels.backend import Backend, Computed, Precision
 from einquery_kernels.formula import Reduction
 from einquery_kernels.layout import Mode, View, row_major
+from einquery_kernels.segments import Segments
 from einquery_server.runtime.cost import Work
 
 BOOL, INT64, FLOAT32, FLOAT64 = (np.dtype(name) for name in ("bool", "int64", "float32", "float64"))
@@ -75,6 +76,14 @@ class Indexing(NamedTuple):
     operands: Sequence[Sequence[Hashable]]
     out: Sequence[Hashable]
     whole: Sequence[Hashable] = ()  # the indices that no block may cut
+    ragged: tuple[Hashable, Segments] | None = None  # an index of rows, along which operands hold those rows' entries
+
+    @classmethod
+    def uncut(cls, step: Step) -> Indexing:
+        """For a step that runs only as a whole."""
+        operands = [[(n, mode) for mode in range(len(each.modes))] for n, each in enumerate(step.operands)]
+        out = range(len(step.shape))
+        return cls(operands, out, [*out, *(key for keys in operands for key in keys)])
 
 
 class Extents(NamedTuple):
@@ -119,6 +128,11 @@ class KernelStep(Step, ABC):
         """The scratch of a kernel on tensor cores. All but those of plain float64 repack their operands."""
         plain = precision == "full" and all(operand.step.dtype == FLOAT64 for operand in self.operands)
         return 0 if plain else 2 * sum(operand_bytes)
+
+    @property
+    def structure_bytes(self) -> int:
+        """Of the arrays that it holds itself, such as a sparse operand's row pointers."""
+        return 0
 
     def details(self) -> dict[str, Any]:
         """What stats say of it beside its inputs, shape, type and layouts."""

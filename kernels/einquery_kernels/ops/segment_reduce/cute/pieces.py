@@ -113,10 +113,13 @@ def _by_tiles(given: PieceArguments, plain: bool, cells: int, formula: Values, t
     loop(first + lane, end, 32, reduce, own)
 
 
-def make(plain: bool, tiled: bool, cells: int = LANE_CELLS, blocks: int = 8) -> Any:
+def make(plain: bool, tiled: bool) -> Any:
+    """The entries in flight for each thread, and the blocks for each multiprocessor, were quickest on an H100."""
+    cells, blocks = (CELLS, 6) if not plain else (LANE_CELLS, 6) if tiled else (CELLS, 12)
+
     def kernel(*arguments: Value) -> None:
         count, thread = len(PieceArguments._fields), thread_number(THREADS)
         given, body = PieceArguments(*arguments[:count]), _by_tiles if tiled else _by_columns
-        when(thread < given.threads, lambda: body(given, plain, cells if plain else CELLS, arguments[count:], thread))
+        when(thread < given.threads, lambda: body(given, plain, cells, arguments[count:], thread))
 
-    return entry_of(kernel, THREADS, blocks if plain else 4)
+    return entry_of(kernel, THREADS, blocks)

@@ -8,8 +8,10 @@ from dataclasses import replace
 from einquery_server.frontend.frame import Frame, RowOrder
 from einquery_server.frontend.planner import Planner
 from einquery_server.frontend.sql import expressions as e
+from einquery_server.frontend.sql.rules.aggregate_entries import aggregate_entries, window_entries
 from einquery_server.frontend.sql.rules.computed_keys import Grouping, group_by, without_bins
 from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator
+from einquery_server.frontend.sql.rules.join_entries import listed_rows
 from einquery_server.frontend.sql.rules.make_lists import make_list, makes_list, nearest_for
 from einquery_server.frontend.sql.rules.quantiles import QUANTILES, check_quantile
 from einquery_server.frontend.sql.rules.reduce_groups import AGGREGATES, EXTREMES, FROM_SUMS, PAIRED, Groups
@@ -42,6 +44,9 @@ def check_call(call: e.AggregateCall) -> None:
 
 
 def aggregate_rows(planner: Planner, frame: Frame, keys: Sequence[e.Expr], calls: Sequence[e.AggregateCall]) -> Frame:
+    if sparse := aggregate_entries(planner, frame, keys, calls):
+        return sparse
+    frame = listed_rows(planner, frame)
     grouped, columns, kept, _ = _group(planner, frame, keys, calls)
     if found := nearest_for(planner, grouped, kept, calls):
         grouped, calls = found
@@ -58,8 +63,11 @@ def aggregate_rows(planner: Planner, frame: Frame, keys: Sequence[e.Expr], calls
 
 
 def window_rows(planner: Planner, frame: Frame, calls: Sequence[e.WindowCall]) -> Frame:
-    frame = listed_matches(planner, frame, summed=True)
+    frame = listed_matches(planner, listed_rows(planner, frame), summed=True)
     for call in calls:
+        if not _slides(call) and (sparse := window_entries(planner, frame, call)):
+            frame = replace(sparse, order=RowOrder.FREE, computed=True)
+            continue
         frame, _, kept, bins = _group(planner, frame, call.partition, [call])
         if _slides(call):
             frame, result = slide_window(planner, frame, kept, call)

@@ -1,4 +1,4 @@
-"""A comparison of the keys of two tables of vectors is a mask over their pairs, which a search can apply as it goes."""
+"""A comparison of the keys of two tables is a mask over their pairs, for a search or a sparse product to apply."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from einquery_server.frontend.frame import Frame, Labelled, Vector
 from einquery_server.frontend.planner import Planner
 from einquery_server.frontend.sql import expressions as e
 from einquery_server.graph.inputs import constant
+from einquery_server.graph.links import links_in
 from einquery_server.graph.terms import EXACT_IN_FLOAT64, Term, all_of, apply
 
 _OPS = {"=": Op.EQ, "<>": Op.EQ, "<": Op.LT, "<=": Op.LE, ">": Op.LT, ">=": Op.LE}
@@ -22,6 +23,8 @@ def compare_keys(planner: Planner, frame: Frame, condition: e.Expr) -> Frame | N
     if not (isinstance(condition, e.Form) and condition.name in _OPS) or e.parameters(condition):
         return None
     vectors = {column.axes for column in frame.columns if isinstance(column, Vector) and len(column.axes) == 1}
+    if condition.name != "=":
+        vectors |= {(axis,) for each in links_in(frame.masks) for axis in each.axes}
     inputs = [[frame.columns[number] for number in e.refs(side)] for side in condition.args]
     if not all(len(own) == 1 and isinstance(own[0], Labelled) and own[0].axes in vectors for own in inputs):
         return None

@@ -106,7 +106,9 @@ def _as_padding(
 def factor_axis(planner: Planner, frame: Frame, number: int) -> Frame:
     """Split a key's one axis in two, if each of the key's values has the same number of its positions."""
     key = planner.labelled(frame.columns[number])
-    if len(key.axes) != 1 or not key.is_key or (isinstance(key.at, Axis) and key.labels.ascending):
+    if len(key.axes) != 1 or key.axes[0].compressed or not key.is_key:
+        return frame
+    if isinstance(key.at, Axis) and key.labels.ascending:
         return frame
     counts = np.unique(planner.scratch.classes(key.labels.values, key.type)[key.at.table], return_counts=True)[1]
     if len(counts) == 1 or counts[0] == 1 or (counts != counts[0]).any():

@@ -20,6 +20,7 @@ from einquery_server.frontend.sql.rules.compare_keys import compare_keys
 from einquery_server.frontend.sql.rules.extend_taps import drop_implied_masks, extend_taps
 from einquery_server.frontend.sql.rules.filter_rows import filter_rows, keep, tidy
 from einquery_server.frontend.sql.rules.group_rows import factor_axis, members
+from einquery_server.frontend.sql.rules.join_entries import equate_entries
 from einquery_server.frontend.sql.rules.look_up import look_up
 from einquery_server.graph.axes import Axis, Index, cells, extents, index, union, unravel
 from einquery_server.graph.declined import Declined
@@ -134,6 +135,8 @@ def _equate(planner: Planner, frame: Frame, a: Labelled, b: Labelled, nulls_matc
         and a.labels.values.equals(b.labels.values)
     ):
         return frame.substitute({b.at: a.at}, (axis for axis in frame.axes if axis is not b.at))
+    if joined := equate_entries(planner, frame, a, b, lambda: shared_codes(planner, a, b, nulls_match)):
+        return joined
     codes = [own[side.at.table] for own, side in zip(shared_codes(planner, a, b, nulls_match), (a, b), strict=True)]
     size = max(int(own.max()) for own in codes) + 2
     counts = [np.bincount(own.ravel() + 1, minlength=size)[1:] for own in codes]

@@ -21,6 +21,8 @@ from einquery_server.frontend.sql.parameters.scalars import Scalar
 from einquery_server.frontend.sql.rules.compute_numbers import narrow
 from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator
 from einquery_server.frontend.sql.rules.group_rows import group_rows
+from einquery_server.frontend.sql.rules.join_entries import list_links, listed_rows
+from einquery_server.frontend.sql.rules.keep_best_entries import keep_best_entries
 from einquery_server.frontend.sql.rules.move_columns import moved
 from einquery_server.frontend.sql.rules.order_rows import order_rows
 from einquery_server.frontend.sql.rules.search_vectors import nearest_rows
@@ -61,17 +63,27 @@ def keep_best(
     count = sum(_count(planner, expr) for expr in counts)
     if not (order and 0 < count <= MOST_KEPT):
         raise LeftToDuckDB(f"a top-k keeps 1 to {MOST_KEPT:,} rows by a value; DuckDB does any other")
+    frame = list_links(planner, frame)
     evaluator = Evaluator(planner, frame)
     score, keys = evaluator.column(order[0].key), [evaluator.column(key) for key in partition]
+
+    def capacity(most: int = MOST_KEPT) -> int:
+        if not (planner.generic and any(map(e.parameters, counts))):
+            return count
+        room = min(max(_LEAST_CAPACITY, 1 << (count - 1).bit_length()), most)
+        planner.assume(_page(counts, room))
+        return room
+
+    scored = replace(evaluator.frame, columns=(*frame.columns, score))
+    if isinstance(score, Numeric) and (found := keep_best_entries(planner, scored, keys, order, capacity)):
+        return replace(found, columns=(*found.columns, _ranks(found.axes[-1])))
     if not isinstance(score, Numeric) or (order[0].nulls_first and score.valid is not TRUE):
         raise LeftToDuckDB("a top-k by a key, or with NULLs first, runs in DuckDB")
-    frame, _, kept = group_rows(planner, replace(evaluator.frame, columns=(*frame.columns, score)), keys)
+    frame, _, kept = group_rows(planner, listed_rows(planner, scored), keys)
     ranked = tuple(axis for axis in frame.axes if axis not in kept)
     if cells(ranked) <= count:
         raise LeftToDuckDB("its top-k keeps every row")
-    if planner.generic and any(map(e.parameters, counts)):
-        count = min(max(_LEAST_CAPACITY, 1 << (count - 1).bit_length()), cells(ranked) - 1)
-        planner.assume(_page(counts, count))
+    count = capacity(cells(ranked) - 1)
     ties = [o for o in order[1:] if not set(Evaluator(planner, frame).column(o.key).axes) <= set(kept)]
     try:
         inner = order_rows(planner, replace(frame, axes=ranked), ties)

@@ -23,6 +23,13 @@ def moved(column: Column, axes: Collection[Axis], move: Callable[[Term], Term]) 
     return replace(number, value=move(number.value), valid=move(number.valid), origin=None)
 
 
+def terms_of(column: Column) -> list[Term]:
+    """Those that `moved` would move, but for the positions of labels."""
+    if isinstance(column, Vector):
+        return [*terms_of(column.element), column.valid, column.filled]
+    return [column.value, column.valid] if isinstance(column, Numeric) else []
+
+
 def as_positions(column: Labelled) -> Numeric:
     """Positions among its labels, which are then its `dictionary`."""
     numbers = positions(Axis(column.name, len(column.labels))).node

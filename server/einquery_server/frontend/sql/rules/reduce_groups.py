@@ -32,9 +32,9 @@ SUMS = {"sum", "sum_no_overflow", "avg", "mean", "count_if", "countif"}
 COUNTS = {"count", "count_star", "regr_count"}
 EXTREMES = {"min", "max", "bool_and", "bool_or"}
 PAIRED = {*OF_TWO, *ARG_EXTREMES, "regr_count"}
-_PICKS = {"any_value", "first", "last", "arbitrary"}
+PICKS = {"any_value", "first", "last", "arbitrary"}
 FROM_SUMS = {*SUMS, *COUNTS, *EXTREMES, *OF_ONE, *OF_TWO, *OF_SHAPE}
-AGGREGATES = {*FROM_SUMS, *ARG_EXTREMES, *QUANTILES, *_PICKS, "product"}
+AGGREGATES = {*FROM_SUMS, *ARG_EXTREMES, *QUANTILES, *PICKS, "product"}
 _MOST_SORTED = 1 << 16  # planning sorts the labels, which costs far more than DuckDB's one pass over them
 
 
@@ -68,11 +68,11 @@ class Groups:
         if call.name in ARG_EXTREMES:
             return self._pick(call, columns[0], sortable(self._planner, columns[1]), masks)
         is_constant = set(columns[0].axes) <= set(self.kept)
-        if call.name in (*_PICKS, *EXTREMES) and is_constant and self._reached(masks) is TRUE:
+        if call.name in (*PICKS, *EXTREMES) and is_constant and self._reached(masks) is TRUE:
             return columns[0]
-        if call.name in _PICKS and isinstance(columns[0], Vector) and (only := self._only_row(columns[0], masks)):
+        if call.name in PICKS and isinstance(columns[0], Vector) and (only := self._only_row(columns[0], masks)):
             return only
-        if call.name in _PICKS:
+        if call.name in PICKS:
             raise Declined(f"{call.name}() picks among different values; use MIN or MAX")
         if call.name in EXTREMES and isinstance(columns[0], Labelled) and not call.type.is_numeric:
             return self._extreme_label(call, columns[0], masks)
@@ -125,7 +125,7 @@ class Groups:
 
     def _sum(self, call: e.AggregateCall, number: Numeric, masks: Sequence[Term]) -> Numeric:
         if number.type.is_exact:
-            terms_summed = cells(self._summed)
+            terms_summed = self._sums.most
             bounds = min(number.bounds[0], 0) * terms_summed, max(number.bounds[1], 0) * terms_summed
             total = self._sums.exact_sum(number.value, masks, number.magnitude)
         else:
@@ -136,7 +136,7 @@ class Groups:
         return Numeric(call.type, total, self._reached(masks), bounds)
 
     def _count(self, call: e.AggregateCall, masks: Sequence[Term]) -> Numeric:
-        most = cells(self._summed)
+        most = self._sums.most
         if most > call.type.range[1]:
             raise Declined(f"its {call.name} might not fit in {call.type.sql}")
         if not call.distinct:

@@ -11,7 +11,7 @@ from einquery_server.frontend.frame import Column, Frame, Labelled, Numeric, Row
 from einquery_server.frontend.grids import PRESENT, SameGrid, grid_input
 from einquery_server.frontend.planner import Planner
 from einquery_server.frontend.sql.types import BIGINT, SqlType
-from einquery_server.graph.axes import FIRST, Axis, Index, spread
+from einquery_server.graph.axes import FIRST, Axis, Index, shared_index, spread
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.distances import element_axis
 from einquery_server.graph.inputs import host_cells
@@ -25,7 +25,7 @@ def scan_grid(planner: Planner, source: Variable[Grid], names: Sequence[str], ty
     """The plan holds for any grid from this source that has the same keys in the same layout."""
     grid = planner.assume(source)
     planner.assume(SameGrid.of(source, grid, names))
-    axes = tuple(Axis(grid.axis_name(n), extent) for n, extent in enumerate(grid.shape))
+    axes = tuple(Axis(grid.axis_name(n), extent, grid.is_compressed and not n) for n, extent in enumerate(grid.shape))
     columns = tuple(_column(planner, source, axes, *column) for column in zip(names, types, strict=True))
     masks = () if grid.present is None else (read(grid_input(planner, source, PRESENT), axes),)
     order = RowOrder.GRID if grid.in_row_order else RowOrder.LOST
@@ -47,6 +47,9 @@ def _column(planner: Planner, source: Variable[Grid], axes: tuple[Axis, ...], na
         return Labelled(sql_type, key.labels, FIRST if key.axis is None else axes[key.axis], name)
     values, numbers = grid.values[name], grid_input(planner, source, (name, "cells"))
     valid = None if values.valid is None else grid_input(planner, source, (name, "valid"))
+    if values.dictionary is not None and values.is_key:
+        codes = shared_index(axes[:1], numbers.cells.values()) if len(values.dictionary) > 1 else FIRST
+        return Labelled(sql_type, values.dictionary, codes, name)
     if values.dictionary is not None:
         return Labelled(sql_type, values.dictionary, Index(axes, host_cells(read(numbers, axes), axes)), name, False)
     if (element := sql_type.element or sql_type).is_numeric:

@@ -40,6 +40,11 @@ class Sums:
     kept: tuple[Axis, ...]
     summed: tuple[Axis, ...]
 
+    @property
+    def most(self) -> int:
+        """No group has more rows."""
+        return cells(self.summed)
+
     def count(self, masks: Sequence[Term]) -> Term:
         """How many cells pass the masks."""
         return select(all_of(self.split(masks)[0]), self.exact_sum(TRUE, masks, 1), FALSE)
@@ -61,8 +66,8 @@ class Sums:
             passes = functools.reduce(np.logical_and, (host_cells(mask, axes) for mask in inner))
             found = np.asarray(passes.any(tuple(n for n, axis in enumerate(axes) if axis in self.summed)))
             return all_of([*outer, _known(found, [axis for axis in axes if axis in self.kept])])
-        if found := any_passing(inner, self.kept):
-            return all_of([*outer, found])
+        if exists := any_passing(inner, self.kept):
+            return all_of([*outer, exists])
         return all_of([*outer, apply(Op.LT, FALSE, self.count(masks if reads_chunks(inner) else inner))])
 
     def sum(self, term: Term, masks: Sequence[Term], written: bool = True) -> Term:

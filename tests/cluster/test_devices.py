@@ -16,7 +16,8 @@ CASES = [
     "basics/matmul_absent_rows", "basics/matmul_partly_shared_labels", "contractions/matmul_null_nan_inf",
     "traps/tinyint_wide_sum", "contractions/zonal_mean_chunked", "contractions/best_class_by_rank",
     "contractions/max_pool2d", "operators/attention_causal", "operators/conv2d_strided_padded", "operators/softmax",
-    "traps/inf_times_missing", "traps/nan_min_max", "traps/avg_count_nulls",
+    "traps/inf_times_missing", "traps/nan_min_max", "traps/avg_count_nulls", "statistics/kmeans_step",
+    "statistics/histogram_by_latitude", "statistics/percentile_per_cell", "statistics/accuracy_by_rank",
 ]  # fmt: skip
 
 
@@ -44,6 +45,14 @@ def test_random_blocks_give_numpys_answer(db):
 def test_cases_give_duckdbs_answer(db, name):
     stats = check_case(db, name, block_size=19, block_devices=2)
     assert any(step.get("blocks") for step in stats["steps"])
+
+
+def test_a_windows_blocks_hold_whole_lines(db):
+    cells = np.random.default_rng(0).integers(9, size=(50, 40)).astype(float)
+    db.upload("x", cells, dims=("t", "i"), mode="replace")
+    result = db.sql("SELECT t, i, sum(v) OVER (PARTITION BY i ORDER BY t) FROM x", route="always", block_size=19)
+    assert np.array_equal(result.to_numpy(), cells.cumsum(0))
+    assert any(step.get("blocks") for step in steps(result.stats, "window"))
 
 
 @pytest.mark.parametrize("shape", [(0, 3, 4), (3, 0, 4), (1, 1, 1)])

@@ -28,6 +28,8 @@ UNARY = [
 BINARY = [f"{{}} {sign} {{}}" for sign in ("+", "-", "*", "*", "/", "//", "%", "=", "<", ">=", "IS DISTINCT FROM")]
 BINARY += ["greatest({}, {})", "least({}, {})", "coalesce({}, {})", "power({}, {})", "if(k = 1, {}, {})"]
 BINARY += ["atan2({}, {})", "log({}, {})", "fmod({}, {})"]
+STATISTICS = ["median({})", "quantile_cont({}, 0.3)", "quantile_disc({}, 0.7)", "product({})", "arg_max({}, k)"]
+STATISTICS += ["kurtosis_pop({})"]
 
 
 def _pool(rng, kind):
@@ -74,6 +76,9 @@ def query(rng):
             f"SELECT i, count(*) FILTER ({value}::BOOLEAN) FROM t GROUP BY i ORDER BY i",
             f"SELECT i, {formula(rng, [f'{name}(x)', 'max(y)'])} FROM t GROUP BY i ORDER BY i",
             f"SELECT a.i, b.i, {name}(a.x * b.y) FROM t a JOIN t b USING (k) GROUP BY ALL ORDER BY 1, 2",
+            f"SELECT i, {rng.choice(STATISTICS).format(value)} FROM t GROUP BY i ORDER BY i",
+            f"SELECT i, k, {rng.choice(['rank', 'cume_dist'])}() OVER (ORDER BY {formula(rng, ['x'])}) FROM t ORDER BY i, k",
+            f"SELECT count(*), sum(i) FROM t GROUP BY {formula(rng, ['x', 'y'])} ORDER BY ALL",
             f"SELECT i, k, {value} AS v FROM t ORDER BY v {rng.choice(['', 'DESC'])}, i, k LIMIT 3",
         ]
     )

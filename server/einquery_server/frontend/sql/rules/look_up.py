@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from einquery_kernels.formula import Op
-from einquery_server.frontend.frame import Frame, Labelled, Numeric
+from einquery_server.frontend.frame import Frame, Labelled, Numeric, RowOrder
 from einquery_server.frontend.planner import Planner, is_known
 from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules.computed_keys import reads_values
@@ -105,5 +105,6 @@ def _gathered(planner: Planner, frame: Frame, labels: Labelled, slot: Term, has_
     move = partial(looked_up, over=labels.axes, at=by_slot(table))
     axes = (*(axis for axis in frame.axes if axis not in labels.axes), *added)
     columns = tuple(moved(column, labels.axes, move) for column in frame.columns)
-    frame = replace(frame, axes=axes, columns=columns, masks=tuple(map(move, frame.masks)), computed=True)
+    order = RowOrder.FREE if frame.order == RowOrder.FREE else RowOrder.LOST
+    frame = replace(frame, axes=axes, columns=columns, masks=tuple(map(move, frame.masks)), order=order, computed=True)
     return frame.masked(fit(all_of([has_slot, by_slot(filled)])), float(counts[counts > 0].mean()) / occurrence.extent)

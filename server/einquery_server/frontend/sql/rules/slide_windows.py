@@ -38,10 +38,18 @@ ORDERED = {*_SHIFTS, *_PICKS, *RANKS}
 _MOST_TAPS = 512
 
 
+def check_sliding(call: e.WindowCall) -> None:
+    """Decline what no data would make routable, before any is loaded."""
+    if not call.window_order:
+        raise Declined(f"this {call.name} depends on the order of rows, and runs in DuckDB unless it has an ORDER BY")
+    counts = call.args[:1] if call.name == "ntile" else call.args[1:2]
+    if call.name in ORDERED and any(map(e.refs, counts)):
+        raise Declined(f"{call.name} runs in DuckDB unless its count is a constant")
+
+
 def slide_window(planner: Planner, frame: Frame, kept: Sequence[Axis], call: e.WindowCall) -> tuple[Frame, Column]:
     """The same rows, in the window's order if that is free, and the call's column. `kept` tells partitions apart."""
-    if call.name in ORDERED and any(map(e.refs, call.args[call.name != "ntile" :][:1])):
-        raise Declined(f"{call.name} runs in DuckDB unless its count is a constant")
+    check_sliding(call)
     line, back = line_up(planner, frame, kept, call.window_order)
     counts_rows = call.name in (*_SHIFTS, *_PICKS, "row_number", "ntile")
     if line.keys and line.sorted_by and (counts_rows or (call.name not in RANKS and call.frame.unit == "ROWS")):

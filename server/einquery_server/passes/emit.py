@@ -20,6 +20,7 @@ from einquery_server.passes.formulas import formula_of
 from einquery_server.passes.views import folded_view, view
 from einquery_server.runtime import steps
 from einquery_server.runtime.steps import Operand, Step
+from einquery_server.runtime.steps.reductions import Part, Reductions
 
 
 def emit(graph: Graph) -> list[Step]:
@@ -48,9 +49,8 @@ class _Emitter:
         shape, dtype, axes = extents(node.axes), node.dtype, node.axes
         match node:
             case Input():
-                return steps.Load(
-                    shape, dtype, (), layout=node.layout, size=node.size, name=node.name, source=node.cells
-                )
+                load = partial(steps.Load, layout=node.layout, size=node.size, most_bytes=node.cells.most_bytes)
+                return load(shape, dtype, (), name=node.name, source=node.cells)
             case Given():
                 return steps.Argument(shape, dtype, (), source=node.value)
             case nodes.Stored(term=Read()):
@@ -65,6 +65,8 @@ class _Emitter:
             case nodes.Reduction():
                 formula, operands = self._formula(node.term, (*axes, *node.over))
                 return steps.Reduce(shape, dtype, operands, node.op, formula)
+            case nodes.Reductions():
+                return self._reductions(node)
             case nodes.Contraction():
                 return self._contraction(node)
             case nodes.Attention():
@@ -104,6 +106,14 @@ class _Emitter:
                 operands = self._view(node.fast, axes), self._view(node.doubt, ())
                 return steps.Fallback(shape, dtype, operands, plan_fallback=partial(self.result, node.careful))
         raise TypeError(f"no step computes a {type(node).__name__}")
+
+    def _reductions(self, node: nodes.Reductions) -> Step:
+        axes, parts, numbers = (*node.axes[1:], *node.over), [], dict[Read, int]()
+        for op, term in zip(node.ops, node.parts, strict=True):
+            own = tuple(numbers.setdefault(source, len(numbers)) for source in term.reads)
+            parts.append(Part(op, self._formula(term, axes)[0], own))
+        operands = tuple(self._view(source, axes) for source in numbers)
+        return Reductions(extents(node.axes), node.dtype, operands, tuple(parts))
 
     def _contraction(self, node: nodes.Contraction) -> Step:
         (a, b), out = node.operands, node.axes

@@ -11,6 +11,7 @@ import numpy as np
 from einquery import dense as wire
 from einquery_server.database import Session, TableName, find, quote
 from einquery_server.database.sql.names import fold
+from einquery_server.engine.route.attached import attached_frame
 from einquery_server.engine.route.plan import Part, Plan, Stage
 from einquery_server.engine.route.request import Request
 from einquery_server.engine.route.sources import NoRows, QueryGrid, QueryRows, SameMeta, SameVersions, TableGrid
@@ -166,7 +167,7 @@ def _plan(
     result = _sparse_or_dense(load, lower)
     output = Output(planner, result.frame, result.names, {len(result.names) - 1: result.dtype})
     stage = Stage([Part("einsum", (), output)], planner.precision)
-    planner.require_room(max((step.nbytes for step in stage.program.steps), default=0) // 8, "a step")
+    planner.require_room(max((step.held_bytes for step in stage.program.steps), default=0) // 8, "a step")
     return _EinsumPlan(list(planner.assumptions), stage, positional=result.positional)
 
 
@@ -208,6 +209,11 @@ def _table_operand(
         )
         planner.assume(SameMeta(origin, meta))
     positional = meta.positional if meta else {}
+    if isinstance(origin, TableName) and (attached := request.attached(origin)):
+        if not attached.labels.keys() >= keys.keys():
+            raise Declined(f"the dims of {name}, which is attached, must be among its axes")
+        frame = attached_frame(planner, origin, list(types), list(types.values()), types)
+        return operands.of_frame(planner, name, frame, attached.positional, uploaded=True)
     grid: Variable[Grid] | None = None
     if source is not None:
         rows = planner.assume(source).table

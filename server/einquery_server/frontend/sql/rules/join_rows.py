@@ -22,6 +22,7 @@ from einquery_server.frontend.sql.rules.filter_rows import filter_rows, keep, ti
 from einquery_server.frontend.sql.rules.group_rows import factor_axis, members
 from einquery_server.frontend.sql.rules.join_entries import equate_entries
 from einquery_server.frontend.sql.rules.look_up import look_up
+from einquery_server.frontend.sql.rules.scan_chunks import skip_unwanted
 from einquery_server.graph.axes import Axis, Index, cells, extents, index, union, unravel
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.inputs import constant
@@ -55,7 +56,7 @@ def join_rows(planner: Planner, inputs: Sequence[Frame], conditions: Sequence[e.
             frame = _equate(planner, frame, left, right, nulls_match=getattr(condition, "name", "") != "=")
         else:
             frame = filter_rows(planner, frame, condition)
-    return drop_implied_masks(tidy(frame))
+    return skip_unwanted(drop_implied_masks(tidy(frame)))
 
 
 def cross(inputs: Sequence[Frame]) -> Frame:

@@ -57,7 +57,7 @@ def of_literal(token: Token) -> Argument:
         return Argument(_number_kind(text), int(text) if _is_integer(text) else decimal.Decimal(text), lambda: text)
     if kind == "set":
         keys = np.array(text[1:-1].split(","), np.int64)
-        name = "INTEGER[]" if -(2**31) <= keys.min() and keys.max() < 2**31 else "BIGINT[]"
+        name = "INTEGER[]" if keys.min() >= -(2**31) and keys.max() < 2**31 else "BIGINT[]"
         return Argument(name, keys, lambda: cast(str(keys.tolist()), name))
     items = [item.strip() for item in text[1:-1].split(",")]
     plain = [item.lstrip("-").partition(".") for item in items if "e" not in item and "E" not in item]

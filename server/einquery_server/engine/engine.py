@@ -24,6 +24,7 @@ from einquery_server.database.sql.signature import Signature, signature
 from einquery_server.database.sql.statements import Statement
 from einquery_server.database.sql.writes import is_private, with_triggered
 from einquery_server.database.storage.backup import write_backup
+from einquery_server.database.storage.deferred import deliver_reached
 from einquery_server.database.storage.ingest import store
 from einquery_server.engine import tables
 from einquery_server.engine.attach import attach
@@ -105,7 +106,9 @@ class Engine:
             claims = frozenset() if private else with_triggered(session, lookup.claims(name))
             session.begin(writable=not (temporary and context.read_only), claims=claims)
             table = tables.upload_target(session, name, temporary, appends=mode == "append")
-            count = store(session, table, data, mode, dims)
+            if mode == "append" and session.temporaries.all_deferred:
+                deliver_reached(session, policy.check_table(session, table, append=True))
+            count = store(session, table, data, mode, dims, self._router.session_tensor)
             session.autocommit()
             return count
 
@@ -223,13 +226,16 @@ class Engine:
             private = is_private(session, (request.into,))
             claims = frozenset() if private else lookup.claims(request.into)
             session.begin(writable=not (private and context.read_only), claims=claims)
-            table, answer = lookup.target(session, request.into), self._contract(session, request, stats).answer
+            table = lookup.target(session, request.into)
+            answer = self._contract(session, request, stats, download=not table.temporary).answer
             assert answer is not None
-            count = store(session, table, answer, "replace", None)
+            count = store(session, table, answer, "replace", None, self._router.session_tensor)
             session.autocommit()
             return Result.of_count(count, stats)
 
-    def _contract(self, session: Session, request: EinsumRequest, stats: Stats, explain: bool = False) -> Result:
+    def _contract(
+        self, session: Session, request: EinsumRequest, stats: Stats, explain: bool = False, download: bool = True
+    ) -> Result:
         names: set[str] = set()
         for operand in request.operands if session.part("views") else ():
             if isinstance(operand, str | TableOperand):
@@ -237,7 +243,7 @@ class Engine:
                 names |= policy.check_table(session, lookup.find(session, name).name).names
         session.reach_attached(names)
         session.attached.start(session.context, stats.chunks)
-        return self._router.einsum(session, request, stats, explain=explain)
+        return self._router.einsum(session, request, stats, explain, download)
 
     def _connect(self, context: Context, timezone: str = "UTC") -> Session:
         return Session(self._database, context, timezone, self._committed)

@@ -24,6 +24,8 @@ from einquery_server.database.sql.parameters import Params, deal, split
 from einquery_server.database.sql.read_only import as_stored
 from einquery_server.database.sql.statements import Statement
 from einquery_server.database.sql.writes import BEGIN_VERBS, COMMIT_VERBS, ROLLBACK_VERBS, TRANSACTION_VERBS
+from einquery_server.database.storage.deferred import deliver, deliver_for, would_miscount
+from einquery_server.engine import temporary_tables
 from einquery_server.engine.commit_log import CommitLog
 from einquery_server.engine.provenance import inherit, sources_for, sources_of
 from einquery_server.engine.route import Route, Router
@@ -184,6 +186,10 @@ class Script:
                     session.checkpoint(statement.parsed)
                 self._stats.step("sql", "duckdb")
                 return Result.empty(self._stats)
+            if would_miscount(session, reach):
+                deliver(session, None)
+                session.commit()
+                return self._autocommit(statement, params)
             if not writes.advances_sequence(reach):
                 return self._execute(statement, params, reach)
             session.rollback()
@@ -223,10 +229,14 @@ class Script:
         if statement.embedded is None:
             if statement.mentions.calls & _AGGREGATES and self._options.route != "never" and statement.verb != "create":
                 self._stats.decline("only SELECT, CREATE TABLE AS and INSERT ... SELECT can run on kernels")
+            deliver_for(session, statement, reach)
             with writes.recording(session, statement, reach):
                 return self._run(statement.parsed, params, statement, stream=reads)
         inner, outer = split(statement, params)
-        route = self._router.select(session, statement.embedded.query, inner, self._options, self._stats)
+        download = temporary_tables.made_by(statement) is None
+        route = self._router.select(
+            session, statement.embedded.query, inner, self._options, self._stats, download=download
+        )
         try:
             return self._write_routed(statement, route, params if route.sql is None else outer, reach)
         except DUCKDB_ERRORS as error:
@@ -241,8 +251,13 @@ class Script:
         assert embedded is not None
         fills = definition if embedded.fills_new_table and definition and not definition.if_clause else None
         sources = sources_for(session, fills.name[-1], reach.names, embedded.query) if fills and fills.name else []
-        with writes.recording(session, statement, reach):
-            result = self._run(embedded.around(route.sql()) if route.sql else statement.parsed, params, statement)
+        if count := temporary_tables.keep(session, self._router, statement, reach, route):
+            self._rows_changed += count
+            result = Result.of_count(count, self._stats)
+        else:
+            deliver_for(session, statement, reach, is_routed=route.sql is not None)
+            with writes.recording(session, statement, reach):
+                result = self._run(embedded.around(route.sql()) if route.sql else statement.parsed, params, statement)
         route.finished()
         if fills and (sources or isinstance(route.answer, Dense)) and (table := session.resolve(fills.name)):
             inherit(session, table, sources)
@@ -254,22 +269,24 @@ class Script:
         sources = sources_of(self._session, reach.names, statement.text)  # first: it would end the cursor's stream
         route = self._router.select(self._session, statement.text, params, self._options, self._stats, sources=sources)
         try:
-            result = self._answer(route, statement, params)
+            result = self._answer(route, statement, params, reach)
         except DUCKDB_ERRORS as error:
             if route.sql is None:
                 raise
             route = self._fall_back(error, statement.text, params)
             policy.check(self._session, statement, params)
-            result = self._answer(route, statement, params)
+            result = self._answer(route, statement, params, reach)
         result.sources = sources
         return result
 
-    def _answer(self, route: Route, statement: Statement, params: Params) -> Result:
+    def _answer(self, route: Route, statement: Statement, params: Params, reach: policy.Reach) -> Result:
         if route.answer is not None:
             route.finished()
             self._stats.step("emit", "cpu", rows=route.answer.num_rows)
             return Result.of_answer(route.answer, self._stats)
         started, step = time.perf_counter(), self._stats.step("sql", "duckdb")
+        if route.sql is None:
+            deliver_for(self._session, statement, reach)
         sql, params = (route.sql(), None) if route.sql else (statement.parsed, params)
         rows = start_reading(self._session.cursor, sql, self._session.database.batch_bytes, params)
         result = self._read(rows, ended=route.finished)

@@ -41,7 +41,7 @@ def deliver_for(session: Session, statement: Statement, reach: Reach, is_routed:
         return
     embedded = statement.embedded
     if is_routed and embedded and not embedded.tail.strip() and not session.part("triggers"):
-        reach = Reach(names={target[-1] for target in reach.targets})
+        reach = Reach(names=set() if statement.verb == "create" else set(body_mentions(embedded.head).names))
     deliver_reached(session, reach, _discarded(session, statement, reach))
 
 

@@ -13,8 +13,10 @@ from einquery_server.archives import AttachedTable
 from einquery_server.context import Context
 from einquery_server.database import Session, TableName
 from einquery_server.database.catalog.versions import State
+from einquery_server.database.storage.deferred import deliver
 from einquery_server.engine.route.refresh import earlier, refresh
 from einquery_server.engine.route.resources import Resources
+from einquery_server.engine.route.session_tensors import SessionTensor
 from einquery_server.frontend.planner import Planner
 from einquery_server.frontend.scratch import SCRATCH, InZone
 from einquery_server.frontend.sql import relations as r
@@ -52,6 +54,7 @@ class Request:
     context: Context
     explain: bool = False
     in_background: bool = False
+    download: bool = True  # if not, a result that kernels make all of stays where it lies until it is read
     computed: dict[r.Block, Rows] = field(default_factory=dict)
     loading_s: float = 0
     planning_s: float = 0
@@ -97,12 +100,14 @@ class Request:
     def key(self, table: TableName) -> Key | None:
         """The table with its version. None for uncommitted data, which must not be cached."""
         if table.temporary:
-            return self.resources.temporary_key(self.session, table)
+            return self.resources.session_tensors.key(self.session, table)
         snapshot = self.snapshot
         version = snapshot.version(table.key) if isinstance(snapshot, State) else snapshot.version(table)
         return None if version is None else (table, version)
 
     def tensors(self, table: TableName) -> Tensors:
+        if table.temporary and isinstance(deferred := self.session.temporaries.deferred(table), SessionTensor):
+            return self._tensors.setdefault(table, deferred.tensors)
         if table not in self._tensors:
             self._tensors[table] = self.resources.cache.tensors(key) if (key := self.key(table)) else Tensors()
         return self._tensors[table]
@@ -136,6 +141,7 @@ class Request:
         if grid := tensors.holding(columns, every_key):
             return grid
         source, started = TableSource(self.session, table), time.perf_counter()
+        deliver(self.session, [table])
         source.rows = self.rows(table)
         try:
             grid = self.load(tensors, source, columns, every_key)

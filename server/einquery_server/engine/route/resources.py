@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from einquery_server.database import Session, TableName
 from einquery_server.engine.route.preload import Preloader
 from einquery_server.engine.route.session_tensors import SessionTensors
 from einquery_server.frontend.scratch import Scratch
@@ -12,7 +11,7 @@ from einquery_server.runtime.cost import Rates
 from einquery_server.runtime.devices import Devices
 from einquery_server.runtime.host_caches import host_cache
 from einquery_server.settings import Settings
-from einquery_server.tensor.cache import Cache, Key
+from einquery_server.tensor.cache import Cache
 
 _LEAST_PLANNING_BYTES = 16 << 20
 
@@ -40,9 +39,6 @@ class Resources:
     @property
     def rates(self) -> Rates:
         return self.devices.working[0].rates
-
-    def temporary_key(self, session: Session, table: TableName) -> Key:
-        return self.session_tensors.key(session, table)
 
     def close(self) -> None:
         self.preloader.close()

@@ -6,7 +6,7 @@ import contextlib
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from einquery.dense import Dense
@@ -18,6 +18,7 @@ from einquery_server.database.catalog.versions import State
 from einquery_server.database.sql.edits import Resident
 from einquery_server.database.sql.parameters import Params
 from einquery_server.database.sql.statements import Statement
+from einquery_server.database.temporaries import DeferredRows
 from einquery_server.engine.route.describe import describe_table, summarise
 from einquery_server.engine.route.einsum import run_einsum
 from einquery_server.engine.route.plan import Route
@@ -65,18 +66,22 @@ class Router:
         stats: Stats,
         explain: bool = False,
         sources: Sources | None = None,
+        download: bool = True,
     ) -> Route:
         """Run on kernels what they should do of a SELECT. With `sources`, `from_resident` may serve it next time."""
-        request = Request(self._resources, session, options, stats, session.context, explain)
+        request = Request(self._resources, session, options, stats, session.context, explain, download=download)
         steps, declined, started = len(stats.steps), len(stats.declined), time.perf_counter()
         route = Select(self._statements, request, sql, params).route(sources)
         memory.settle()
         self._note(stats, steps, started, "routed" if route.sql else "declined" * (len(stats.declined) > declined))
         return route
 
-    def einsum(self, session: Session, einsum: EinsumRequest, stats: Stats, explain: bool = False) -> Result:
+    def einsum(
+        self, session: Session, einsum: EinsumRequest, stats: Stats, explain: bool = False, download: bool = True
+    ) -> Result:
         """With `into`, the result includes beta times that table. With `explain`, only its schema counts."""
-        return self._einsum(Request(self._resources, session, einsum.options, stats, session.context, explain), einsum)
+        request = Request(self._resources, session, einsum.options, stats, session.context, explain, download=download)
+        return self._einsum(request, einsum)
 
     def from_resident(self, state: State, asked: QueryRequest | EinsumRequest, context: Context) -> Result | None:
         """The answer, if a plan can give it from tensors that are resident, with no cursor and no snapshot.
@@ -115,6 +120,10 @@ class Router:
             tensors.grids, tensors.rows = [grid], grid.rows
             self._resources.cache.put((table, version), tensors)
 
+    def session_tensor(self, table: TableName, dense: Dense, columns: Hashable = None) -> DeferredRows | None:
+        """An array as the only copy of a temporary table, unless DuckDB must have its rows at once."""
+        return self._resources.session_tensors.of(table, dense, columns)
+
     def describe(self, session: Session, table: TableName) -> dict[str, Any]:
         return describe_table(
             Request(self._resources, session, Options(route="always"), Stats(), session.context), table
@@ -142,6 +151,7 @@ class Router:
         return {
             **{f"{name}_total": count for name, count in self._counts.items()},
             "host_cache_bytes": cache.nbytes,
+            "session_tensor_bytes": self._resources.session_tensors.nbytes,
             "host_cache_evictions_total": cache.evictions,
             "device_evictions_total": sum(device.evictions for device in devices),
         }

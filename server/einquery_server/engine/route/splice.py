@@ -34,6 +34,7 @@ class Splicer:
     on_kernels: set[Sum] = field(default_factory=set)
     in_duckdb: set[Sum] = field(default_factory=set)
     _parts: list[Part] = field(default_factory=list)
+    _read: list[r.Block | r.Scan] = field(default_factory=list)  # by DuckDB
 
     def stage(self, target: r.Block) -> Stage:
         texts: dict[r.Block, str] = {}
@@ -49,7 +50,12 @@ class Splicer:
         ]
         alone = len(texts) == len(self._parts) == 1 and isinstance(self.lowered.get(target), Lowered)
         whole = alone and isinstance(self._parts[0].rows, Output)
-        return Stage(self._parts, self.planner.precision, ctes, "" if whole else texts[target])
+        stage = Stage(self._parts, self.planner.precision, ctes, "" if whole else texts[target])
+        if not any(isinstance(read, r.Block) and read.external for read in self._read):
+            stage.tables = {
+                t for read in self._read for t in ([read.table] if isinstance(read, r.Scan) else read.tables)
+            }
+        return stage
 
     def _block(self, block: r.Block) -> tuple[str, Sequence[r.Block]]:
         """The SQL for one block, and the blocks that it reads."""
@@ -80,6 +86,7 @@ class Splicer:
         except Declined as reason:
             self.give_up(block, reason)
         self.in_duckdb |= sums_of(block)
+        self._read.append(block)
         return block.sql, block.inputs
 
     def _note(self, block: r.Block, rest: r.Relation, parts: Sequence[Part], absorbed: Sequence[r.Relation]) -> None:
@@ -87,6 +94,7 @@ class Splicer:
         self._parts += parts
         self.replaced += [block, *below]
         self.in_duckdb |= sums_in(rest)
+        self._read += [part for part in rest.walk() if isinstance(part, r.Scan)]
         self.on_kernels.update(*map(sums_in, absorbed))
         self.on_kernels.update(*(sums_of(read) for read in below if isinstance(self.lowered.get(read), Lowered)))
 

@@ -7,7 +7,8 @@ from typing import Any
 
 
 class Stats:
-    def __init__(self) -> None:
+    def __init__(self, lists_replays: bool = True) -> None:
+        self.lists_replays = lists_replays  # if not, a replay's kernels are left out, which saves a microsecond each
         self._started = time.perf_counter()
         self.steps: list[dict[str, Any]] = []
         self.declined: list[str] = []

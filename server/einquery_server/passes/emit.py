@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -9,6 +10,7 @@ from einquery_kernels.formula import Formula
 from einquery_server.graph import nodes
 from einquery_server.graph.axes import Axis, extents, union
 from einquery_server.graph.bins import Binned
+from einquery_server.graph.carried import Carried
 from einquery_server.graph.inputs import ONE, Given, Input
 from einquery_server.graph.ordering import Inverse, NthLeast, Ranges
 from einquery_server.graph.rewrite import Graph, read_by
@@ -51,6 +53,8 @@ class _Emitter:
             case Input():
                 load = partial(steps.Load, layout=node.layout, size=node.size, most_bytes=node.cells.most_bytes)
                 return load(shape, dtype, (), name=node.name, source=node.cells)
+            case Carried():
+                return steps.Load(shape, dtype, (), layout=node.modes, size=math.prod(shape), source=node.value)
             case Given():
                 return steps.Argument(shape, dtype, (), source=node.value)
             case nodes.Stored(term=Read()):

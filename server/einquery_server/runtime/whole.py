@@ -128,7 +128,7 @@ class _Run:
         finished, large = self._device.with_room(recording.replay.run, self._arrays, changing)
         self._loaded = []
         laps = iter(finished.seconds)
-        for step in schedule.descriptions:
+        for step in schedule.descriptions if self._stats.lists_replays else schedule.loads:
             if kernel := recording.kernels.get(step):
                 self._note(schedule, step, "kernel", kernel, next(laps))
             else:

@@ -67,6 +67,8 @@ def before_binding(request: Request, history: History, sql: str, params: Any) ->
     if not history.is_new:
         objection = history.objection(planning_seconds(selects, len(text)), _LEAST_RUN_S)
         return Verdict(objection) if objection else None
+    if "recursive" in words:  # however small its tables, DuckDB may take minutes over its rounds
+        return None
     if not aggregates:
         is_ready = named and all(request.tensors(t).grids or request.rows_behind(t) is not None for t in named)
         if is_ready and sum(map(request.rows, named)) >= _WORTH_A_MAP:
@@ -103,6 +105,11 @@ def before_loading(
         if not distances and loading > max(_LONGEST_WAIT_S, OPTIMISM * (history.duckdb_seconds or math.inf)):
             return Verdict(f"{_names(absent)} is being loaded in the background, and DuckDB runs it meanwhile", True)
         return None
+    if rounds := [block.relation.inputs[1] for block in blocks if isinstance(block.relation, r.Recursion)]:
+        if any(map(_is_array_work, rounds)):
+            return None
+        if not any(map(_has_routable_aggregate, blocks)):
+            return Verdict(f"DuckDB is timed first, as its rounds have no aggregate and no floats; {_SECOND_RUN}")
     if not absent or not (distances or any(map(_has_routable_aggregate, blocks))):
         return None
     joins, rows = any(block.joins for block in blocks), sum(map(request.rows, tables))
@@ -194,6 +201,11 @@ def _vector_cells(request: Request, parts: Sequence[r.Relation], tables: Sequenc
 
 def _names(tables: Sequence[TableName]) -> str:
     return ", ".join(table.name for table in tables)
+
+
+def _is_array_work(relation: r.Relation) -> bool:
+    exprs = (expr for part in relation.walk() for expr in part.expressions)
+    return any(isinstance(expr, e.AggregateCall) or (expr.args and expr.type.is_float) for expr in exprs)
 
 
 def _has_routable_aggregate(block: r.Block) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -13,7 +13,9 @@ import pyarrow as pa
 from einquery.dense import Dense
 from einquery_kernels.backend import Precision
 from einquery_kernels.layout import Tabled
-from einquery_server.database import quote
+from einquery_server.database import TableName, quote
+from einquery_server.database.storage.deferred import deliver
+from einquery_server.engine.route.loops import loops_in
 from einquery_server.engine.route.request import REQUEST, Rows
 from einquery_server.frontend.output import Output
 from einquery_server.frontend.sql import unparse
@@ -40,6 +42,7 @@ class Route:
     answer: Dense | pa.Table | None = None  # where kernels made it all
     sql: Callable[[], str] | None = None  # shows DuckDB their results, and gives the SELECT that finishes the statement
     finished: Callable[[], None] = lambda: None  # to be called once DuckDB has done its part, which is timed
+    types: tuple[SqlType, ...] = ()  # of a dense answer's columns
 
 
 @dataclass(frozen=True)
@@ -58,19 +61,23 @@ class Stage:
         self.parts, self._ctes, self._query = parts, ctes, query
         self.outputs = [part.rows for part in parts if isinstance(part.rows, Output)]
         results = tuple(term for output in self.outputs for term in output.take_results())
+        self._loops = loops_in(Graph(results))
         self.program = Program(emit(optimise(Graph(results, precision))))
         self.whole = None if query else self.outputs[0]
+        self.tables: Collection[TableName] | None = None  # those that its query reads, if that is known
 
     def seconds(self, rates: Rates) -> float:
         """An estimate. It leaves out making the statement's own rows, which either route must do."""
         handing_over = sum(handing_over_seconds(output.cells, len(output.schema)) for output in self.outputs)
-        return self.program.seconds(rates) + (0 if self.whole else handing_over + _REGISTERING * len(self.parts))
+        running = self.program.seconds(rates) + sum(loop.seconds(rates) for loop in self._loops)
+        return running + (0 if self.whole else handing_over + _REGISTERING * len(self.parts))
 
     @property
     def nbytes(self) -> int:
         steps = self.program.steps
         tables = sum(m.table.nbytes for s in steps for o in s.operands for m in o.modes if isinstance(m, Tabled))
-        constants = sum(step.source.nbytes for step in steps if isinstance(step, Load) and not step.name)
+        loads = (step for step in steps if isinstance(step, Load) and not step.name)
+        constants = sum(getattr(load.source, "nbytes", 0) for load in loads) + sum(loop.nbytes for loop in self._loops)
         tables += sum(step.structure_bytes for step in steps if isinstance(step, KernelStep))
         tables += sum(step.source.nbytes for step in steps if isinstance(step, Load) and is_reordered(step.source))
         return 2048 * len(steps) + tables + constants + sum(output.nbytes for output in self.outputs)
@@ -79,6 +86,8 @@ class Stage:
         """Under `explain` it only adds its steps to the stats, unless it is run `for_rows` that planning needs."""
         request = env[REQUEST]
         devices, stats = request.resources.devices, request.stats
+        for loop in self._loops:
+            env[loop]
         if request.explain and not for_rows:
             self.program.explain(lambda slot: env[slot.source], devices, stats, request.block_options)
             own = (
@@ -96,8 +105,8 @@ class Stage:
             table = self.whole.table(results, env).rename_columns(list(names))
             return Route(table, lambda: self._text(env, [table], names))
         if self.whole:
-            answer = _renamed(self.whole.dense(results, env), names)
-            return Route(answer, lambda: self._text(env, [rows_of(answer)], names))
+            answer = _renamed(self.whole.dense(results, env, request.download), names)
+            return Route(answer, lambda: self._text(env, [rows_of(answer)], names), types=self.parts[0].types)
         tables, remaining = [], iter(results)
         for rows in (part.rows for part in self.parts):
             tables.append(
@@ -105,6 +114,7 @@ class Stage:
                 if isinstance(rows, Output)
                 else env[rows].table
             )
+        deliver(request.session, self.tables)
         return Route(None, lambda: self._text(env, tables, names))
 
     def _text(self, env: Environment, tables: Sequence[pa.Table], names: Sequence[str]) -> str:

@@ -10,6 +10,7 @@ from einquery_server.engine.route.attached import attached_frame, demands_of, re
 from einquery_server.engine.route.choice import little_follows
 from einquery_server.engine.route.einsum import einsum_in_sql
 from einquery_server.engine.route.history import in_ms
+from einquery_server.engine.route.loops import loop_frame
 from einquery_server.engine.route.plan import Plan, Stage
 from einquery_server.engine.route.request import Request
 from einquery_server.engine.route.sources import NoRows, QueryGrid, QueryRows, SameVersions, TableGrid
@@ -21,6 +22,8 @@ from einquery_server.frontend.sql import relations as r
 from einquery_server.frontend.sql import unparse
 from einquery_server.frontend.sql.duckdb_cost import duckdb_threads
 from einquery_server.frontend.sql.limits import block_limits
+from einquery_server.frontend.sql.loops.readers import Readers
+from einquery_server.frontend.sql.loops.recurrence import lower_recursion
 from einquery_server.frontend.sql.lower import Lowering, has_work
 from einquery_server.frontend.sql.parameters.arguments import ARGUMENTS, PLACEHOLDER, PREFIX
 from einquery_server.frontend.sql.parameters.given import Fixed
@@ -256,6 +259,8 @@ class _StatementPlanner:
             return Lowered((), block.types, frame, r.Input((), block.types, block))
         if block.relation is None or (self._request.options.route == "never" and not block.needs_kernels):
             return None
+        if isinstance(block.relation, r.Recursion):
+            return self._lower_loop(block, block.relation)
         if not (block.aggregates or block.differentiated) and any(
             isinstance(part, r.Union) for part in block.relation.walk()
         ):
@@ -275,6 +280,17 @@ class _StatementPlanner:
         for reason in reasons if has_work(block.relation) else ():
             self._decline(block, reason)
         return lowered
+
+    def _lower_loop(self, block: r.Block, recursion: r.Recursion) -> Lowered | None:
+        if block.differentiated:
+            self._abandon(f"a gradient cannot go through {block.title}, which is recursive")
+        try:
+            recurrence = lower_recursion(self._planner, self, block, recursion, self._roles[recursion])
+            frame, self._in_duckdb[block] = loop_frame(self._planner, block, recurrence, Readers(self._blocks, block))
+        except Declined as reason:
+            self._decline(block, reason)
+            return None
+        return Lowered((), block.types, frame, recursion)
 
     def _decline(self, block: r.Block, reason: Declined) -> None:
         reasons = self._not_array_work if isinstance(reason, LeftToDuckDB) else self._declined

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Protocol
@@ -20,6 +20,7 @@ from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator
 from einquery_server.frontend.sql.rules.join_entries import list_links
 from einquery_server.frontend.sql.rules.join_rows import join_rows
 from einquery_server.frontend.sql.rules.keep_best import keep_best, limit_rows
+from einquery_server.frontend.sql.rules.look_up_matches import look_up_matches
 from einquery_server.frontend.sql.rules.match_rows import check_match, is_listed, mark_rows, outer_rows, semi_join
 from einquery_server.frontend.sql.rules.order_rows import order_rows
 from einquery_server.frontend.sql.rules.scan_grid import scan_range
@@ -48,7 +49,8 @@ class Inputs(Protocol):
 def has_work(relation: r.Relation) -> bool:
     """Whether there is anything in these operators for a kernel to do."""
     return any(
-        isinstance(part, r.Aggregate | r.Window) or (isinstance(part, r.Project) and any(map(_computes, part.outputs)))
+        isinstance(part, r.Aggregate | r.Window | r.Recursion)
+        or (isinstance(part, r.Project) and any(map(_computes, part.outputs)))
         for part in relation.walk()
     ) or measures(relation)
 
@@ -63,13 +65,16 @@ def _computes(expr: e.Expr) -> bool:
 
 
 class Lowering:
-    def __init__(self, planner: Planner, inputs: Inputs, decline: Callable[[Declined], None]) -> None:
+    def __init__(
+        self, planner: Planner, inputs: Inputs, decline: Callable[[Declined], None], named: Mapping[str, Frame] = {}
+    ) -> None:
         self._planner = planner
         self._inputs = inputs
         self._decline = decline
         self._limits: dict[r.Relation, Limits] = {}
         self._summed: set[r.Relation] = set()
-        self._named: dict[str, Frame] = {}  # the rows that correlated subqueries refer to
+        self._named = dict(named)  # the rows that a loop's round, or a correlated subquery, refers to
+        self._is_a_round = bool(named)
         self.duckdb_seconds = 0.0  # what DuckDB would have spent on the operators lowered
 
     def lower(self, relation: r.Relation, limits: Limits) -> r.Relation:
@@ -93,7 +98,7 @@ class Lowering:
         except Declined as reason:
             self._decline(reason)
             return replace(relation, inputs=tuple(self._lower(child, wanted=False) for child in relation.inputs))
-        children, conditions = _inner_join(relation)
+        children, conditions = inner_join(relation)
         if isinstance(relation, r.Limit):
             children = list(children[0].inputs)
         elif isinstance(relation, r.Aggregate):
@@ -190,6 +195,8 @@ class Lowering:
                 return replace(best, columns=best.columns[:-1]).take({best.axes[-1]: best.axes[-1].table})
             case r.Range():
                 return scan_range(planner, relation.values)
+            case r.Join(kind="MARK" | "SEMI" | "ANTI") if self._is_a_round and not is_listed(frames[1]):
+                return look_up_matches(planner, relation.kind, frames[0], frames[1], relation.conditions)
             case r.Join(kind="MARK" | "SEMI" | "ANTI"):
                 listed = frames[1] if is_listed(frames[1]) else self._rows(relation.inputs[1])
                 if relation.kind == "MARK":
@@ -234,7 +241,7 @@ def _distinct_order(relation: r.Relation) -> list[e.Ordering]:
     return [ordering for ordering in relation.order if ordering.key not in relation.keys]
 
 
-def _inner_join(relation: r.Relation) -> tuple[list[r.Relation], list[e.Expr]]:
+def inner_join(relation: r.Relation) -> tuple[list[r.Relation], list[e.Expr]]:
     """The inputs of a tree of inner joins and filters, and all its conditions over their columns side by side."""
     if not _is_inner(relation):
         return list(relation.inputs), []

@@ -77,7 +77,7 @@ def query(rng):
             f"SELECT i, {formula(rng, [f'{name}(x)', 'max(y)'])} FROM t GROUP BY i ORDER BY i",
             f"SELECT a.i, b.i, {name}(a.x * b.y) FROM t a JOIN t b USING (k) GROUP BY ALL ORDER BY 1, 2",
             f"SELECT i, {rng.choice(STATISTICS).format(value)} FROM t GROUP BY i ORDER BY i",
-            f"SELECT i, k, {rng.choice(['rank', 'cume_dist'])}() OVER (ORDER BY {formula(rng, ['x'])}) FROM t ORDER BY i, k",
+            f"SELECT i, k, {rng.choice(['rank', 'cume_dist'])}() OVER (ORDER BY {value}) FROM t ORDER BY i, k",
             f"SELECT count(*), sum(i) FROM t GROUP BY {formula(rng, ['x', 'y'])} ORDER BY ALL",
             f"SELECT i, k, {value} AS v FROM t ORDER BY v {rng.choice(['', 'DESC'])}, i, k LIMIT 3",
         ]

@@ -16,7 +16,7 @@ from einquery_server.frontend.sql.rules.make_lists import make_list, makes_list,
 from einquery_server.frontend.sql.rules.quantiles import QUANTILES, check_quantile
 from einquery_server.frontend.sql.rules.reduce_groups import AGGREGATES, EXTREMES, FROM_SUMS, PAIRED, Groups
 from einquery_server.frontend.sql.rules.search_vectors import listed_matches
-from einquery_server.frontend.sql.rules.slide_windows import ORDERED, slide_window
+from einquery_server.frontend.sql.rules.slide_windows import ORDERED, check_sliding, slide_window
 from einquery_server.graph.axes import cells
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.terms import conjuncts
@@ -39,6 +39,8 @@ def check_call(call: e.AggregateCall) -> None:
         raise Declined(f"{call.name}(... ORDER BY ...) runs in DuckDB; drop the order if rounding may differ")
     if len(call.args) > 1 + (call.name in PAIRED) and call.name not in (*ORDERED, *QUANTILES):
         raise Declined(f"{call.name} with a count runs in DuckDB")
+    if isinstance(call, e.WindowCall) and _slides(call):
+        check_sliding(call)
     if call.name in QUANTILES:
         check_quantile(call, _slides(call))
 

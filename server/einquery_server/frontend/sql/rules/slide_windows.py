@@ -49,7 +49,6 @@ def check_sliding(call: e.WindowCall) -> None:
 
 def slide_window(planner: Planner, frame: Frame, kept: Sequence[Axis], call: e.WindowCall) -> tuple[Frame, Column]:
     """The same rows, in the window's order if that is free, and the call's column. `kept` tells partitions apart."""
-    check_sliding(call)
     line, back = line_up(planner, frame, kept, call.window_order)
     counts_rows = call.name in (*_SHIFTS, *_PICKS, "row_number", "ntile")
     if line.keys and line.sorted_by and (counts_rows or (call.name not in RANKS and call.frame.unit == "ROWS")):

@@ -4,12 +4,14 @@ python -m generate.losses --cases 500
 """
 
 import argparse
+import contextlib
 import math
 import random
 
 import duckdb
 
 import einquery
+from generate.sparse import compressing
 from support.servers import start
 
 STEP = 1e-6
@@ -139,8 +141,13 @@ class Loss:
 
 
 def check_case(db, oracle, seed):
-    """Returns why `grad` refused the loss, if it did."""
+    """Returns why `grad` refused the loss, if it did. With an odd seed, tables that have gaps are sparse."""
     rng = random.Random(seed)
+    with compressing(rng) if seed % 2 else contextlib.nullcontext():
+        return _check_case(db, oracle, seed, rng)
+
+
+def _check_case(db, oracle, seed, rng):
     ties, loss = rng.random() < 0.25, Loss(rng)
     script = ";\n".join(table_sql(rng, name, ties) for name in TABLES)
     oracle.execute(script)
@@ -165,7 +172,7 @@ def main():
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     with start(device=args.device) as server, einquery.connect(server.flight_url, progress=False) as db:
-        oracle, wrong = duckdb.connect(), 0
+        oracle, wrong = duckdb.connect(config={"threads": 1}), 0
         for seed in range(args.first, args.first + args.cases):
             try:
                 if refusal := check_case(db, oracle, seed):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import einquery
+from einquery_server.frontend.sql.rules import join_entries
 from generate.losses import check_case, check_gradient
 
 PRODUCT = "z AS (SELECT n, j, SUM(x.v * w.v) AS v FROM x JOIN w USING (k) GROUP BY ALL)"
@@ -59,6 +60,25 @@ LOSSES = {
         loss AS (SELECT SUM(m * v * v) FROM w JOIN m USING (k))""",
     "another table alone": "loss AS (SELECT SUM(v) FROM x)",
 }
+SPARSE = {
+    "a graph convolution": """z AS (SELECT dst, j, SUM(edge.v * node.v * w.v) AS v
+        FROM edge JOIN node ON id = src JOIN w USING (k) GROUP BY ALL), loss AS (SELECT SUM(sin(v)) FROM z)""",
+    "observed cells": """z AS (SELECT src, dst, ANY_VALUE(edge.v) - SUM(a.v * b.v) AS v FROM edge
+        JOIN node a ON a.id = src JOIN node b ON b.id = dst AND b.k = a.k GROUP BY ALL),
+        loss AS (SELECT SUM(v * v) FROM z)""",
+    "a softmax over neighbours": """e AS (SELECT src, dst, exp(v - MAX(v) OVER (PARTITION BY dst)) AS e FROM edge),
+        p AS (SELECT src, dst, e / SUM(e) OVER (PARTITION BY dst) AS p FROM e),
+        z AS (SELECT dst, k, SUM(p * v) AS v FROM p JOIN node ON id = src GROUP BY ALL),
+        loss AS (SELECT SUM(sin(v)) FROM z)""",
+    "a sparse product": """z AS (SELECT a.src, b.dst, SUM(a.v * b.v) AS v FROM edge a JOIN edge b ON a.dst = b.src
+        GROUP BY ALL), loss AS (SELECT SUM(sin(v)) FROM z)""",
+    "two hops at least cost": """z AS (SELECT a.src, MIN(a.v + b.v) AS v FROM edge a JOIN edge b ON a.dst = b.src
+        GROUP BY ALL), loss AS (SELECT SUM(sin(v)) FROM z)""",
+    "triangles": """loss AS (SELECT SUM(a.v * b.v * c.v) FROM edge a JOIN edge b ON a.dst = b.src
+        JOIN edge c ON c.src = a.src AND c.dst = b.dst)""",
+    "the best neighbours": """y AS (SELECT v FROM edge
+        QUALIFY row_number() OVER (PARTITION BY src ORDER BY v DESC, dst) <= 2), loss AS (SELECT SUM(exp(v)) FROM y)""",
+}
 REFUSED = {
     "loss AS (SELECT median(v) FROM w)": "median|quantile",
     "loss AS (SELECT SUM(gamma(v + 3)) FROM w)": "gamma",
@@ -91,6 +111,18 @@ def test_it_agrees_with_finite_differences(tables, name):
     check_gradient(tables.db, tables.oracle, LOSSES[name], "w")
 
 
+@pytest.mark.parametrize("name", SPARSE)
+def test_sparse_tables(tables, monkeypatch, name):
+    monkeypatch.setattr(join_entries, "FEW_PAIRS", 0)  # so that products are planned as large ones are
+    src, dst = (f"floor(1500 * pow(hash({seed}, t) % 9973 / 9973, 3))::INTEGER" for seed in (1, 2))
+    pairs = f"SELECT DISTINCT {src} AS src, {dst} AS dst FROM range(3000) r(t)"
+    tables.run(f"CREATE OR REPLACE TABLE edge AS SELECT *, sin(src + dst / 1e4) AS v FROM ({pairs}) ORDER BY ALL")
+    tables.grid("node", id=1500, k=8)
+    for table in ("edge", "node") if "node" in SPARSE[name] else ["edge"]:
+        stats = check_gradient(tables.db, tables.oracle, SPARSE[name], table)
+        assert max(np.prod(step.get("shape", 0)) for step in stats["steps"]) < 1500**2 / 4
+
+
 def test_each_function_has_its_slope_in_both_forms(tables):
     for expression in FUNCTIONS.replace("P", "(2+v*v/3)").split():
         ctes = f"loss AS (SELECT SUM({expression}) FROM w)"
@@ -100,7 +132,7 @@ def test_each_function_has_its_slope_in_both_forms(tables):
 
 
 def test_random_losses(device_db):
-    oracle = duckdb.connect()
+    oracle = duckdb.connect(config={"threads": 1})
     refusals = [refusal for seed in range(24) if (refusal := check_case(device_db, oracle, seed))]
     assert len(refusals) < 4, refusals
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from einquery_server.graph.axes import (
 from einquery_server.graph.bins import in_bin
 from einquery_server.graph.inputs import constant, host_cells, is_on_host
 from einquery_server.graph.nodes import Aggregate, fit
+from einquery_server.graph.sparse import SegmentAggregate
 from einquery_server.graph.terms import (
     FALSE,
     FLOAT64,
@@ -80,6 +81,12 @@ class Adjoint:
         outer = Adjoint(value, tuple(mask for mask in self.masks if mask not in inner))
         return outer.where(nonzero(value)) if inner else outer
 
+    def summed_by(self, codes: np.ndarray, group: Axis, over: Sequence[Axis]) -> Adjoint:
+        """Sum over some axes, each position of the first into the position of `group` that its code gives."""
+        kept = (group, *(a for a in union(term.axes for term in (self.value, *self.masks)) if a not in over))
+        node = SegmentAggregate(kept, FLOAT64, "sum", self.value, self.masks, tuple(over), group, codes, written=False)
+        return Adjoint(read(node, kept)).where(nonzero(read(node, kept)))
+
 
 def nonzero(term: Term) -> Term:
     return apply(Op.NOT, apply(Op.EQ, term, FALSE))
@@ -97,13 +104,16 @@ def added(adjoints: Sequence[Adjoint]) -> Adjoint:
 def binned(adjoint: Adjoint, cell: Term, over: Iterable[Axis], targets: Sequence[Axis]) -> Adjoint:
     """Sum over some axes, each cell into the one of `targets` that `cell` numbers row-major."""
     flat = Axis("cell", cells(targets))
-    numbers = Index(tuple(targets), np.arange(cells(tabulable(targets))).reshape(extents(targets)))
-    return adjoint.where(in_bin(cell, flat)).summed(over).substitute({flat: numbers})
+    return adjoint.where(in_bin(cell, flat)).summed(over).substitute({flat: _numbered(targets)})
+
+
+def _numbered(axes: Sequence[Axis]) -> Position:
+    return Index(tuple(axes), np.arange(cells(tabulable(axes))).reshape(extents(axes)))
 
 
 def scattered(adjoint: Adjoint, source: Read) -> Adjoint:
     """From the adjoint of a read, that of its node: each cell gets the sum over the places that read it."""
-    fresh = {axis: Axis(axis.name, axis.extent) for axis in source.node.axes}  # the reader may have the node's own
+    fresh = {axis: replace(axis) for axis in source.node.axes}  # the reader may have the node's own
     named: dict[Axis, Position] = {new: axis for axis, new in fresh.items()}
     for axes, dims in tied((at.axes, (own, at)) for own, at in zip(source.node.axes, source.at, strict=True)):
         if len(dims) == 1 and isinstance(dims[0][1], Axis):
@@ -129,7 +139,11 @@ def _inverted(adjoint: Adjoint, cell: np.ndarray, axes: Sequence[Axis], targets:
     wanted = cell.ravel()[places]
     ranks = occurrences(wanted)
     reader = Axis("reader", int(ranks.max()) + 1)
-    if cells([*targets, reader]) > _MOST_PADDING * (len(places) + cells(targets)):
+    is_uneven = cells([*targets, reader]) > _MOST_PADDING * (len(places) + cells(targets))
+    if len(axes) == 1 and (is_uneven or (axes[0].compressed and reader.extent > 1)):
+        flat = Axis("cell", cells(targets))
+        return adjoint.summed_by(cell, flat, axes).substitute({flat: _numbered(targets)})
+    if is_uneven:
         return binned(adjoint, constant(cell, axes), axes, targets)
     made = tabulable([*targets, reader] if reader.extent > 1 else targets)
     table = np.full((cells(targets), reader.extent), -1)

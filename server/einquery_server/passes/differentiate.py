@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from einquery_kernels.formula import Op
-from einquery_server.graph.axes import Axis, cells
+from einquery_server.graph.axes import Axis, cells, shared_index
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.gradients import Gradient, Tracked
 from einquery_server.graph.nodes import Aggregate, Fallback, Gather, Stored, TopK
@@ -17,10 +17,12 @@ from einquery_server.graph.ordering import NthLeast, Ranges
 from einquery_server.graph.positions import positions
 from einquery_server.graph.rewrite import Graph, read_by, rewrite
 from einquery_server.graph.searches import Search
-from einquery_server.graph.terms import FALSE, TRUE, Apply, Node, Read, Term, apply, const, read
+from einquery_server.graph.sparse import SegmentAggregate, SegmentTopK
+from einquery_server.graph.terms import FALSE, TRUE, Apply, Node, Read, Substitution, Term, apply, const, read
 from einquery_server.passes.adjoints import Adjoint, added, binned, scattered
 from einquery_server.passes.slopes import carriers, chained
 
+_PLACES = TopK, SegmentTopK  # they give positions, which have no slope
 _NAMES = {
     NthLeast: "a median or a quantile",
     Ranges: "a product aggregate, or a running or moving extreme or variance",
@@ -64,7 +66,7 @@ class _Sweep:
         nodes = Graph((loss,)).nodes
         for node in nodes:
             varies = [self._note_active(term) for term in node.terms]
-            if (isinstance(node, Tracked) and node.name in names) or (any(varies) and not isinstance(node, TopK)):
+            if (isinstance(node, Tracked) and node.name in names) or (any(varies) and not isinstance(node, _PLACES)):
                 self._active.add(node)
         self._note_active(loss)
         self._through_term(loss, Adjoint(TRUE), ())
@@ -92,6 +94,15 @@ class _Sweep:
                 best = *node.masks, apply(Op.EQ, node.term, read(node, node.axes))
                 share = apply(Op.DIV, TRUE, Adjoint(TRUE).where(*best).summed(node.over).value)
                 self._through_term(node.term, adjoint.times(share).where(*best), (*node.axes, *node.over))
+            case SegmentAggregate():
+                masks = node.masks
+                at_entries = {node.group: shared_index(node.over[:1], node.codes)}
+                if node.op != "sum":
+                    masks = *masks, apply(Op.EQ, node.term, Substitution(at_entries).term(read(node, node.axes)))
+                    ties = Adjoint(TRUE).where(*masks).summed_by(node.codes, node.group, node.over)
+                    adjoint = adjoint.times(apply(Op.DIV, TRUE, ties.value))
+                others = (axis for axis in node.axes if axis is not node.group)
+                self._through_term(node.term, adjoint.substitute(at_entries).where(*masks), (*others, *node.over))
             case Gather():
                 place = apply(Op.MIN, apply(Op.MAX, node.positions, FALSE), const(cells(node.over) - 1))
                 kept = [axis for axis in node.axes if axis in node.source.axes]

@@ -17,6 +17,7 @@ from einquery_kernels.formula import Op, Reduction
 from einquery_server.frontend.sql.rules.sums import Sums
 from einquery_server.graph.axes import Axis, Index, cells, union
 from einquery_server.graph.declined import Declined
+from einquery_server.graph.gradients import is_tracked
 from einquery_server.graph.inputs import cells_of
 from einquery_server.graph.links import Link, links_in
 from einquery_server.graph.nodes import anywhere, store
@@ -315,6 +316,8 @@ def _product(
 ) -> SparseProduct:
     if any(set(own.axes) <= set(source.axes) for part in (term, *masks) for source in part.reads):
         raise Entangled  # a product's kernel reads each input along one side
+    if is_tracked(term):
+        raise Entangled  # a gradient goes back through the listed pairs
     meeting = shared(_meeting, own.near.table, own.far.table, own.size, *lines, shape)
     pattern = shared(_new_pattern, meeting)
     inside = Substitution(dict(zip(own.axes, pattern.sides, strict=True))).term(identity_outside(op, term, masks))

@@ -12,17 +12,23 @@ import einquery
 from einquery_server.graph.printing import graph_text
 from einquery_server.passes import pipeline
 from support.servers import start
+from support.stores import weather, write_store
 
 FIXTURES = sorted(Path(__file__).with_name("passes").glob("*.txt"))
 TABLES = {"a": {"i": 40, "k": 50}, "b": {"k": 50, "j": 60}, "c": {"j": 60, "l": 20}, "long": {"t": 9000, "k": 50}}
 
 
 @pytest.fixture(scope="module")
-def db():
-    with start(device="cpu") as server, einquery.connect(server.flight_url, progress=False) as db:
+def db(tmp_path_factory):
+    store = write_store(tmp_path_factory.mktemp("store"), weather(days=4000, lats=20, lons=30)[["heat"]], time=100)
+    with (
+        start(device="cpu", read_dirs=[store], host_memory=64 << 20) as server,
+        einquery.connect(server.flight_url, progress=False) as db,
+    ):
         for name, extents in TABLES.items():
             ranges = ", ".join(f"range({extent}) {key}({key})" for key, extent in extents.items())
             db.sql(f"CREATE TABLE {name} AS SELECT *, sin(hash({', '.join(extents)}) % 999) AS v FROM {ranges}")
+        db.attach("era", store)
         yield db
 
 

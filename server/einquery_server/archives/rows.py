@@ -66,7 +66,7 @@ def scan(
     columns = {f"{title}.{name}": table.columns[name] for name in names if name in table.columns}
     for (own, column), box in itertools.product(columns.items(), boxes):
         reading.choose(
-            own, column, [np.unique(column.places(n, box[a].nonzero()[0])) for n, a in enumerate(column.axes)]
+            own, column, [_reached(edges, box[axis]) for edges, axis in zip(column.edges, column.axes, strict=True)]
         )
     pieces, *copies = itertools.tee(_pieces(table, list(columns.values()), boxes), 1 + len(columns))
     readers = [_cells(reading, *named, copy) for named, copy in zip(columns.items(), copies, strict=True)]
@@ -79,18 +79,18 @@ def scan(
             yield pa.record_batch([arrays[name] for name in names], pa.schema(map(table.schema.field, names)))
 
 
+def _reached(edges: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """The spans between edges in which any position passes."""
+    return np.flatnonzero(np.diff(np.append(0, mask.cumsum())[edges]))
+
+
 def _pieces(table: AttachedTable, columns: Sequence[ChunkedColumn], boxes: Sequence[Box]) -> Iterator[Piece]:
-    edges = [np.array([0, extent]) for extent in table.shape]
+    cuts = [np.arange(extent + 1) % max(extent, 1) == 0 for extent in table.shape]
     for column in columns:
         for axis, own in zip(column.axes, column.edges, strict=True):
-            edges[axis] = np.union1d(edges[axis], own)
-    reached = [
-        [
-            dict.fromkeys((np.searchsorted(own, mask.nonzero()[0], "right") - 1).tolist())
-            for own, mask in zip(edges, box, strict=True)
-        ]
-        for box in boxes
-    ]
+            cuts[axis][own] = True
+    edges = list(map(np.flatnonzero, cuts))
+    reached = [[dict.fromkeys(_reached(*pair).tolist()) for pair in zip(edges, box, strict=True)] for box in boxes]
     for number, own_places in enumerate(reached):
         for place in itertools.product(*own_places):
             sharing = [n for n, each in enumerate(reached) if all(map(dict.__contains__, each, place))]

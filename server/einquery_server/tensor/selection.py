@@ -54,7 +54,7 @@ class Selection(Storage):
         found = []
         for dim, positions in enumerate(each.reshape(-1) for each in self.positions):
             places, wanted = self.source.column.places(dim, positions), positions != UNWANTED
-            distinct = np.unique(places[wanted])
+            distinct = np.flatnonzero(np.bincount(places[wanted]))
             numbers = np.where(wanted, np.searchsorted(distinct, places), UNWANTED)
             found.append(Along(distinct, numbers, positions - self.source.column.edges[dim][places]))
         return found

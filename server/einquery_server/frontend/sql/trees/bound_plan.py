@@ -12,6 +12,7 @@ import numpy as np
 import orjson
 
 from einquery_server.database import TableName, literal, quote
+from einquery_server.database.attached import as_tables
 from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql import relations as r
 from einquery_server.frontend.sql import unparse
@@ -96,7 +97,8 @@ def bind(
         stubs.append(f"{quote(name)} AS ({unparse.null_row(map(unparse.column, range(len(types))), types)})")
     columns = f"({', '.join(map(quote, aliases))})" if aliases else ""
     text = f"WITH {', '.join([*stubs, f'{_SELF}{columns} AS ({sql}{_NEWLINE})'])} SELECT * FROM {_SELF}"
-    reply = cursor.execute("SELECT system.main.json_serialize_plan($1, optimize := false)", [text]).fetchall()[0][0]
+    with as_tables(cursor) as attached:
+        reply = cursor.execute("SELECT system.main.json_serialize_plan($1, optimize := false)", [text]).fetchall()[0][0]
     try:
         tree = orjson.loads(reply)
     except orjson.JSONDecodeError as error:
@@ -114,6 +116,9 @@ def bind(
         types = tuple(map(_type, output["chunk_types"]))
     except Declined as error:
         raise Unbound(str(error)) from None
+    for scan in (part["function_data"] for part in parts_of(body) if _is_scan(part)) if attached else ():
+        if scan["catalog"] == "temp" and (table := attached.get(scan["table"])):
+            scan.update(catalog=table.catalog, schema=table.schema, table=table.name)
     relation, unreadable = None, ""
     try:
         relation = _Reader(leaves).relation(body)
@@ -141,7 +146,8 @@ def bind(
         joins=bool(operators & {"LOGICAL_COMPARISON_JOIN", "LOGICAL_ANY_JOIN", "LOGICAL_CROSS_PRODUCT"}),
         sums_floats=sums_floats,
         sampled="LOGICAL_SAMPLE" in operators,
-        external=not sources <= _PURE_TABLE_FUNCTIONS,
+        external=not (sources <= _PURE_TABLE_FUNCTIONS and tables.isdisjoint(attached.values())),
+        fragments=_fragments(body, leaves) if attached and relation is None else None,
     )
 
 
@@ -162,8 +168,23 @@ def parts_of(tree: Any) -> Iterator[Json]:
             stack += node
 
 
+def _fragments(node: Json, leaves: dict[int, r.Block | str]) -> tuple[r.Relation, ...] | None:
+    """The largest parts of a plan that can be read. None unless they hold every read of a table or a block."""
+    try:
+        return (_Reader(leaves).relation(node),)
+    except Declined:
+        if _is_scan(node) or isinstance(leaves.get(node.get("cte_index", -1)), r.Block):
+            return None
+    parts = [_fragments(child, leaves) for child in node.get("children") or ()]
+    return None if None in parts else tuple(fragment for part in parts for fragment in part or ())
+
+
+def _is_scan(node: Json) -> bool:
+    return node.get("type") == "LOGICAL_GET" and node["qname"]["path"][-1] == "seq_scan"
+
+
 def _table(node: Json) -> TableName | None:
-    if node["qname"]["path"][-1] != "seq_scan":
+    if not _is_scan(node):
         return None
     data = node["function_data"]
     return TableName(data["catalog"], data["schema"], data["table"])

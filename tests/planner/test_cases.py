@@ -35,6 +35,7 @@ def test_case(twins, case):
             computing = {step["device"] for step in steps if step["op"] not in ("load", "view", "emit")}
             if route == "always":  # where `auto` settles depends on measured times
                 assert "-- expect: any" in setup or twins.device in computing
+                assert "-- expect: loop" not in setup or "loop" in [step["op"] for step in steps]
                 assert "-- expect: all" not in setup or computing == {twins.device}
     finally:
         for (name,) in twins.oracle.sql("SELECT table_name FROM duckdb_tables()").fetchall():

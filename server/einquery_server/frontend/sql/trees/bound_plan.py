@@ -19,6 +19,7 @@ from einquery_server.frontend.sql import unparse
 from einquery_server.frontend.sql.parameters.arguments import PREFIX
 from einquery_server.frontend.sql.trees.late_columns import with_late_columns, with_late_items
 from einquery_server.frontend.sql.trees.plan_fields import check_fields
+from einquery_server.frontend.sql.trees.recursion import recursion
 from einquery_server.frontend.sql.types import BIGINT, BOOLEAN, DOUBLE, SqlType
 from einquery_server.frontend.sql.vector_calls import DISTANCES
 from einquery_server.graph.declined import Declined
@@ -27,6 +28,7 @@ Json = dict[str, Any]
 
 FLOAT_SUMS = {"sum", "avg", "mean"}
 _SELF = "__einquery_self"
+_RECURSION = "__einquery_recursion"
 _CORRELATED = re.compile(r"__duckdb_delim_\d+")
 _NEWLINE = "\n"  # ends a comment that the SQL may end with
 _PLAIN_TYPES = {
@@ -121,7 +123,7 @@ def bind(
             scan.update(catalog=table.catalog, schema=table.schema, table=table.name)
     relation, unreadable = None, ""
     try:
-        relation = _Reader(leaves).relation(body)
+        relation = _Reader(leaves).block(body)
     except Declined as error:
         unreadable = str(error)
     operators, functions, sources, sums_floats = set(), set(), set(), False
@@ -253,7 +255,17 @@ class _Reader:
     def __init__(self, leaves: dict[int, r.Block | str]) -> None:
         self._leaves = leaves
 
+    def block(self, node: Json) -> r.Relation:
+        match node:
+            case {"type": "LOGICAL_MATERIALIZED_CTE", "children": [{"type": "LOGICAL_RECURSIVE_CTE"} as cte, reader]}:
+                self._leaves[node["table_index"]] = self._leaves[cte["table_index"]] = _RECURSION
+                if isinstance(self.relation(reader), r.Named):
+                    return recursion(cte, _RECURSION, tuple(map(self.relation, cte["children"])))
+        return self.relation(node)
+
     def relation(self, node: Json) -> r.Relation:
+        if node.pop("is_recurring", False) and self._leaves.get(node["cte_index"]) == _RECURSION:
+            return r.Named((), tuple(map(_type, node["chunk_types"])), f"{_RECURSION}_recurring")
         whole = self._operator(node)
         check_fields(node)
         kept = _kept_columns(node, whole)
@@ -318,7 +330,7 @@ class _Reader:
             case "LIMIT":
                 return with_late_columns(_limit(inputs, node["limit_val"], node["offset_val"]))
         if kind in ("CTE_REF", "RECURSIVE_CTE"):
-            raise Declined("a recursive CTE runs in DuckDB; write each round as a statement of its own")
+            raise Declined("a recursive CTE that refers to a query around it runs in DuckDB")
         raise Declined(f"its {kind.replace('_', ' ').lower()} runs in DuckDB; give the aggregate a CTE of its own")
 
 

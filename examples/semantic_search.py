@@ -1,6 +1,6 @@
 """Semantic search over Python's language reference, which comes with Python.
 
-    pip install huggingface-hub onnxruntime tokenizers
+    pip install huggingface-hub onnxruntime "tokenizers>=1"
     einquery serve &
     python examples/semantic_search.py "How do I clean up after an error?"
 
@@ -20,7 +20,6 @@ import einquery
 
 MODEL = "Xenova/all-MiniLM-L6-v2"  # sentence-transformers' model, in ONNX
 QUESTIONS = ["How do I clean up after an error?", "Can an object act like a function?", "What is a closure?"]
-BATCH, MOST_TOKENS = 32, 256
 
 ANSWERS = """
 SELECT question, topic, text, score
@@ -49,17 +48,16 @@ def load_model() -> Embed:
 
     model = onnxruntime.InferenceSession(hf_hub_download(MODEL, "onnx/model.onnx"))
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-    tokenizer.enable_padding()
-    tokenizer.enable_truncation(MOST_TOKENS)
+    tokenizer.padding = None
+    encoder = tokenizer.compile()
 
-    def embed_batch(texts: Sequence[str]) -> np.ndarray:
-        """The mean of each text's tokens."""
-        encoded = tokenizer.encode_batch(list(texts))
-        ids, mask = np.array([each.ids for each in encoded]), np.array([each.attention_mask for each in encoded])
-        (tokens,) = model.run(None, {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids})
-        return (np.einsum("ntd,nt->nd", tokens, mask) / mask.sum(1, keepdims=True)).astype(np.float32)
+    def embed_one(text: str) -> np.ndarray:
+        """The mean of its tokens' vectors. The tokenizer cuts a long text short."""
+        ids = np.array([encoder.encode(text).ids], np.int64)
+        (tokens,) = model.run(None, {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids})
+        return tokens[0].mean(0)
 
-    return lambda texts: np.concatenate([embed_batch(texts[n : n + BATCH]) for n in range(0, len(texts), BATCH)])
+    return lambda texts: np.array([embed_one(text) for text in texts])
 
 
 def store(db: einquery.Client, embed: Embed) -> int:
@@ -81,7 +79,7 @@ def main() -> None:
             print(f"\n{question}")
             for row in (row for row in answers if row["question"] == number):
                 print(f"  {row['score']:.2f}  [{row['topic']}] {row['text'][:160]}")
-        print("\nParagraphs that say nearly the same:", db.sql(REPEATS, [0.95]), sep="\n")
+        print("\nParagraphs that say nearly the same:", db.sql(REPEATS, [0.85]), sep="\n")
 
 
 if __name__ == "__main__":

@@ -135,7 +135,7 @@ def _many_probes(
 ) -> tuple[float, einquery.Result]:
     """Its time, and a result of which some probes' rows have been checked."""
     others = [] if category is None else [f"category {category}"]
-    ours = _ms(lambda probes: db.sql(sql, [probes, *others]).to_arrow(), lambda: data.draw(count), 15)
+    ours = _ms(lambda probes: db.sql(sql, [probes, *others]).to_arrow(), lambda: data.draw(count), 30, 10)
     result, checked = db.sql(sql, [probes := data.draw(count), *others]), slice(None, None, count // 20)
     ids = result.to_arrow().sort_by("probe")["id"].to_numpy().reshape(count, K)
     data.check_best(probes[checked], ids[checked], category)

@@ -47,3 +47,11 @@ def test_a_lone_column_and_ragged_lists(db):
 def test_what_cannot_be_a_vector_column_is_refused(db, data, dims):
     with pytest.raises(einquery.Error, match=r"dims|vector="):
         db.upload("refused", data, dims, vector="emb")
+
+
+def test_xarray_names_the_last_axis_after_its_column(db):
+    db.upload("vectors", MATRIX, ("id",), "replace", vector="emb")
+    xr.testing.assert_identical(
+        db.sql("SELECT id, emb, emb[1] AS head FROM vectors").to_xarray(dims="id"),
+        xr.Dataset({"emb": (("id", "emb_element"), MATRIX), "head": ("id", MATRIX[:, 0])}, {"id": np.arange(6)}),
+    )

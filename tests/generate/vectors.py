@@ -1,16 +1,19 @@
 """Random searches among vectors, with writes between them, beside plain DuckDB.
 
+PYTHONPATH=tests python -m generate.vectors --cases 2000
+
 Elements are small multiples of 1/4, so products and squared distances are exact, and ties are common. Where DuckDB may
 break a tie either way, a query gives only its scores.
 """
 
 import random
+import sys
 from collections import Counter
 from dataclasses import dataclass
 
 import duckdb
 
-from generate.run import World
+from generate.run import World, main
 from generate.slots import Slots
 
 COSINES = ["cosine_similarity", "cosine_distance"]
@@ -25,7 +28,7 @@ class VectorTable:
 
 
 class VectorWorld(World):
-    def __init__(self, db, seed):
+    def __init__(self, db, seed, maker=None):
         self.db, self.rng, self.oracle = db, random.Random(seed), duckdb.connect(config={"threads": 1})
         self.maker, self.log, self.counts, self.asked = None, [], Counter(), []
         rng = self.rng
@@ -178,3 +181,7 @@ class VectorQuery:
                 f"SELECT kind, sum(emb[{self.rng.randint(-4, 4)}] * price) FROM a GROUP BY kind",
             ]
         )
+
+
+if __name__ == "__main__":
+    sys.exit(main(VectorWorld))

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import einquery
+from einquery_server.engine.route import choice
 from einquery_server.frontend.sql.vector_calls import DISTANCES
 from generate.compare import assert_same
+from generate.vectors import VectorWorld
 
 LENGTH = 16
 V = f"FLOAT[{LENGTH}]"
@@ -80,6 +82,8 @@ ONE_PROBE = [
     f"SELECT id, title FROM docs WHERE kind = 'b' AND price < 9 ORDER BY emb <-> {PROBE} LIMIT 5",
     f"SELECT id FROM docs WHERE title LIKE '%7%' OR day < '2024-03-01' ORDER BY emb <-> {PROBE} LIMIT 5",
     f"SELECT id FROM docs WHERE id % 1000 = 1 AND price >= 0 ORDER BY emb <-> {PROBE} LIMIT 3",
+    f"SELECT id, round(emb <-> {PROBE}, 2) AS d FROM docs ORDER BY emb <-> {PROBE} LIMIT 5",
+    f"SELECT id, name FROM docs JOIN shelves USING (shelf) WHERE name <> 'shelf 1' ORDER BY emb <-> {PROBE} LIMIT 5",
     f"SELECT id FROM docs WHERE shelf IN (SELECT shelf FROM shelves) ORDER BY emb <-> {PROBE} LIMIT 5",
     f"SELECT id FROM docs WHERE emb IS NOT NULL AND emb <=> {PROBE} < 0.3 ORDER BY emb <=> {PROBE} LIMIT 50",
     f"WITH q AS (SELECT {PROBE} AS v) SELECT id, title FROM docs, q ORDER BY array_distance(emb, v) LIMIT 5",
@@ -181,6 +185,8 @@ MANY_PROBES = [
     f"SELECT qid, id, row_number() OVER (PARTITION BY qid ORDER BY {NEAR}) AS n FROM qs q, docs d QUALIFY n <= 3",
     f"SELECT qid, first(title ORDER BY {NEAR} DESC, id) FROM qs q, docs d GROUP BY qid",
     f"SELECT qid, min_by({{'id': id, 's': {NEAR}}}, {NEAR}, 3) FROM qs q, docs d GROUP BY qid",
+    f"SELECT qid FROM qs q SEMI JOIN docs d ON {NEAR} < 1.6",
+    f"SELECT qid FROM qs q ANTI JOIN docs d ON {NEAR} < 1.7 AND d.kind = q.kind",
     f"SELECT DISTINCT ON (qid) qid, id FROM qs q, docs d ORDER BY qid, {NEAR}",
     f"SELECT qid, min_by(id, {NEAR}, 3) FROM qs q, docs d GROUP BY qid",
     "SELECT text, max_by(title, array_inner_product(d.emb, q.emb), 3) FROM qs q, docs d WHERE price > 20 GROUP BY ALL",
@@ -270,6 +276,7 @@ def test_a_threshold_that_outgrows_its_room(t):
     "sql",
     [
         f"SELECT id, emb <-> {PROBE} FROM docs",
+        f"SELECT id FROM docs QUALIFY rank() OVER (ORDER BY emb <-> {PROBE}) <= 3",
         f"SELECT title FROM docs WHERE emb <=> {PROBE} < 0.4",
         f"SELECT count(*) FROM docs WHERE array_inner_product(emb, {PROBE}) > 1",
         f"SELECT kind, avg(emb <-> {PROBE}), max(emb <=> {PROBE}) FROM docs GROUP BY kind",
@@ -357,3 +364,38 @@ def test_a_probe_of_another_length_raises(t):
 def test_in_blocks(t, sql):
     op, params = "within" if sql in THRESHOLDS else "nearest", [probe()] if "$1" in sql else None
     searched(t, sql, params, op, block_size=128 if "few" in sql else 2000)
+
+
+def test_auto_takes_a_search_by_its_second_run_and_a_join_at_once(cpu_twins, monkeypatch):
+    monkeypatch.setattr(choice, "SESSION_S", 60)  # each of DuckDB's runs is taken to last a minute
+    rows = f"SELECT i AS id, {vector('i')}::{V} AS emb FROM range(20000) t(i)"
+    cpu_twins.run(f"CREATE OR REPLACE TABLE fresh AS {rows}")
+    sql = f"SELECT id FROM fresh ORDER BY emb <=> {PROBE} LIMIT 3"
+    assert ["nearest" in cpu_twins.kernels(sql, [probe()], route="auto") for _ in range(2)] == [False, True]
+    for best in (
+        "LATERAL (SELECT id FROM fresh d ORDER BY d.emb <=> q.emb LIMIT 1)",
+        "LATERAL (SELECT arg_min(id, d.emb <=> q.emb) AS id FROM fresh d)",
+    ):
+        cpu_twins.run(f"CREATE OR REPLACE TABLE fresh AS {rows}")
+        sql = f"SELECT id FROM unnest($1::{V}[]) q(emb), {best}"
+        assert "nearest" in cpu_twins.kernels(sql, [[probe() for _ in range(60)]], route="auto")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_searches_and_writes(device_db, seed):
+    assert VectorWorld(device_db, seed).run(25)["routed"] > 10
+
+
+def test_einsum_reads_a_vector_column_as_a_last_axis(t):
+    matrix = _RNG.integers(9, size=(30, 5)).astype(np.float32)
+    t.db.upload("m", matrix, ("id",), "replace", vector="emb")
+    np.testing.assert_array_equal(t.db.einsum("ik,jk->ij", "m", "m").to_numpy(), matrix @ matrix.T)
+    np.testing.assert_array_equal(t.db.sql("FROM einsum('ik->k', m)").to_numpy(), matrix.sum(0))
+    t.db.sql("CREATE OR REPLACE TABLE m AS SELECT 29 - id AS id, if(id > 0, emb::INTEGER[], NULL) AS emb FROM m")
+    wanted = (matrix @ matrix[0])[::-1] * (np.arange(30) < 29)
+    np.testing.assert_array_equal(t.db.einsum("ik,k->i", "m", matrix[0]).to_numpy(), wanted)
+    t.db.sql("INSERT INTO m VALUES (30, [1])")
+    with pytest.raises(einquery.Error, match="unequal lengths"):
+        t.db.einsum("ik->", "m")
+    t.db.sql("CREATE OR REPLACE TABLE m (id INTEGER, emb FLOAT[5])")
+    assert t.db.einsum("ik->k", "m").to_numpy().tolist() == [0] * 5

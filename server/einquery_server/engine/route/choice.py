@@ -20,7 +20,7 @@ from einquery_server.engine.route.request import Request
 from einquery_server.engine.route.statements import BoundStatement
 from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql import relations as r
-from einquery_server.frontend.sql.duckdb_cost import ROWS_LOADED_A_SECOND
+from einquery_server.frontend.sql.duckdb_cost import ROWS_LOADED_A_SECOND, likely_length
 from einquery_server.frontend.sql.roles import Roles, by_name, find_roles
 from einquery_server.frontend.sql.rules.aggregate_rows import ROUTED_CALLS
 from einquery_server.frontend.sql.rules.compute_numbers import FUNCTIONS
@@ -41,7 +41,6 @@ _MOST_EXPLAINED = 32  # SELECTs; asking DuckDB about more takes as long as runni
 _QUICK_TO_JOIN = 1 << 17
 _EXPANSION = 8  # a join this many times larger than its tables costs DuckDB more than loading them
 _ELEMENTS_A_ROW = 8  # so many of a vector's take as long to load
-_USUAL_LENGTH = 128  # of a LIST
 _SECOND_RUN = "it is weighed again when it is next run, and route='always' overrides this"
 
 
@@ -190,7 +189,7 @@ def _absent(request: Request, blocks: Sequence[r.Block], tables: Sequence[TableN
 def _vector_cells(request: Request, parts: Sequence[r.Relation], tables: Sequence[TableName]) -> int:
     """About how many elements there are in the vectors that these operators read from these tables."""
     lengths = {
-        (scan.table, name): sql_type.length or _USUAL_LENGTH
+        (scan.table, name): likely_length(sql_type)
         for scan in parts
         if isinstance(scan, r.Scan) and scan.table in tables
         for name, sql_type in zip(scan.columns, scan.types, strict=True)

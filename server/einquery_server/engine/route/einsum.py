@@ -98,16 +98,17 @@ def _inline_arrays(specs: Sequence[TableOperand | ArrayOperand], limit: int) -> 
 def einsum_columns(session: Session, scratch: Scratch, call: EinsumCall) -> tuple[tuple[str, ...], tuple[SqlType, ...]]:
     """The names and types of `einsum(...)`, from its operands' columns alone."""
     described = [_columns(session, source, None, None) for source in call.operands]
-    equation = parse(call.equation, [len(keys) for keys, _ in described])
+    dimensions = [[*keys.values(), *(BIGINT for t in value.values() if t.is_vector)] for keys, value in described]
+    equation = parse(call.equation, list(map(len, dimensions)))
     uses: dict[str, list[SqlType]] = {}
-    for indices, (keys, _) in zip(equation.inputs, described, strict=True):
-        for index, sql_type in zip(indices, keys.values(), strict=True):
+    for indices, own in zip(equation.inputs, dimensions, strict=True):
+        for index, sql_type in zip(indices, own, strict=True):
             uses.setdefault(index, []).append(sql_type)
     try:
         types = [scratch.common_type(uses[g[0]]) if len(g) == 1 else BIGINT for g in equation.groups]
     except Declined as reason:
         raise _refusal(reason) from None
-    values = [sql_type for _, value in described for sql_type in value.values()]
+    values = [sql_type.innermost for _, value in described for sql_type in value.values()]
     dtype = operands.result_dtype([(DOUBLE if t.id == "DECIMAL" else t).dtype for t in values])
     return column_names(equation), (*types, SqlType.of(dtype))
 
@@ -196,7 +197,8 @@ def _table_operand(
     types = keys | values
     if not all(sql_type.portable and not sql_type.collation for sql_type in types.values()):
         raise Declined("a column has a collation, or a type that does not pass through Arrow unchanged; cast it")
-    roles = dict.fromkeys(keys, Role.KEY) | dict.fromkeys(values, Role.VALUE)
+    ((column, held),) = values.items()
+    roles = dict.fromkeys(keys, Role.KEY) | {column: Role.VECTOR if held.is_vector else Role.VALUE}
     source: QueryRows | None
     if isinstance(origin, Block):
         assert rows_of is not None
@@ -225,8 +227,10 @@ def _table_operand(
     elif isinstance(origin, TableName):
         planner.assumptions[SameVersions.of(request, [origin])] = None
     if grid is None:
-        narrow = meta and meta.element_types.get(next(iter(values)))
-        dtype = operands.BFLOAT16 if narrow == "bfloat16" else np.dtype(narrow or next(iter(values.values())).dtype)
+        narrow = meta and meta.element_types.get(column)
+        if held.is_vector:
+            keys, positional = {**keys, column: BIGINT}, {**positional, column: held.length or 0}
+        dtype = operands.BFLOAT16 if narrow == "bfloat16" else np.dtype(narrow or held.innermost.dtype)
         return operands.of_no_rows(name, keys, dtype, positional, planner)
     frame = scan_grid(planner, grid, list(types), list(types.values()))
     return (of_entries if compress else operands.of_frame)(

@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from einquery_kernels.host import CORES
 from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql import relations as r
+from einquery_server.frontend.sql.types import SqlType
 from einquery_server.frontend.sql.vector_calls import distances_in
 
 ROWS_LOADED_A_SECOND = 30e6 * min(CORES, 6) / 2  # fitted to hosts of 2 and 16 cores
 _ELEMENT_S = 2e-9  # to read one of a vector's, and take it into a distance
+_USUAL_LENGTH = 128  # of a LIST
 _ROW_GROUP = 122_880  # DuckDB gives each thread at least this many rows of a table
 _SLOW_CALLS = {"exp", "ln", "pow", "power", "tanh", "sin", "cos", "tan", "cot", "log", "log2", "log10", "cbrt"}
 _SLOW_CALLS |= {"asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh"}
@@ -22,6 +24,11 @@ def in_duckdb(relation: r.Relation, inputs: Sequence[float], rows: float, is_spa
 
     The rows of a sparse input reach their groups in no order, and so miss the processor's caches where those are many.
     """
+    distances = math.prod(inputs) * _in_distances(relation) * _ELEMENT_S
+    return distances + _without_distances(relation, inputs, rows, is_sparse)
+
+
+def _without_distances(relation: r.Relation, inputs: Sequence[float], rows: float, is_sparse: bool) -> float:
     parts = [part for expr in relation.expressions for part in e.walk(expr)]
     calls = sum(isinstance(part, e.Call | e.Cast) for part in parts)
     slow = sum(isinstance(part, e.Call) and part.name in _SLOW_CALLS for part in parts)
@@ -45,10 +52,15 @@ def in_duckdb(relation: r.Relation, inputs: Sequence[float], rows: float, is_spa
     return sum(inputs) * (calls * 1.5e-9 + slow * 1.5e-8)
 
 
-def distances_in_duckdb(exprs: Sequence[e.Expr], inputs: Sequence[float], lengths: Sequence[int]) -> float:
-    """Its time on one thread for an operator's distances, among vectors of these lengths."""
-    calls = len(distances_in(exprs))
-    return math.prod(inputs) * max(lengths, default=0) * calls * _ELEMENT_S
+def _in_distances(relation: r.Relation) -> int:
+    """The elements that it takes into distances, for each row. Joins and filters on one another count as one."""
+    sides = ([e.uncast(arg).type for arg in call.args] for call in distances_in(relation.expressions))
+    below = [part for part in relation.inputs if all(isinstance(each, r.Join | r.Filter) for each in (relation, part))]
+    return sum(a.length or likely_length(b) for a, b in sides) + sum(map(_in_distances, below))
+
+
+def likely_length(vector: SqlType) -> int:
+    return vector.length or _USUAL_LENGTH
 
 
 def duckdb_threads(largest_table: int, allowed: int | None) -> float:

@@ -127,7 +127,7 @@ class Lowering:
 
     def _check(self, relation: r.Relation) -> None:
         """Decline what no data would make routable, before any is loaded."""
-        if isinstance(relation, r.Numbered) or _distinct_order(relation):
+        if isinstance(relation, r.Numbered) or _distinct_order(relation) or _seeks_a_near_row(relation):
             return
         if isinstance(relation, r.Rollup):
             merges = isinstance(relation.inputs[0], r.Partial | r.Union)
@@ -190,6 +190,9 @@ class Lowering:
                 )
             case r.Join() if relation.kind != "INNER" and correlate_rows.joins_back(frames[0], relation.conditions):
                 return correlate_rows.join_back(planner, relation.kind, frames[0], frames[1], relation.conditions)
+            case r.Join() if _seeks_a_near_row(relation):
+                left, right = frames
+                return correlate_rows.has_near_row(planner, left, right, relation.conditions, relation.kind == "SEMI")
             case r.Distinct():
                 best = keep_best(planner, frames[0], relation.keys, _distinct_order(relation), [_ONE])
                 return replace(best, columns=best.columns[:-1]).take({best.axes[-1]: best.axes[-1].table})
@@ -232,6 +235,11 @@ def _can_be_an_input(relation: r.Relation) -> bool:
     """Whether DuckDB should compute it for a join, where kernels cannot. A scalar subquery may give a probe."""
     is_probe = isinstance(relation, r.Project) and len(relation.types) == 1 and relation.types[0].is_vector
     return is_probe or isinstance(relation, r.Join | r.Filter)
+
+
+def _seeks_a_near_row(relation: r.Relation) -> bool:
+    is_test = isinstance(relation, r.Join) and relation.kind in ("SEMI", "ANTI")
+    return is_test and bool(distances_in(relation.expressions))
 
 
 def _distinct_order(relation: r.Relation) -> list[e.Ordering]:

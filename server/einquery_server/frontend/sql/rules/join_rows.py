@@ -149,6 +149,9 @@ def _equate(planner: Planner, frame: Frame, a: Labelled, b: Labelled, nulls_matc
         for n, side in enumerate((a, b))
     ]
     follower = int(costs[1] <= costs[0])
+    repeats = [own[shared].max() > 1 for own in counts]
+    if repeats[follower] and not repeats[1 - follower] and _has_vectors(frame, (a, b)[follower].axes):
+        follower = 1 - follower  # a search needs the vectors along one axis, so they look the other side up
     (led, led_codes), (leader, leader_codes) = ([(a, codes[0]), (b, codes[1])][n] for n in (follower, 1 - follower))
     planner.require_room(costs[follower][0], f"the join on {leader.name or 'computed keys'}", on_host=True)
 
@@ -174,6 +177,10 @@ def _padding(planner: Planner, leader: Labelled, found: np.ndarray) -> Term | No
     hits = np.zeros(int(ranks.max()) + 1, bool)
     hits[ranks] = found
     return constant((hits), [Index(leader.axes, ranks)])
+
+
+def _has_vectors(frame: Frame, axes: Sequence[Axis]) -> bool:
+    return any(isinstance(column, Vector) and set(column.axes) & set(axes) for column in frame.columns)
 
 
 def _weight(frame: Frame, axes: Sequence[Axis]) -> int:

@@ -1,6 +1,7 @@
 """Percentiles, peaks, windows and histograms of a loaded daily record, and the median kernel beside PyTorch.
 
-Queries are timed at the Python client, as far as an xarray object, with default options.
+Queries are timed at the Python client, as far as an xarray object, with default options. The record is a session's
+temporary table, which is far quicker to upload than a stored one.
 """
 
 from __future__ import annotations
@@ -70,8 +71,12 @@ def _queries(bench: Bench) -> Iterator[Row]:
     days = np.datetime64("2001-01-01", "ns") + np.arange(shape[0]) * np.timedelta64(1, "D")
     labels = {"time": days, "lat": 89.75 - np.arange(shape[1]) / 2, "lon": np.arange(shape[2]) / 2}
     record, targets = xarray.DataArray(cells, labels, name="t"), (50, 300) if bench.on_gpu else (None, None)
-    with local_server("--device", bench.device) as server, einquery.connect(server.flight_url, progress=False) as db:
-        db.upload("sst", record.to_dataset())
+    with (
+        local_server("--device", bench.device) as server,
+        einquery.connect(server.flight_url, progress=False) as client,
+        client.session() as db,
+    ):
+        db.upload("sst", record.to_dataset(), temporary=True)
 
         def timed(sql: str, params: Callable[[], Any] = lambda: None) -> tuple[float, str]:
             figure = median_ms(lambda: db.sql(sql, params()).to_xarray(), repeats=9, budget_s=1, warmups=3)

@@ -5,9 +5,8 @@ import pytest
 from generate import extremes
 
 EDGES = ["0", "1", "0.5", "2.5", "1000", "1e-310", "4503599627370497", "710", "1e300", "inf", "nan"]
-CALLS = [
-    call for call in (*extremes.UNARY, *extremes.BINARY) if call[0].isalpha() and "(" in call and "null" not in call
-]
+CALLS = [call for call in (*extremes.UNARY, *extremes.BINARY) if call[0].isalpha() and "(" in call]
+CALLS = [call for call in CALLS if not call.startswith(("nullif", "coalesce"))]  # the table has no NULL
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -17,6 +17,7 @@ _USUAL_LENGTH = 128  # of a LIST
 _ROW_GROUP = 122_880  # DuckDB gives each thread at least this many rows of a table
 _SLOW_CALLS = {"exp", "ln", "pow", "power", "tanh", "sin", "cos", "tan", "cot", "log", "log2", "log10", "cbrt"}
 _SLOW_CALLS |= {"asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh"}
+_SLOW_AGGREGATES = dict.fromkeys(("median", "quantile_cont", "quantile_disc"), 3.5e-8)  # for each row
 
 
 def in_duckdb(relation: r.Relation, inputs: Sequence[float], rows: float, is_sparse: bool) -> float:
@@ -38,7 +39,8 @@ def _without_distances(relation: r.Relation, inputs: Sequence[float], rows: floa
         case r.Join() | r.Filter() if len(inputs) > 1:
             return 1e-3 + (sum(inputs) - max(inputs)) * 3e-8 + max(inputs) * 4e-9 + rows * 4e-9
         case r.Aggregate():
-            per_row = 1.5e-9 * calls + len(relation.keys) * (2e-9 if rows < 4096 else 6e-9)
+            per_row = sum(_SLOW_AGGREGATES.get(call.name, 0) for call in relation.calls)
+            per_row += 1.5e-9 * calls + len(relation.keys) * (2e-9 if rows < 4096 else 6e-9)
             per_row += is_sparse * 8e-8 * rows / (rows + 250_000)
             if isinstance(relation, r.Partial):  # only the rows that it takes off the merge count
                 return (inputs[0] - rows) * (per_row + 2e-9) - rows * 1e-8

@@ -70,9 +70,13 @@ class Data:
 
     def check_best(self, probes: np.ndarray, ids: np.ndarray, category: int | None) -> None:
         """The rows found must have the best cosines that there are."""
-        with ThreadPoolExecutor(4) as threads:
-            chunks = np.split(self.rows, len(self.rows) // _CHUNK)
-            scores = np.hstack(list(threads.map(lambda rows: _unit(probes) @ _unit(rows).T, chunks)))
+        unit = _unit(probes)
+
+        def cosines(rows: np.ndarray) -> np.ndarray:
+            wide = rows.astype(np.float64)
+            return unit @ wide.T / np.sqrt(np.einsum("ij,ij->i", wide, wide))
+
+        scores = np.hstack([cosines(rows) for rows in np.split(self.rows, len(self.rows) // 500)])
         if category is not None:
             scores[:, self.categories != category] = -2
         found = np.sort(np.take_along_axis(scores, ids, 1))
@@ -80,7 +84,7 @@ class Data:
 
 
 def run(bench: Bench) -> Iterator[Row]:
-    works = [(_all_pairs, "all pairs"), (_a_million, "best 10 of a million")] * bench.on_gpu + [(_on_cpu, "on the CPU")]
+    works = [(_on_cpu, "on the CPU")] + [(_a_million, "best 10 of a million"), (_all_pairs, "all pairs")] * bench.on_gpu
     for (work, name), kind in itertools.product(works, ("random", "clustered")):
         if bench.wants(title := f"{name}, {kind}"):
             device = "cpu" if work is _on_cpu else bench.device
@@ -135,7 +139,7 @@ def _many_probes(
 ) -> tuple[float, einquery.Result]:
     """Its time, and a result of which some probes' rows have been checked."""
     others = [] if category is None else [f"category {category}"]
-    ours = _ms(lambda probes: db.sql(sql, [probes, *others]).to_arrow(), lambda: data.draw(count), 30, 10)
+    ours = _ms(lambda probes: db.sql(sql, [probes, *others]).to_arrow(), lambda: data.draw(count), 20, 8)
     result, checked = db.sql(sql, [probes := data.draw(count), *others]), slice(None, None, count // 20)
     ids = result.to_arrow().sort_by("probe")["id"].to_numpy().reshape(count, K)
     data.check_best(probes[checked], ids[checked], category)

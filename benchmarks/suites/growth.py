@@ -57,7 +57,7 @@ class Sides:
                 theirs.append(time.perf_counter() - answered)
                 ours.append(answered - started)
                 writing.append(written - started)
-                loads += any((step["op"], step["device"]) == ("load", "duckdb") for step in result.stats["steps"])
+                loads += any(step["device"] == "duckdb" and "axes" in step for step in result.stats["steps"])
             _check(got, want)
         figure, peer, write_ms = (1e3 * statistics.median(each) for each in (ours, theirs, writing))
         note = f"{ran_on(result.stats)}; the write takes {write_ms:.1f} ms; {loads} whole loads"

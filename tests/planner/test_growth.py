@@ -250,6 +250,24 @@ def test_a_table_of_vectors(twins):
             search()
 
 
+def test_a_sparse_table(twins):
+    edges = "SELECT hash(range) % {0} AS i, hash(range, 1) % {0} AS k, range % 7 AS v FROM range({1}, {2})"
+    twins.run(f"CREATE OR REPLACE TABLE edges AS {edges.format(9000, 0, 20_000)}")
+    paths = "SELECT a.i, sum(a.v * b.v) FROM edges a JOIN edges b ON a.k = b.i GROUP BY a.i"
+    twins.check(paths)
+    for write in (
+        f"INSERT INTO edges {edges.format(9500, 19_990, 20_500)}",
+        "INSERT INTO edges FROM edges WHERE i < 9",
+        "DELETE FROM edges WHERE i % 100 = 0",
+        "UPDATE edges SET k = 9999 - v WHERE i % 100 = 1",
+    ):
+        twins.run(write)
+        changes(twins.check(paths))
+        twins.run("CREATE OR REPLACE TABLE fresh AS FROM edges")
+        got, want = (twins.db.einsum("ik->i", name).to_arrow() for name in ("edges", "fresh"))
+        assert_same(got, want, ordered=True)
+
+
 def test_row_ids_that_checkpoints_move(tmp_path, monkeypatch):
     monkeypatch.setattr(row_numbers, "_LISTED", 1 << 12)
     rng, query, oracle = random.Random(0), "SELECT k, sum(v * d), count(*) FROM t GROUP BY k", duckdb.connect()

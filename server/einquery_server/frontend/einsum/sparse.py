@@ -21,6 +21,7 @@ from einquery_server.frontend.sql.rules.linked_sums import Entangled, LinkedSums
 from einquery_server.frontend.sql.types import BIGINT, DOUBLE
 from einquery_server.graph.axes import Axis, Position, cells, extents, index, shared_index, union, unravel
 from einquery_server.graph.declined import Declined
+from einquery_server.graph.inputs import host_cells, is_on_host
 from einquery_server.graph.links import Link, link, links_in, through
 from einquery_server.graph.terms import Substitution, Term, product_of
 from einquery_server.tensor.grid import Labels
@@ -41,7 +42,7 @@ def of_entries(planner: Planner, name: str, frame: Frame, positional: Mapping[st
         is_sparse = any(axis.compressed for axis in key.axes)
         if is_sparse and len(key.axes) > 1:
             raise Declined(f"the dimension {key.name} of {name} holds values")
-        codes, labels = encode(key.labels.values) if is_sparse else (None, None)
+        codes, labels = _used_labels(frame, key) if is_sparse else (None, None)
         places.append(None if codes is None else through(codes, key.at))
         if not key.axes:
             key = replace(key, labels=Labels(key.labels.values.slice(int(key.at.table), 1)))
@@ -49,6 +50,15 @@ def of_entries(planner: Planner, name: str, frame: Frame, positional: Mapping[st
     operand = of_frame(planner, name, replace(frame, columns=(*keys, frame.columns[-1])), positional, uploaded)
     dimensions = (replace(own, entries=at) for own, at in zip(operand.dimensions, places, strict=True))
     return replace(operand, dimensions=tuple(dimensions))
+
+
+def _used_labels(frame: Frame, key: Labelled) -> tuple[np.ndarray, pa.Array]:
+    """A code for each of a key's labels, among those that some row has. Any that a write has left over gets 0."""
+    used, codes = np.zeros(len(key.labels), bool), np.zeros(len(key.labels), np.int32)
+    masks = [host_cells(mask, key.axes) for mask in frame.masks if mask.axes == key.axes and is_on_host(mask)]
+    used[key.at.table[np.all(masks, 0)] if masks else key.at.table] = True
+    codes[used], labels = encode(key.labels.values.filter(used))
+    return codes, labels
 
 
 def along_entries(dimension: Dimension, aligned: Aligned, number: int) -> Position | None:

@@ -103,6 +103,13 @@ def test_ranks(twins, window, source):
     on_kernels(twins, ", ".join([*ranks, *places, f"sum(t) OVER ({window})"]), source)
 
 
+@pytest.mark.parametrize("window", ["PARTITION BY i // 2 ORDER BY v DESC", "ORDER BY v, t // 9", "ORDER BY v, -v"])
+def test_a_bounded_rank_of_long_partitions_with_gaps(twins, window):
+    twins.grid("long", i=5, t=300, where="hash(i, t) % 3 > 0 AND (i < 4 OR t < 4)")
+    for test in ("rank() OVER w = 1", "dense_rank() OVER w < 4"):
+        assert twins.kernels(f"SELECT i, t, v + 1 FROM long WHERE t <> 9 WINDOW w AS ({window}) QUALIFY {test}")
+
+
 @pytest.mark.parametrize("name", ["rank", "dense_rank"])
 @pytest.mark.parametrize("value", ["v", "v + t / 9999"])
 def test_a_bounded_rank_keeps_every_tie_of_a_top_k(twins, name, value):

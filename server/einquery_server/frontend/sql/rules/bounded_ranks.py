@@ -41,10 +41,8 @@ def bounded_ranks(planner: Planner, frame: Frame, call: e.WindowCall, bound: e.E
 def _with_ties(planner: Planner, frame: Frame, call: e.WindowCall, bound: e.Expr) -> Frame | None:
     """Rank the best few rows. If the last of those is within the bound too, the next plan has room for more."""
     evaluator = Evaluator(planner, frame)
-    most, kept = (
-        planner.evaluate(bound, ()).labels.values[0].as_py(),
-        union(evaluator.column(key).axes for key in call.partition),
-    )
+    most = planner.evaluate(bound, ()).labels.values[0].as_py()
+    kept = union(evaluator.column(key).axes for key in call.partition)
     score = evaluator.column(call.window_order[0].key) if call.window_order else None
     if not (most and isinstance(score, Numeric) and score.valid is TRUE):
         return None

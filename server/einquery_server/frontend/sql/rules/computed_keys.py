@@ -88,10 +88,8 @@ def without_bins(frame: Frame, bins: Sequence[Axis]) -> Frame:
     for mask in frame.masks if bins else ():
         if (choice := bin_choice(mask)) and (axis := choice[0]) in bins:
             columns = (moved(c, [axis], partial(looked_up, over=[axis], at=choice[1])) for c in frame.columns)
-            axes, masks = (
-                tuple(a for a in frame.axes if a is not axis),
-                tuple(m for m in frame.masks if m is not mask),
-            )
+            axes = tuple(other for other in frame.axes if other is not axis)
+            masks = tuple(other for other in frame.masks if other is not mask)
             frame = replace(frame, axes=axes, columns=tuple(columns), masks=masks, density=frame.density * axis.extent)
     return frame
 
@@ -185,9 +183,8 @@ def _estimated(planner: Planner, key: Numeric, room: int, share: int) -> tuple[T
     inside = all_of([apply(Op.LE, FALSE, offset), apply(Op.LT, offset, const(len(values)))])
     if key.type.is_float and (is_guess or not spans.finite):
         special = total([const(len(values)), apply(Op.LT, FALSE, key.value), is_nan(key.value)])
-        return select(inside, offset, select(apply(Op.IS_FINITE, key.value), outside, special)), np.append(
-            values, _SPECIALS
-        )
+        code = select(inside, offset, select(apply(Op.IS_FINITE, key.value), outside, special))
+        return code, np.append(values, _SPECIALS)
     return select(inside, offset, outside), values
 
 

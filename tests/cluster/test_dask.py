@@ -49,7 +49,8 @@ def test_steps_name_their_worker_and_a_repeat_ships_nothing(db, device):
 
 
 @pytest.mark.parametrize(
-    "name", ["traps/inf_times_missing", "contractions/best_class_by_rank", "operators/attention_causal"]
+    "name",
+    ["traps/inf_times_missing", "contractions/best_class_by_rank", "operators/attention_causal", "sparse/times_dense"],
 )
 def test_cases_give_duckdbs_answer(db, name):
     stats = check_case(db, name, block_devices=2)

@@ -18,6 +18,7 @@ CASES = [
     "contractions/max_pool2d", "operators/attention_causal", "operators/conv2d_strided_padded", "operators/softmax",
     "traps/inf_times_missing", "traps/nan_min_max", "traps/avg_count_nulls", "statistics/kmeans_step",
     "statistics/histogram_by_latitude", "statistics/percentile_per_cell", "statistics/accuracy_by_rank",
+    "sparse/hubs_repeats_and_nulls",
 ]  # fmt: skip
 
 

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import einquery
 from einquery_server.runtime import devices, opening
@@ -65,6 +66,18 @@ def test_pressure_evicts_then_streams_then_moves_to_the_cpu(device, request):
         result = db.sql("SELECT i, SUM(v * v) AS s FROM r GROUP BY i ORDER BY s DESC, i LIMIT 3", route="always")
         assert result.to_arrow()["i"].to_pylist() == np.argsort(-(rows**2).sum(1))[:3].tolist()
         assert result.stats["declined"][0].startswith("ran on the CPU: cuda:0 has too little memory")
+
+
+def test_the_rows_of_a_sparse_table_stream_through_a_small_card(device, request):
+    if device == "cpu":
+        request.getfixturevalue("cards")
+    random = np.random.default_rng(0)
+    matrix, dense = scipy.sparse.random_array((20_000, 2000), density=0.005, rng=random), random.random((2000, 4))
+    with serving(device="cuda:0", device_memory=1024 * KiB) as (_, db):
+        db.upload("a", matrix, dims=("i", "k"))
+        result = db.einsum(PRODUCT, "a", dense)
+        np.testing.assert_allclose(result.to_numpy(), matrix @ dense, atol=1e-11)
+        assert [(step["device"], step["streamed"]) for step in steps(result.stats, "segments")] == [("cuda:0", True)]
 
 
 def test_what_the_host_cannot_hold_is_refused():

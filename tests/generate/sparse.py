@@ -2,10 +2,13 @@
 
 The tables are small, so the sizes at which the planner compresses a table or cuts a product in pieces are lowered.
 Values are small multiples of 1/4, so sums are exact in any order, and ties are common.
+
+PYTHONPATH=tests python -m generate.sparse takes the options of `generate.run`.
 """
 
 import contextlib
 import random
+import sys
 from collections import Counter
 from dataclasses import dataclass
 from unittest import mock
@@ -15,7 +18,7 @@ import duckdb
 from einquery_server.frontend.sql.rules import join_entries, list_product
 from einquery_server.graph import product_cells
 from einquery_server.tensor import compressed
-from generate.run import World
+from generate.run import World, main
 from generate.slots import Slots
 
 KEYS = ["({})::INTEGER", "({})::BIGINT * 3 - 20", "'n' || ({})::INTEGER", "DATE '2024-01-01' + ({})::INTEGER"]
@@ -51,7 +54,7 @@ class Edges:
 class GraphWorld(CompressedWorld):
     """Edges `a` and `b`, a vector `x` and a matrix `m` over the nodes, and edges `c` with a dense key."""
 
-    def __init__(self, db, seed):
+    def __init__(self, db, seed, _=None):
         self.db, self.rng, self.oracle = db, random.Random(seed), duckdb.connect(config={"threads": 1})
         self.maker, self.log, self.counts, self.asked = None, [], Counter(), []
         rng = self.rng
@@ -175,6 +178,9 @@ class GraphQuery:
         keys = {"i": far} | ({"f": "d.f"} if dense == "m" else {"f": "p.f"} if edges == "c" else {})
         same = " AND p.f = d.f" * (edges + dense == "cm")
         source = f"{edges} p {rng.choice(['', '', '', 'LEFT'])} JOIN {dense} d ON d.node = {near}{same}"
+        if rng.random() < 0.2:
+            source = source.replace(f"{edges} p", f"x n LEFT JOIN {edges} p ON n.node = {far}", 1)
+            keys["i"] = rng.choice(["n.node", "n.node", far])
         return self.grouped(source, ["p.w", "d.v"], keys, [near, far])
 
     def sampled(self):
@@ -197,3 +203,7 @@ class GraphQuery:
         source += f" JOIN b r ON {near} = {last}" + f" AND {far} = {first}" * (self.rng.random() < 0.6)
         keys = self.rng.choice([{"i": first}, {"i": middle}, {"i": first, "j": last}, {"j": far}])
         return self.grouped(source, ["p.w", "q.w", "r.w"], keys, [first, middle, last])
+
+
+if __name__ == "__main__":
+    sys.exit(main(GraphWorld) | main(CompressedWorld))

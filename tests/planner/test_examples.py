@@ -67,3 +67,27 @@ def test_semantic_search_finds_a_paragraph_by_its_words(device_db):
     unit = embed(texts) / np.linalg.norm(embed(texts), axis=1, keepdims=True)
     repeats = device_db.sql(search.REPEATS, [0.9001], route="always")
     assert repeats.num_rows == np.triu(unit @ unit.T > 0.9001, 1).sum() > 0
+
+
+def test_recommendations_follow_the_cosines_that_numpy_finds(device_db, device):
+    shop = example("recommendations")
+    ratings, matrix = shop.made_up_ratings(1500, 1200), np.zeros((1500, 1200))
+    matrix[ratings["person"], ratings["item"]] = ratings["stars"]
+    steps = shop.find_neighbours(device_db, ratings).stats["steps"]
+    assert ("top_k", device) in [(step["op"], step["device"]) for step in steps]
+    unit = matrix / np.linalg.norm(matrix, axis=0).clip(1e-9)
+    cosines = unit.T @ unit - np.eye(1200)
+    scores = matrix[7] @ np.where(cosines >= np.sort(cosines)[:, [-20]], cosines, 0) * (matrix[7] == 0)
+    found = device_db.sql(shop.RECOMMEND, [7], route="always").to_arrow()
+    assert found["item"].to_pylist() == np.argsort(-scores)[:5].tolist()
+    np.testing.assert_allclose(found["score"], np.sort(scores)[:-6:-1], rtol=1e-9)
+
+
+def test_regridding_is_scipys_bilinear_interpolation(device_db, device):
+    polar = example("regridding")
+    field = polar.made_up_field(5)
+    result = polar.regrid(device_db, field, 40)
+    wrapped = field.pad(lon=(0, 1), mode="wrap").assign_coords(lon=np.arange(361))
+    lat, lon = polar.map_coordinates(40)
+    np.testing.assert_allclose(result.to_xarray(), wrapped.interp(lat=lat, lon=lon), rtol=1e-12)
+    assert ("segments", device) in [(step["op"], step["device"]) for step in result.stats["steps"]]

@@ -4,6 +4,7 @@ import pytest
 
 from generate import large
 from generate.run import CASES_PER_WORLD, World
+from generate.sparse import CompressedWorld, GraphWorld
 from generate.statistics import StatisticalQuery
 
 
@@ -22,3 +23,8 @@ def test_statistics_do(device_db, seed):
 @pytest.mark.parametrize("seed", range(3))
 def test_they_do_over_large_tables_too(device_db, seed):
     assert World(device_db, seed, large).run(CASES_PER_WORLD)["routed"]
+
+
+@pytest.mark.parametrize("kind", [GraphWorld, CompressedWorld])
+def test_they_do_over_sparse_and_skewed_tables(device_db, kind):
+    assert sum(kind(device_db, seed).run(CASES_PER_WORLD)["with segments"] for seed in range(4)) > 5

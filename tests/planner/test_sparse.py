@@ -67,6 +67,8 @@ def on_kernels(twins, sql, params=None, **options):
         "SELECT dst % 7, max(least(w, v)), bool_or(v > 1) FROM {} JOIN x ON node = src + 1 GROUP BY ALL",
         "SELECT dst, sum(w) FROM {} WHERE src IN (SELECT node FROM x) GROUP BY dst",
         "SELECT dst, sum(w) FROM {} ANTI JOIN x ON node = src GROUP BY dst",
+        "SELECT n.node, sum(w * y.v) FROM x n LEFT JOIN {} ON dst = n.node LEFT JOIN x y ON y.node = src GROUP BY 1",
+        "SELECT node, count(src), count(*), max(v) FROM x LEFT JOIN {} ON src = node GROUP BY node",
         "SELECT src, dst, sum(w) FROM {} GROUP BY ALL",
         "SELECT src, dst, w / sum(w) OVER (PARTITION BY src) FROM {}",
         "SELECT src, dst, exp(w) / sum(exp(w)) OVER (PARTITION BY dst), count(*) OVER (PARTITION BY src) FROM {}",
@@ -200,7 +202,11 @@ def test_blocks_of_rows(twins):
 
 
 def test_explain_and_describe_show_the_compressed_axis(twins):
-    assert "entries" in str(twins.db.explain("SELECT dst, sum(w) FROM edges GROUP BY dst", route="always"))
+    sql = "SELECT dst, sum(w * v) FROM fresh JOIN x ON node = src GROUP BY dst"
+    make_edges(twins, "fresh", 4)
+    assert "entries=4000" in str(twins.db.explain(sql, route="always"))
+    (axis,) = twins.db.describe("fresh")["axes"]
+    assert (axis["name"], axis["extent"], set(axis["compressed"])) == ("entries", 4000, {"src", "dst"})
 
 
 def test_shared_structure_goes_with_its_last_user():

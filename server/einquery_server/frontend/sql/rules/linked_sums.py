@@ -68,12 +68,14 @@ class LinkedSums(Sums):
         """No group has more rows."""
         sizes = dict.fromkeys(self.kept, 1) | {member.axes[0]: _longest(member) for member in self.members}
         joins = links_in(mask for mask in self.masks if all(mask is not member.mask for member in self.members))
+        is_one = len(joins) == 1
         while joins:
             joins.remove(own := max(joins, key=lambda each: len(sizes.keys() & set(each.axes))))
             start = max(own.axes, key=sizes.__contains__)
             sizes.setdefault(start, start.extent)
             end = own.seen_from(own.seen_from(start).axes[1])
-            sizes.setdefault(end.axes[0], _longest(end))
+            own_size = sizes.setdefault(end.axes[0], _longest(end))
+            sizes[end.axes[0]] = min(own_size, _longest(end)) if is_one and end.axes[0] is not start else own_size
         return math.prod(sizes.get(axis, axis.extent) for axis in self.summed)
 
     def any(self, masks: Sequence[Term]) -> Term:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from einquery_server import memory
 from einquery_server.frontend.frame import Column, Frame, Labelled, Parametric, RowOrder
 from einquery_server.frontend.planner import Planner, is_known
 from einquery_server.frontend.sql import expressions as e
@@ -124,6 +125,12 @@ def outer_rows(planner: Planner, kind: str, left: Frame, right: Frame, condition
         return _look_up(planner, left, right, matches)
     if kind == "SINGLE":
         raise Declined("a scalar subquery's keys may pick several rows; write it as a join")
+    if (
+        len(left.axes) == len(right.axes) == len(matches) == 1
+        and right.axes[0].compressed
+        and _is_plain(right, matches[0])
+    ):
+        return _with_entries(planner, left, right, matches[0])
     raise Declined("a LEFT JOIN in which rows may have no match, or several, runs in DuckDB; write an inner join")
 
 
@@ -188,7 +195,34 @@ def _look_up(planner: Planner, left: Frame, right: Frame, matches: Sequence[_Mat
         if (cells < 0).any():
             present.append(constant((np.asarray(cells >= 0)), match.left.axes))
     right = right.substitute(mapping, ())
-    present += right.masks
+    return _beside(planner, left, right, [*present, *right.masks])
+
+
+def _is_plain(right: Frame, match: _Match) -> bool:
+    """Whether planning knows which of a sparse table's entries are rows, and no two left rows match the same."""
+    return all(map(is_on_host, right.masks)) and bool(match.left.axes and match.right.axes) and _is_unique(match.left)
+
+
+def _with_entries(planner: Planner, left: Frame, right: Frame, match: _Match) -> Frame:
+    """One axis over the entries that have a left row, and then the left rows that have no entry."""
+    memory.expect(48 * (entries := positions_of(planner, right, right.axes)).size, "planning a join")
+    owners = _Match(match.right, match.left).among(np.arange(match.left.codes.size))[entries]
+    entries, owners = entries[owners >= 0], owners[owners >= 0]
+    if not len(entries):
+        raise Declined("no row of its LEFT JOIN has a match")
+    lone = np.flatnonzero(np.bincount(owners, minlength=match.left.codes.size) == 0)
+    axis = Axis("entries", len(entries) + len(lone), compressed=True)
+    near, far = (
+        index([axis], np.concatenate(parts, dtype=np.int32))
+        for parts in ((owners, lone), (entries, np.full(len(lone), entries[0])))
+    )
+    left = left.substitute({left.axes[0]: near}, [axis])
+    right = right.substitute({right.axes[0]: far}, ())
+    return _beside(planner, left, right, [constant(axis.table < len(entries), [axis])])
+
+
+def _beside(planner: Planner, left: Frame, right: Frame, present: Sequence[Term]) -> Frame:
+    """The right side has been brought onto the left's axes."""
     columns = tuple(_null_unless(planner, column, present) if present else column for column in right.columns)
     return cross([left, replace(right, columns=columns, masks=(), density=1)])
 

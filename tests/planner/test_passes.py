@@ -29,6 +29,8 @@ def db(tmp_path_factory):
             ranges = ", ".join(f"range({extent}) {key}({key})" for key, extent in extents.items())
             db.sql(f"CREATE TABLE {name} AS SELECT *, sin(hash({', '.join(extents)}) % 999) AS v FROM {ranges}")
         db.attach("era", store)
+        ends = "(hash(e, 1) % 9000)::BIGINT AS t, (hash(e, 2) % 9000)::BIGINT AS u"
+        db.sql(f"CREATE TABLE edges AS SELECT {ends}, sin(e) AS v FROM range(20000) r(e)")
         yield db
 
 

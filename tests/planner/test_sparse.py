@@ -81,6 +81,13 @@ def test_an_aggregate_over_entries_is_a_reduction_over_segments(twins, table, sq
     assert "segments" in on_kernels(twins, sql.format(table))
 
 
+def test_a_dense_side_that_is_stored_by_columns_is_gathered_by_rows(twins):
+    twins.grid("columns", f=8, node=NODES)
+    make_edges(twins, "many", 5, 20_000)
+    steps = twins.check("SELECT dst, f, sum(w * v) FROM many JOIN columns ON node = src GROUP BY ALL")["steps"]
+    assert [step["layouts"][1] for step in steps if step["op"] == "segments"] == [f"({NODES},8):(8,1)"]
+
+
 def test_text_keys_and_spread(twins):
     on_kernels(twins, "SELECT dst, sum(w * v) FROM named JOIN x ON 'n' || node = src GROUP BY dst")
     on_kernels(twins, "SELECT dst, stddev(w), covar_pop(w, v) FROM edges JOIN x ON node = src GROUP BY dst")

@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from einquery_kernels.formula import Op
 from einquery_server.graph.axes import Axis, Index, Position
 from einquery_server.graph.links import through
-from einquery_server.graph.nodes import store
+from einquery_server.graph.nodes import laid_out, memory_order
 from einquery_server.graph.structure import determined
-from einquery_server.graph.terms import Apply, Read, Substitution, Term, apply, is_op, map_reads, read
+from einquery_server.graph.terms import BOOL, FLOAT64, Apply, Read, Substitution, Term, apply, is_op, map_reads, read
+
+_OFTEN = 4
 
 
 def operands_of(term: Term, op: Op = Op.MUL) -> list[Term]:
@@ -78,13 +82,20 @@ def replace_largest(term: Term, change: Callable[[Apply], Term | None]) -> Term:
 
 
 def computed_first(term: Term, entries: Axis) -> Term:
-    """Work that depends on one key of the entries is done once for each of its values, and the result is gathered."""
+    """Work that depends on one key of the entries is done once for each of its values, and the result is gathered.
 
-    def change(part: Apply) -> Term | None:
+    Rows that are gathered many times over are first laid out with their cells together.
+    """
+
+    def stored(part: Term, dtype: np.dtype) -> Term | None:
         key = SharedKey.of([part], entries)
         if key is None or not any(set(source.axes) >= set(part.axes) for source in part.reads):
             return None
-        stored: Read = store(key.before(part))
-        return key.after(stored)
+        before = key.before(part)
+        axes = order = memory_order(before, before.axes)
+        if entries.extent >= _OFTEN * key.axis.extent:
+            order = (key.axis, *(axis for axis in axes if axis is not key.axis))
+        return None if isinstance(part, Read) and order == axes else key.after(laid_out(before, order, dtype))
 
-    return replace_largest(term, change)
+    term = replace_largest(term, lambda part: stored(part, BOOL if part.is_truth else FLOAT64))
+    return map_reads(term, lambda source: (len(source.axes) > 1 and stored(source, source.node.dtype)) or source)

@@ -1,7 +1,11 @@
 """Recursive CTEs on kernels, beside plain DuckDB."""
 
+import runpy
 import time
+from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import einquery
@@ -166,3 +170,18 @@ def test_the_default_route_takes_a_long_loop_at_once(twins):
 def test_random_loops_and_session_tables_give_duckdbs_answers(device_db, seed):
     with device_db.session() as session:
         assert SessionWorld(session, seed).run(CASES_PER_WORLD)["routed"]
+
+
+def test_the_pagerank_example_solves_its_linear_system(device_db, device):
+    pagerank = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples" / "pagerank.py")))
+    edges = pagerank.random_edges(1500, 4000)
+    nodes = pagerank.store(device_db, edges)
+    ids, (src, dst) = np.unique([edges["src"], edges["dst"]], return_inverse=True)
+    links = np.zeros((nodes, nodes))
+    np.add.at(links, (dst, src), 1)
+    links[:, ~links.any(0)] = 1
+    ranks = np.linalg.solve(np.eye(nodes) - 0.85 * links / links.sum(0), np.full(nodes, 0.15 / nodes))
+    result = pagerank.rank(device_db, nodes, 10, route="always")
+    assert result.to_arrow()["id"].to_pylist() == ids[np.argsort(-ranks)[:10]].tolist()
+    np.testing.assert_allclose(result.to_arrow()["rank"], -np.sort(-ranks)[:10], rtol=1e-7)
+    assert [step["device"] for step in result.stats["steps"] if step["op"] in ("loop", "sql")] == [device]

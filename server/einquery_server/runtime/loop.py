@@ -32,7 +32,7 @@ from einquery_server.runtime.steps import Argument, Fallback, KernelStep, Load, 
 from einquery_server.stats import Stats, milliseconds_since
 from einquery_server.tensor.handle import Tensor
 
-_BATCH_STEPS = 256
+BATCH_STEPS = 256
 _BATCH_SECONDS = 0.016  # which bounds the work that is wasted past a loop's end
 _BATCH_BYTES = 32 << 20  # of the results of a batch that gives every round's state
 _FIRST_BATCH = 4  # rounds, for a loop that may end at any time
@@ -114,9 +114,8 @@ class Loop:
         return [*self._first.steps, *in_order(self._hoisted), *self._round.steps]
 
     @property
-    def nbytes(self) -> int:
-        """The most that it comes to hold."""
-        return 2048 * (len(self.steps) + 2 * _BATCH_STEPS) + sum(step.nbytes for step in self._hoisted)
+    def invariant_bytes(self) -> int:
+        return sum(step.nbytes for step in self._hoisted)
 
     def seconds(self, rates: Rates, is_gpu: bool, rounds: int) -> float:
         batches = math.ceil(rounds / self._longest(is_gpu))
@@ -141,7 +140,7 @@ class Loop:
         if next(wanted):
             keep(0, state)
         done, last = self._repeat(runner, state, wanted, keep)
-        loading = sum(step["elapsed_ms"] for step in runner.stats.steps[mark:])
+        loading = sum(step.get("elapsed_ms", 0) for step in runner.stats.steps[mark:])
         elapsed = max(0.0, round(milliseconds_since(started) - loading, 3))
         runner.stats.step("loop", runner.device, rounds=done, body=self.describe(), elapsed_ms=elapsed)
         return done, last
@@ -181,7 +180,7 @@ class Loop:
         seconds = nominal_rates(is_gpu).seconds(self._round.kernel_work)
         given = sum(step.nbytes for step in self._body.following) * self._keeps_most
         steps = max(len(self._round.works), 1)
-        return max(1, int(min(_BATCH_STEPS / steps, _BATCH_SECONDS / (seconds or 1e-9), _BATCH_BYTES / (given or 1))))
+        return max(1, int(min(BATCH_STEPS / steps, _BATCH_SECONDS / (seconds or 1e-9), _BATCH_BYTES / (given or 1))))
 
     def _varying(self, results: Sequence[Step]) -> dict[Step, None]:
         """The steps that depend on the state."""

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from einquery_kernels.formula import Op
 from einquery_kernels.layout import row_major
+from einquery_server.engine.route.footprint import STEP_BYTES, program_bytes
 from einquery_server.engine.route.request import REQUEST
 from einquery_server.frontend.frame import Frame, Labelled
 from einquery_server.frontend.output import GuardTripped
@@ -32,7 +33,7 @@ from einquery_server.graph.variables import Environment, Unmet, Variable
 from einquery_server.passes.emit import emit
 from einquery_server.passes.pipeline import optimise
 from einquery_server.runtime.cost import Rates
-from einquery_server.runtime.loop import Body, Guarded, Loop, Runner, State, stacked
+from einquery_server.runtime.loop import BATCH_STEPS, Body, Guarded, Loop, Runner, State, stacked
 from einquery_server.runtime.steps import Step
 from einquery_server.tensor.grid import Labels
 from einquery_server.tensor.handle import Tensor
@@ -153,11 +154,13 @@ class LoopRun(Variable[list[Tensor]]):
         ends, guards = None if has_rows is TRUE else body[-1], body[width:][: len(round_.guards)]
         self._loop = Loop(start[:width], start[width:], Body(sources, body[:width], ends, guards), keeps_most)
         self._likes = [(extents(read.axes), read.node.dtype) for read in reads[: len(self.parts)]]
-        planner.require_room(max((step.nbytes for step in self._loop.steps), default=0) // 8, "a step of its rounds")
+        planner.require_room(max((step.held_bytes for step in self._loop.steps), default=0) // 8, "a round's step")
 
     @property
     def nbytes(self) -> int:
-        return self._loop.nbytes + sum(loop.nbytes for loop in self._before)
+        batches = 2 * BATCH_STEPS * STEP_BYTES  # one of each length
+        own = program_bytes(self._loop.steps) + self._loop.invariant_bytes + batches
+        return own + sum(loop.nbytes for loop in self._before)
 
     def seconds(self, rates: Rates) -> float:
         return sum(loop.seconds(rates) for loop in self._before) + self._loop.seconds(

@@ -12,9 +12,9 @@ import pyarrow as pa
 
 from einquery.dense import Dense
 from einquery_kernels.backend import Precision
-from einquery_kernels.layout import Tabled
 from einquery_server.database import TableName, quote
 from einquery_server.database.storage.deferred import deliver
+from einquery_server.engine.route.footprint import program_bytes
 from einquery_server.engine.route.loops import loops_in
 from einquery_server.engine.route.request import REQUEST, Rows
 from einquery_server.frontend.output import Output
@@ -26,11 +26,9 @@ from einquery_server.graph.rewrite import Graph
 from einquery_server.graph.variables import Environment, Unmet, Variable
 from einquery_server.passes.emit import emit
 from einquery_server.passes.pipeline import optimise
-from einquery_server.passes.read_entries import is_reordered
 from einquery_server.results import rows_of
 from einquery_server.runtime.cost import Rates
 from einquery_server.runtime.run import Program
-from einquery_server.runtime.steps import KernelStep, Load
 
 _REGISTERING = 1e-3  # seconds, to show DuckDB one result
 
@@ -74,13 +72,8 @@ class Stage:
 
     @property
     def nbytes(self) -> int:
-        steps = self.program.steps
-        tables = sum(m.table.nbytes for s in steps for o in s.operands for m in o.modes if isinstance(m, Tabled))
-        loads = (step for step in steps if isinstance(step, Load) and not step.name)
-        constants = sum(getattr(load.source, "nbytes", 0) for load in loads) + sum(loop.nbytes for loop in self._loops)
-        tables += sum(step.structure_bytes for step in steps if isinstance(step, KernelStep))
-        tables += sum(step.source.nbytes for step in steps if isinstance(step, Load) and is_reordered(step.source))
-        return 2048 * len(steps) + tables + constants + sum(output.nbytes for output in self.outputs)
+        own = program_bytes(self.program.steps) + sum(output.nbytes for output in self.outputs)
+        return own + sum(loop.nbytes for loop in self._loops)
 
     def run(self, env: Environment, names: Sequence[str], for_rows: bool = False) -> Route:
         """Under `explain` it only adds its steps to the stats, unless it is run `for_rows` that planning needs."""

@@ -25,6 +25,7 @@ from einquery.transport import CONNECT_TIMEOUT_S, Call, Transport, read_batches
 
 DEFAULT_URL = "grpc://127.0.0.1:8815"
 DEFAULT_STREAMS = max(1, min(6, (os.cpu_count() or 1) // 2))
+_MOST_INLINE_BYTES = 64 << 10
 
 Mode = Literal["create", "replace", "append"]
 
@@ -87,7 +88,8 @@ class Client:
     def sql(self, sql: str, params: Params = None, **options: Any) -> Result:
         """Run a statement or a script. The options are `route`, `precision`, `timeout_s` and `timezone`."""
         with reported("run the query"):
-            return self._compute({"op": "query", **_query(sql, params, options)}, [])
+            command, segments = _query(sql, params, options)
+            return self._compute({"op": "query", **command}, segments)
 
     def einsum(
         self,
@@ -111,7 +113,8 @@ class Client:
             if len(operands) == 1 and params is None and _takes_parameters(query):
                 params, operands = operands[0], ()
             if not operands:
-                return Plan(self._ask({"op": "explain_query", **_query(query, params, options)}))
+                command, segments = _query(query, params, options)
+                return Plan(self._ask({"op": "explain_query", **command}, segments))
             fields = {name: options.pop(name) for name in list(options) if name in ("into", "align", "alpha", "beta")}
             command, segments = _einsum(query, operands, fields, options)
             return Plan(self._ask({"op": "explain_einsum", **command}, segments))
@@ -269,12 +272,16 @@ def _end_session(transport: Transport, session_id: str, owner_pid: int) -> None:
             transport.action("einquery.end_session", {"id": session_id}, CONNECT_TIMEOUT_S)
 
 
-def _query(sql: str, params: Params, options: dict[str, Any]) -> dict[str, Any]:
+def _query(sql: str, params: Params, options: dict[str, Any]) -> tuple[dict[str, Any], list[np.ndarray]]:
+    """The command, and the numbers that are too many to go inside it, where gRPC would copy them several times."""
     body: dict[str, Any] = {"sql": sql, "options": _plain(options)} if options else {"sql": sql}
     if params is None:
-        return {"request": body}
+        return {"request": body}, []
     body["params"], typed, vectors, numbers = parameters.pack(params)
-    return {"request": body, "typed": typed, "vectors": vectors, "numbers": numbers}
+    command = {"request": body, "typed": typed, "vectors": vectors}
+    if sum(segment.size for segment in numbers) > _MOST_INLINE_BYTES:
+        return command | {"streamed": True}, numbers
+    return command | {"numbers": numbers}, []
 
 
 def _takes_parameters(query: str) -> bool:

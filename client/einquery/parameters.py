@@ -25,7 +25,7 @@ class Packed(NamedTuple):
     values: list[Any] | dict[str, Any]  # those that JSON holds, with None in place of the others
     typed: list[tuple[int | str, str]]  # dates, decimals and the like, as Arrow
     vectors: list[tuple[int | str, str, tuple[int, ...]]]  # the element type and shape of each array of numbers
-    numbers: list[bytes]  # their cells
+    numbers: list[np.ndarray]  # their cells, as bytes
 
 
 def pack(params: Sequence[Any] | Mapping[str, Any]) -> Packed:
@@ -40,7 +40,7 @@ def pack(params: Sequence[Any] | Mapping[str, Any]) -> Packed:
         values[key] = None
         if (array := _as_numbers(value)) is not None:
             packed.vectors.append((key, array.dtype.str, array.shape))
-            packed.numbers.append(array.tobytes())
+            packed.numbers.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
             continue
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "mM":
             value = value.tolist()

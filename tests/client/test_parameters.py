@@ -9,6 +9,7 @@ import pandas
 import pytest
 
 import einquery
+from support.servers import start
 
 MATRIX = np.random.default_rng(0).standard_normal((5, 7))
 SHOW = "SELECT typeof($1), $1::TEXT"
@@ -50,6 +51,16 @@ def test_vectors_keep_their_places_among_other_parameters(db):
     params = {"a": MATRIX[0].astype("f4")[:1], "n": 2, "b": MATRIX[1].tolist(), "d": datetime.date(2020, 1, 2)}
     (row,) = db.sql("SELECT $a AS a, $n AS n, $b AS b, $d AS d", params).to_arrow().to_pylist()
     assert row == {**params, "a": params["a"].tolist()}
+
+
+def test_large_arrays_arrive_whole_and_within_the_limit():
+    wide = np.random.default_rng(1).standard_normal((40, 300)).T
+    with start(max_request_bytes=200_000) as server, einquery.connect(server.flight_url) as db:
+        (row,) = db.sql("SELECT ? AS a, ? AS b", [np.arange(3, dtype="i1"), wide]).to_arrow().to_pylist()
+        assert row == {"a": [0, 1, 2], "b": wide.tolist()}
+        assert db.explain("SELECT len(?)", [wide])["steps"]
+        with pytest.raises(einquery.Error, match="max-request-bytes"):
+            db.sql("SELECT len(?)", [np.zeros(3_000_000)])
 
 
 @pytest.mark.parametrize("route", ["always", "never"])

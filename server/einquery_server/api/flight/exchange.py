@@ -19,6 +19,7 @@ from pydantic import BaseModel, Field
 from einquery import wire
 from einquery.dense import Cells, Dense, Labels
 from einquery.transport import read_batches
+from einquery_server import memory
 from einquery_server.api import uploads
 from einquery_server.api.access import require_write
 from einquery_server.api.admission import Job
@@ -74,6 +75,7 @@ class Command(BaseModel):
     temporary: bool = False
     tables: list[Table] = Field(default_factory=list)
     numbers: bytes = b""  # those of `vectors`, which follow the JSON after a zero byte
+    streamed: bool = False  # whether they follow the command instead, as batches of bytes
 
 
 class Exchanges:
@@ -130,7 +132,8 @@ class Exchanges:
         if command.op.endswith("query"):
             query = QueryRequest.model_validate(command.request)
             job = call.start(query.options, command.progress)
-            return job, _with_params(query, command, self._service.settings)
+            arriving = _patiently(read_batches(reader), job)
+            return job, _with_params(query, command, arriving, self._service.settings)
         settings = self._service.settings
         request = EinsumRequest.model_validate(command.request)
         if len(command.arrays) > settings.max_einsum_operands:
@@ -297,7 +300,9 @@ def _operand(dense: Dense) -> Dense | np.ndarray:
     return cells[0].values
 
 
-def _with_params(request: QueryRequest, command: Command, settings: Settings) -> QueryRequest:
+def _with_params(
+    request: QueryRequest, command: Command, arriving: Iterator[pa.RecordBatch], settings: Settings
+) -> QueryRequest:
     """Puts in place the parameters that came as Arrow, or as raw numbers."""
     params: Any = request.params
     start = 0
@@ -306,8 +311,14 @@ def _with_params(request: QueryRequest, command: Command, settings: Settings) ->
             (column,) = parameters.read_table(base64.b64decode(encoded), settings).columns
             (params[key],) = parameters.from_arrow(column)
         for key, dtype, shape in command.vectors:
-            array = np.frombuffer(command.numbers, dtype, math.prod(shape), start).reshape(shape)
-            params[key], start = parameters.from_array(array), start + array.nbytes
+            size = math.prod(shape) * np.dtype(dtype).itemsize
+            if command.streamed:
+                parameters.check_size(start + size, settings)
+                memory.expect(size, "the parameters")
+                wire.fill([numbers := np.empty(size, np.uint8)], arriving)
+            else:
+                numbers = np.frombuffer(command.numbers, np.uint8, size, start)
+            params[key], start = parameters.from_array(numbers.view(dtype).reshape(shape)), start + size
     except (pa.ArrowException, OSError, ValueError, TypeError, LookupError, OverflowError, struct.error) as error:
         raise RequestError("invalid_request", f"cannot read parameter {key}: {error}") from None
     return request

@@ -50,12 +50,12 @@ def run(bench: Bench) -> Iterator[Row]:
         rounds, side = (1000, 2048) if bench.on_gpu else (100, 512)
         if bench.wants(work := f"{rounds:,} rounds of a {side}^2 matrix times a vector"):
             yield race.powers(work, rounds, side)
-        if bench.wants(work := f"20 rounds of PageRank over {side**2 * 4 >> 20}M edges"):
-            yield race.pagerank(work, side**2 // 4)
         if bench.wants(work := f"{rounds:,} diffusion steps on {side // 2}^2"):
             yield race.diffusion(work, rounds, side // 2)
         if bench.wants(work := f"storing a {2 * side}^3 product as a session table"):
             yield race.product(work, 2 * side)
+        if bench.wants(work := f"20 rounds of PageRank over {side**2 * 4 >> 20}M edges"):
+            yield race.pagerank(work, side**2 // 4)
 
 
 class _Race:
@@ -78,7 +78,7 @@ class _Race:
         return self._loop(work, POWERS.format(rounds=rounds), peer, 0.7, 2)
 
     def pagerank(self, work: str, nodes: int) -> Row:
-        """Some nodes have no link in, so the set of rows shrinks for the first few rounds."""
+        """A node with no link in has no row, so each round must also work out which rows it has."""
         torch, edges = self._torch, 16 * nodes
         src, dst = RANDOM.integers(nodes, size=edges), (nodes * RANDOM.random(edges) ** 2).astype(np.int64)
         self._db.upload("edges", pa.table({"src": src.astype(np.int32), "dst": dst.astype(np.int32)}))

@@ -51,6 +51,7 @@ def test_one_plan_serves_any_start_and_any_number_of_rounds(twins):
     for params in ([2.5, 0, 0], [0.5, 300, 300], [0.25, 77, 20], [1.5, 5, 6], *([n / 2, 70, 70] for n in range(5))):
         step = loop_of(twins, sql, params)
         assert (step["rounds"], step["planned"]) == (params[1], False)
+    assert [each["op"] for each in step["body"]] == ["contract", "map"]
 
 
 def test_a_round_holds_neither_its_counter_nor_what_never_changes(twins):
@@ -70,6 +71,12 @@ def test_a_round_holds_neither_its_counter_nor_what_never_changes(twins):
 def test_it_ends_when_its_rows_run_out(twins, reading):
     for size, rounds in ((1.0, 5), (2.0**70, 75), (2.0**-9, 0), (2.0**300, 305)):
         assert loop_of(twins, HALVING + reading, [size])["rounds"] == rounds
+
+
+def test_a_bound_that_changes_loses_no_round(twins):
+    sql = HALVING.replace("v > 1", "v > 1 AND s < $2") + "SELECT s, sum(v) FROM t GROUP BY s"
+    for most in (5, 31, 32, 40, 63, 64, 90, 500, 7):
+        assert twins.check(sql, [2.0**100, most])["declined"] == []
 
 
 def test_it_ends_when_a_value_that_all_rows_share_settles(twins):

@@ -17,9 +17,10 @@ from einquery_server.engine.route.request import REQUEST
 from einquery_server.frontend.frame import Frame, Labelled
 from einquery_server.frontend.output import GuardTripped
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.rooms import Counted, Demand, Room
+from einquery_server.frontend.rooms import Counted
 from einquery_server.frontend.sql import relations as r
 from einquery_server.frontend.sql.loops.counters import Rounds
+from einquery_server.frontend.sql.loops.kept import HORIZON, Kept, room_for
 from einquery_server.frontend.sql.loops.readers import Readers
 from einquery_server.frontend.sql.loops.recurrence import Recurrence
 from einquery_server.frontend.sql.loops.state import Part
@@ -28,8 +29,9 @@ from einquery_server.graph.carried import Carried, carried
 from einquery_server.graph.declined import Declined, NoRoom
 from einquery_server.graph.nodes import laid_out
 from einquery_server.graph.rewrite import Graph
-from einquery_server.graph.terms import BOOL, FALSE, FLOAT64, INT64, TRUE, Term, all_of, apply, conjuncts, either_order
-from einquery_server.graph.variables import Environment, Unmet, Variable
+from einquery_server.graph.terms import BOOL, FALSE, FLOAT64, INT64, TRUE, Term, all_of, apply
+from einquery_server.graph.variables import Environment, Variable
+from einquery_server.passes.contract_vectors import contract_vectors
 from einquery_server.passes.emit import emit
 from einquery_server.passes.pipeline import optimise
 from einquery_server.runtime.cost import Rates
@@ -38,8 +40,7 @@ from einquery_server.runtime.steps import Step
 from einquery_server.tensor.grid import Labels
 from einquery_server.tensor.handle import Tensor
 
-_HORIZON = 1 << 20  # the rounds that planning looks ahead at
-_LIKELY_ROUNDS = 32  # of a loop that its values end, and the room that one first gets for its rounds
+_LIKELY_ROUNDS = 32  # of a loop that its values end
 _DUCKDB_ROUND_S, _DUCKDB_ROW_S = 5e-5, 1.5e-8  # beside a round's operators
 _CLEAR = Tensor.of(np.zeros(1))
 
@@ -50,74 +51,18 @@ def loop_frame(planner: Planner, block: r.Block, recurrence: Recurrence, readers
     counted, has_rows = state.conditions(recurrence.round)
     only_last = len(state.tables) > 1 or readers.read_only_the_last(state.counters)
     rounds = Rounds(state.counters, counted, FALSE if only_last else readers.wanted(planner, state.counters))
-    last, wanted = rounds.look_ahead(planner.env, _HORIZON if counted is not TRUE else 0)
+    last = None if counted is TRUE else rounds.look_ahead(planner.env, HORIZON)[0]
     if last is None and readers.may_stop_early:
         raise Declined("no counter bounds it, and DuckDB may end it early for a LIMIT or an EXISTS")
-    likely = last if last is not None and has_rows is TRUE else min(last or _LIKELY_ROUNDS, _LIKELY_ROUNDS)
-    if only_last or (_picks_one(rounds) and (rounds.has_parameters or has_rows is not TRUE or last is None)):
-        kept = Kept(1, is_full=only_last)
-    else:
-        kept = _several(planner, block, rounds, cells(state.grid.axes), has_rows is TRUE and last is not None)
-    run = LoopRun(planner, recurrence, rounds, has_rows, kept, likely, len(wanted) * 8 > (last or _HORIZON / 1024))
+    is_certain = has_rows is TRUE and last is not None
+    likely = _LIKELY_ROUNDS if last is None else last if is_certain else min(last, _LIKELY_ROUNDS)
+    size = cells(state.grid.axes)
+    kept = Kept(1, is_full=True) if only_last else room_for(planner, block.name, rounds, size, is_certain)
+    keeps_most = kept.count > 1 and 8 * kept.count > np.asarray(kept.rounds)[-1]
+    run = LoopRun(planner, recurrence, rounds, has_rows, kept, likely, keeps_most)
     first, each = recurrence.duckdb_seconds
-    return _frame(planner, block, recurrence, run), first + likely * (
-        each + _DUCKDB_ROUND_S + _DUCKDB_ROW_S * cells(state.grid.axes)
-    )
-
-
-@dataclass(frozen=True)
-class Kept:
-    """The room that a loop's result has for rounds."""
-
-    count: int
-    is_full: bool  # the loop is sure to give that many
-    rounds: np.ndarray | None = None  # their numbers, if planning knows those
-    room: Room | None = None  # if there may be more
-
-
-def _picks_one(rounds: Rounds) -> bool:
-    values = {counter.value for counter in rounds.counters.values()}
-    tests = (sides for part in conjuncts(rounds.wanted) for sides in either_order(part, Op.EQ))
-    return any(own in values and values.isdisjoint(other.reads) for own, other in tests)
-
-
-def _several(planner: Planner, block: r.Block, rounds: Rounds, state_cells: int, is_certain: bool) -> Kept:
-    last, wanted = rounds.look_ahead(planner.env, _HORIZON)
-    if not len(wanted):
-        raise Declined("the query reads none of its rounds")
-    room, most = None, min(len(wanted), max(1, planner.max_cells // state_cells))
-    if not is_certain and (last is None or len(wanted) > min(most, _LIKELY_ROUNDS)):
-        room = Room.of(planner.env, Demand(block.name, min(most, _LIKELY_ROUNDS), most))
-        planner.assume(room)
-        wanted = wanted[: room.size]
-    planner.require_room(len(wanted) * state_cells, f"keeping {len(wanted):,} of its rounds")
-    if rounds.has_parameters:
-        planner.assume(_SameRounds.of(planner.env, rounds, wanted, room is None))
-    return Kept(len(wanted), is_certain, wanted, room)
-
-
-@dataclass(frozen=True, eq=False)
-class _SameRounds(Variable[None]):
-    """The assumption that the first rounds that are read, or all of them, have these numbers and counters."""
-
-    rounds: Rounds
-    wanted: np.ndarray
-    are_all: bool
-    starts: list[int]
-
-    @classmethod
-    def of(cls, env: Environment, rounds: Rounds, wanted: np.ndarray, are_all: bool) -> _SameRounds:
-        return cls(rounds, wanted, are_all, [int(rounds.values(env, n, np.array(0))) for n in rounds.counters])
-
-    def evaluate(self, env: Environment) -> None:
-        last, wanted = self.rounds.look_ahead(env, _HORIZON if self.are_all else int(self.wanted[-1]))
-        same = np.array_equal(wanted if self.are_all else wanted[: len(self.wanted)], self.wanted)
-        if (
-            not same
-            or (self.are_all and last is None)
-            or self.of(env, self.rounds, wanted, False).starts != self.starts
-        ):
-            raise Unmet
+    each += _DUCKDB_ROUND_S + _DUCKDB_ROW_S * size
+    return _frame(planner, block, recurrence, run), first + likely * each
 
 
 class LoopRun(Variable[list[Tensor]]):
@@ -163,9 +108,8 @@ class LoopRun(Variable[list[Tensor]]):
         return own + sum(loop.nbytes for loop in self._before)
 
     def seconds(self, rates: Rates) -> float:
-        return sum(loop.seconds(rates) for loop in self._before) + self._loop.seconds(
-            rates, self._on_gpu, self._likely_rounds
-        )
+        own = self._loop.seconds(rates, self._on_gpu, self._likely_rounds)
+        return own + sum(loop.seconds(rates) for loop in self._before)
 
     def evaluate(self, env: Environment) -> list[Tensor]:
         """Under `explain` it only adds its step to the stats. Raises Outgrown."""
@@ -206,7 +150,7 @@ class LoopRun(Variable[list[Tensor]]):
             raise Declined("its rounds join on a threshold")
         graph = Graph((*state, *(laid_out(flag, (), FLOAT64) for flag in flags)), planner.precision)
         self._before += loops_in(graph)
-        return emit(optimise(graph))
+        return emit(contract_vectors(optimise(graph)))
 
 
 @dataclass(frozen=True, eq=False)

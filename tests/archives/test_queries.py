@@ -165,3 +165,9 @@ def test_a_copy_of_part_of_it_reads_only_that_part(db):
         "rain": 4
     }
     assert db.sql("SELECT sum(rain) FROM march").to_numpy() == pytest.approx(WEATHER.rain[60:90].sum().item())
+
+
+def test_a_gradient_sees_all_of_its_loss_whatever_rows_are_asked_for(db):
+    loss = "WITH loss AS (SELECT sum(rain) ** 2 FROM era WHERE lat = 60)"
+    slopes = db.sql(f"{loss} SELECT grad(loss, rain) AS v FROM era WHERE {MARCH} AND lat = 60").to_arrow()["v"]
+    np.testing.assert_allclose(slopes, np.full(300, 2 * WEATHER.rain.sel(lat=60).sum()))

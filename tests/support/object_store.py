@@ -1,9 +1,9 @@
 """An S3 server on loopback that serves a folder, with a bucket for each folder in it. It serves plain HTTPS too."""
 
 import contextlib
-import hashlib
 import re
 import threading
+import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -69,7 +69,7 @@ class _Handler(BaseHTTPRequestHandler):
         if not file.is_file():
             return self._reply(path, 404, {}, b"<Error><Code>NoSuchKey</Code></Error>")
         body = file.read_bytes()
-        headers, size = {"ETag": f'"{hashlib.md5(body).hexdigest()}"'}, len(body)
+        headers, size = {"ETag": f'"{zlib.crc32(body):x}"'}, len(body)
         if self.headers.get("If-Match", headers["ETag"]) != headers["ETag"]:
             return self._reply(path, 412, {}, b"")
         if not (span := re.fullmatch(r"bytes=(\d*)-(\d*)", self.headers.get("Range", ""))):

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import json
 import math
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ Place = tuple[int, ...]  # of a chunk, in its column's grid of chunks
 
 LARGEST_INTEGER = 2**53  # that kernels are given, since they get integers as floats
 _NETCDF_SUFFIXES = (".nc", ".nc4", ".cdf", ".netcdf")
+_PATHS_KEPT = 1024
 _numbers = itertools.count()
 
 
@@ -97,6 +98,7 @@ class ChunkedColumn:
         self.chunk_shape = tuple(int(np.diff(edges).max(initial=1)) for edges in self.edges)
         self.dtype = self._variable.dtype
         self.is_number = arrays.is_number(self.dtype)
+        self.paths = lru_cache(_PATHS_KEPT)(self._paths)  # every query asks again, for each chunk that it reads
 
     @property
     def float_dtype(self) -> np.dtype:
@@ -114,7 +116,7 @@ class ChunkedColumn:
     def block(self, place: Place) -> Block:
         return tuple(slice(int(edges[at]), int(edges[at + 1])) for edges, at in zip(self.edges, place, strict=True))
 
-    def paths(self, place: Place) -> list[str]:
+    def _paths(self, place: Place) -> list[str]:
         return list(self._variable.source.paths(self.block(place)))
 
     def describe(self, place: Place) -> str:

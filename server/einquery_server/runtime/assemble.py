@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
@@ -17,6 +21,7 @@ from einquery_server.tensor.selection import UNWANTED, Selection
 _SPARSEST = 8  # a GPU is given whole chunks only if they hold at most this many times the cells that are wanted
 _BUDGET_SHARE = 1 / 16  # for the chunks of one selection
 _LEAST_CHUNK_BYTES = 64 << 10  # copying a smaller one on a GPU takes longer than sending its cells again
+_UPLOADERS = 4
 _ZERO_FOR_NAN = formula_of((Op.SELECT, (Op.LE, "0", math.inf), "0", 0.0))
 
 
@@ -35,8 +40,7 @@ def assemble(device: Device, selection: Selection) -> Buffer:
 def from_chunks(device: Device, selection: Selection) -> Buffer:
     """The chunks are laid end to end. Over them a dimension is a layout: to its chunk, then within that."""
     chunk_shape, backend = selection.source.column.chunk_shape, device.backend
-    buffers = [_resident(device, chunk) for chunk in selection.chunks()]
-    pool = device.with_room(stack, backend, buffers, math.prod(chunk_shape)).view.buffer
+    pool = device.with_room(stack, backend, _resident(device, selection.chunks()), math.prod(chunk_shape)).view.buffer
     strides = [mode.stride[0] for mode in row_major([*(len(a.places) for a in selection.along), *chunk_shape])]
     modes, offset = [], 0
     for dim, (_, numbers, within) in enumerate(selection.along):
@@ -50,10 +54,20 @@ def from_chunks(device: Device, selection: Selection) -> Buffer:
     return device.with_room(copy, backend, view, selection.dtype).view.buffer
 
 
-def _resident(device: Device, chunk: Chunk) -> Buffer:
-    return device.resident.get(chunk) or device.keep(
-        chunk, None, lambda: device.backend.upload(chunk.cells.reshape(-1))
-    )
+def _resident(device: Device, chunks: Iterable[Chunk]) -> list[Buffer]:
+    """Several are sent at once, while later ones are decoded. One thread could not keep up with the decoders."""
+    buffers: list[Buffer | Future[Buffer]] = []
+    sending: deque[Future[Buffer]] = deque()
+    with ThreadPoolExecutor(_UPLOADERS, thread_name_prefix="einquery-chunk-in") as pool:
+        for chunk in chunks:
+            if (found := device.resident.get(chunk)) is None:
+                sending.append(
+                    pool.submit(device.keep, chunk, None, partial(device.backend.upload, chunk.cells.reshape(-1)))
+                )
+            buffers.append(sending[-1] if found is None else found)
+            if len(sending) > _UPLOADERS:
+                sending.popleft().result()
+        return [each.result() if isinstance(each, Future) else each for each in buffers]
 
 
 def _mode(offsets: np.ndarray) -> Mode:

@@ -16,6 +16,8 @@ from einquery_server.archives.reading import Chunk, WideIntegers
 from einquery_server.tensor.handle import Storage
 from einquery_server.tensor.host import Lossy
 
+Line = slice | np.ndarray
+
 UNWANTED = -1  # a position whose cells no result depends on, so that they are not read
 
 
@@ -105,14 +107,20 @@ class Selection(Storage):
         return cells.reshape(-1)
 
 
-def _by_chunk(along: Along) -> list[tuple[np.ndarray, np.ndarray]]:
+def _by_chunk(along: Along) -> list[tuple[Line, Line]]:
     """For each chunk, which positions it holds, and where."""
     order = np.argsort(along.numbers, kind="stable")
     bounds = np.searchsorted(along.numbers[order], np.arange(len(along.places) + 1))
-    return [(order[start:stop], along.within[order[start:stop]]) for start, stop in itertools.pairwise(bounds)]
+    return [(_line(order[a:b]), _line(along.within[order[a:b]])) for a, b in itertools.pairwise(bounds)]
 
 
-def _outer(lines: Sequence[np.ndarray]) -> tuple[Any, ...]:
-    """An index for every combination of these positions. A run of them is a slice, which copies nothing."""
-    index = [slice(line[0], line[-1] + 1) if (np.diff(line) == 1).all() else line for line in lines]
-    return (*index, ...) if sum(isinstance(each, np.ndarray) for each in index) < 2 else np.ix_(*lines)
+def _line(positions: np.ndarray) -> Line:
+    """A run of positions is a slice, which copies nothing."""
+    return slice(positions[0], positions[-1] + 1) if (positions[1:] - positions[:-1] == 1).all() else positions
+
+
+def _outer(lines: Sequence[Line]) -> tuple[Any, ...]:
+    """An index for every combination of these positions."""
+    if sum(isinstance(line, np.ndarray) for line in lines) < 2:
+        return (*lines, ...)
+    return np.ix_(*(np.r_[line] for line in lines))

@@ -42,6 +42,7 @@ _ALWAYS_AFFORDABLE = 1 << 20  # cells
 _TOLERABLE_LOSS = 0.02  # by one stage under `auto`, in the hope that the next will gain
 _HOPELESS = 10  # even `always` declines what takes this long, if it is also 100 times DuckDB's time
 _REPLANNING = 5e-3
+_REPLANNING_ATTACHED = 0.1  # its windows already follow the arguments, and its plans take longer to make
 
 
 class _Abandoned(Exception):
@@ -52,7 +53,8 @@ def plan_statement(request: Request, statement: BoundStatement, env: Environment
     """A plan that serves other arguments and values too, unless one for just these would repay planning every time."""
     rates, planner = request.resources.rates, request.planner(env, generic=not statement.wants_values)
     general = _StatementPlanner(request, statement, planner).plan()
-    is_good = general.stage and general.stage.whole and not general.declined and general.seconds(rates) < _REPLANNING
+    quick = _REPLANNING_ATTACHED if reads_attached(request, statement) else _REPLANNING
+    is_good = general.stage and general.stage.whole and not general.declined and general.seconds(rates) < quick
     searches = general.stage and any(isinstance(step, Nearest | Within) for step in general.stage.program.steps)
     if is_good or searches or not (planner.generic and planner.generalised):
         return general

@@ -31,9 +31,9 @@ class Demands:
         self.of_scans: dict[r.Scan, list[Demand]] = defaultdict(list)
         self.unknown: set[TableName] = set()  # tables that are also read in some other way
         self._volatile = volatile
-        of_blocks: dict[r.Block, list[Demand]] = defaultdict(list, {blocks[-1]: [Demand.everything(blocks[-1].types)]})
+        of_blocks: dict[r.Block, list[Demand]] = defaultdict(list)
         for block in reversed(blocks):
-            demands = list(dict.fromkeys(of_blocks[block]))
+            demands = list(dict.fromkeys(of_blocks[block])) or [Demand.everything(block.types)]
             if len(demands) > _MOST_READERS:
                 demands = [Demand(frozenset().union(*(demand.used for demand in demands)))]
             stack = [(block.relation, demand) for demand in demands] if block.relation else []

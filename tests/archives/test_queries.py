@@ -171,3 +171,8 @@ def test_a_gradient_sees_all_of_its_loss_whatever_rows_are_asked_for(db):
     loss = "WITH loss AS (SELECT sum(rain) ** 2 FROM era WHERE lat = 60)"
     slopes = db.sql(f"{loss} SELECT grad(loss, rain) AS v FROM era WHERE {MARCH} AND lat = 60").to_arrow()["v"]
     np.testing.assert_allclose(slopes, np.full(300, 2 * WEATHER.rain.sel(lat=60).sum()))
+
+
+def test_duckdb_adds_a_small_table_up_in_the_same_order_every_time(db):
+    sums = {db.sql("SELECT sum(rain / 7) FROM era", route="never").to_numpy().item() for _ in range(20)}
+    assert len(sums) == 1

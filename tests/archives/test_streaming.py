@@ -146,5 +146,5 @@ def test_a_block_finds_its_cells_in_the_box_around_them():
 
 
 def test_generated_queries(device):
-    counts = run_worlds(range(2), device)
+    counts = run_worlds([20, 31], device)
     assert not counts["differences"] and counts["routed"] > 10

@@ -21,6 +21,8 @@ Box = Sequence[np.ndarray]
 Piece = list[np.ndarray]  # along each axis, positions that lie in one chunk of every column that is read
 
 _BATCH_CELLS = 1 << 17
+_ROW_GROUP = 122_880  # DuckDB scans a stored table of up to so many rows on one thread
+_MOST_JOINED = 256  # batches; a LIMIT waits for as many chunks
 
 
 class LazyRows(pyarrow.dataset.Dataset):
@@ -62,7 +64,24 @@ class _Scanner(NamedTuple):
 def scan(
     reading: Reading, title: str, table: AttachedTable, names: Sequence[str], boxes: Sequence[Box]
 ) -> Iterator[pa.RecordBatch]:
-    """Each row in any of the boxes, once, and perhaps other rows of the same chunks."""
+    """Each row in any of the boxes, once, and perhaps other rows of the same chunks.
+
+    DuckDB gives each batch to a thread, in no fixed order. Small ones are joined, so that equal sums of a small table
+    stay equal, as they do for a stored one.
+    """
+    held, rows = [], 0
+    for batch in _batches(reading, title, table, names, boxes):
+        held.append(batch)
+        if (rows := rows + batch.num_rows) >= _ROW_GROUP or len(held) == _MOST_JOINED:
+            yield held[0] if len(held) == 1 else pa.concat_batches(held)
+            held, rows = [], 0
+    if held:
+        yield pa.concat_batches(held)
+
+
+def _batches(
+    reading: Reading, title: str, table: AttachedTable, names: Sequence[str], boxes: Sequence[Box]
+) -> Iterator[pa.RecordBatch]:
     columns = {f"{title}.{name}": table.columns[name] for name in names if name in table.columns}
     for (own, column), box in itertools.product(columns.items(), boxes):
         reading.choose(

@@ -92,7 +92,7 @@ def choose(
     elif (
         asked
         or not _fits(space, space.extents, room)
-        or _is_too_long(space, space.extents)
+        or _too_long(space, space.extents)
         or _worth_spreading(space, target, final)
     ):
         for factor in _prime_factors(target.places // math.prod(devices)):
@@ -107,7 +107,9 @@ def choose(
     sizes = list(map(min, sizes, space.extents))
 
     streamed = not _fits(space, list(map(max, sizes, map(_count, space.extents, devices))), room)
-    while (streamed and space.footprint(sizes) > room * _STREAMED_SHARE) or _is_too_long(space, sizes):
+    while _halve(space, sizes, [number for number in free if number in _too_long(space, sizes)], grains):
+        pass
+    while streamed and space.footprint(sizes) > room * _STREAMED_SHARE:
         if not (
             _halve(space, sizes, [n for n in free if n not in asked], grains) or _halve(space, sizes, free, grains)
         ):
@@ -132,13 +134,15 @@ def _fits(space: Space, sizes: Sizes, room: int) -> bool:
     return space.footprint(sizes) - space.result_bytes(sizes) <= room
 
 
-def _is_too_long(space: Space, sizes: Sizes) -> bool:
-    """Whether a block needs more of an attached column than may be put together at once."""
+def _too_long(space: Space, sizes: Sizes) -> set[int]:
+    """The indices of any attached column of which a block needs more than may be put together at once."""
     steps = (operand.step for operand in space.step.operands)
-    return any(
-        isinstance(step, Load) and step.most_bytes is not None and nbytes > step.most_bytes
-        for step, nbytes in zip(steps, space.operand_bytes(sizes), strict=True)
-    )
+    return {
+        number
+        for step, moving, nbytes in zip(steps, space.moving, space.operand_bytes(sizes), strict=True)
+        if isinstance(step, Load) and step.most_bytes is not None and nbytes > step.most_bytes
+        for number in moving
+    }
 
 
 def _worth_spreading(space: Space, target: Target, final: bool) -> bool:

@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 
 import einquery
+from einquery_server.runtime import devices, opening
 from generate.compare import assert_same
+from support.blocks import MockCard
 from support.servers import eventually, start
 
 N = 200  # so that a table is too large to come back from a GPU with its run
@@ -138,6 +140,26 @@ def test_arrays_and_einsum_results_stay_tensors_too(pair):
     np.testing.assert_array_equal(session.sql("FROM y").to_numpy(), x @ x)
     session.upload("x", x, dims=("i", "j"), mode="append")
     assert session.sql("SELECT count(*) AS n FROM x").to_arrow()["n"][0].as_py() == 2 * N * N
+
+
+def test_a_card_holds_a_table_until_it_goes_and_reports_it_lost_if_it_fails(monkeypatch):
+    card = MockCard(0, None, None, "off")
+    monkeypatch.setattr(opening, "CudaBackend", lambda *given: card)
+    monkeypatch.setattr(devices, "Measurer", lambda chosen: None)
+    with start(device="cuda:0") as server, einquery.connect(server.flight_url, progress=False) as db:
+        db.sql(STORED)
+        with db.session() as session:
+            session.sql(f"{MAKE}; {STEP}", route="always")
+            used = card.info().memory_used
+            session.sql("DROP TABLE w")
+            assert card.info().memory_used == used - N * N * 8
+            session.sql(MAKE, route="always")
+            card.broken = True
+            monkeypatch.setattr(card, "download", lambda view: card.synchronize())
+            with pytest.raises(einquery.Error, match="'w' must be made again"):
+                session.sql(TOTALS, route="always")
+            session.sql(MAKE, route="always")
+            assert session.sql("FROM w").to_numpy().shape == (N, N)
 
 
 def test_tables_past_the_budgets_move_to_the_host_and_then_to_duckdb(device):

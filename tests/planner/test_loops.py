@@ -111,6 +111,23 @@ def test_using_key_keeps_the_latest_row_of_each_key_from_any_start(twins):
     loop_of(twins, components)
 
 
+def test_keys_may_be_text(twins):
+    twins.run("CREATE TABLE road AS SELECT 'n' || a AS a, 'n' || b AS b, (a % 4 + 1) / 2 AS length FROM link")
+    sql = """WITH RECURSIVE t(id, cost) USING KEY (id) AS (
+        SELECT 'n1', 0::DOUBLE UNION ALL
+        SELECT b, min(t.cost + length) FROM t JOIN road ON a = t.id LEFT JOIN recurring.t old ON old.id = b
+        WHERE old.id IS NULL OR t.cost + length < old.cost GROUP BY b) FROM t"""
+    assert loop_of(twins, sql)["rounds"] > 3
+
+
+@pytest.mark.parametrize("growth", [1, 9])
+def test_a_round_may_group_by_its_values_even_past_the_bins_that_were_planned(twins, growth):
+    sql = f"""WITH RECURSIVE t(s, k, v) AS (
+        SELECT 0, k, v FROM x UNION ALL
+        SELECT s + 1, k, v * {growth} + count(*) OVER (PARTITION BY floor(v)) FROM t WHERE s < 6) FROM t WHERE s = 6"""
+    assert ("loop" in twins.kernels(sql)) == (growth == 1)
+
+
 def test_one_loop_can_read_another(twins):
     second = """, u(s, k, v) AS (SELECT 0, k, v FROM t WHERE s = 4 UNION ALL
         SELECT u.s + 1, k, u.v - t.v FROM u JOIN t USING (k) WHERE t.s = 2 AND u.s < 3) FROM u"""

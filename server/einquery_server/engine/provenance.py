@@ -35,9 +35,9 @@ def sources_of(session: Session, names: Set[str], query: str) -> Sources:
 
 def sources_for(session: Session, table: str, names: Set[str], query: str) -> Sources:
     """Those of a query that is about to fill a table. The one that it replaces counts only if the query names it."""
-    if _named(session, names):
-        names = names - ({table} - find_mentions(Tokens(query)).names)
-    return sources_of(session, names, query)
+    if not any(source["attrs"] for source in _named(session, names)):
+        return []
+    return sources_of(session, names - ({table} - find_mentions(Tokens(query)).names), query)
 
 
 def inherit(session: Session, table: TableName, sources: Sources) -> None:
@@ -53,7 +53,8 @@ def _named(session: Session, names: Set[str]) -> Sources:
     stored = session.part("meta")
     schemas = sorted(names & session.part("schemas").keys() - {"main"}) if stored else []
     sources = []
-    for name in sorted(names) if stored or session.temporaries.parts else ():
+    tables = names & session.part("tables").keys() | names & session.part("views").keys()
+    for name in sorted(tables) if stored or session.temporaries.parts else ():
         for key in [(schema, name) for schema in schemas if (schema, name) in stored] or [("main", name)]:
             own = session.resolve((name,)) if key[0] == "main" and session.temporaries.parts else None
             if (meta := stored.get(key, NO_META) if own is None else session.stored_meta(own)) != NO_META:

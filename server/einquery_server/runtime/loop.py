@@ -43,7 +43,10 @@ State = Sequence[Tensor]
 
 
 class Guarded(Exception):
-    """A round has met a value that only DuckDB can judge."""
+    """A guard is set. `values` are those of the first state's guards, and then of a round's."""
+
+    def __init__(self, values: Sequence[float]) -> None:
+        self.values = values
 
 
 class Body(NamedTuple):
@@ -52,7 +55,7 @@ class Body(NamedTuple):
     sources: Sequence[Hashable]  # of the loads that stand for the state
     following: Sequence[Step]  # the next state
     ends: Step | None  # a scalar that is positive if the round gives no rows, and so no state
-    guards: Sequence[Step]  # scalars that are positive if DuckDB must decide
+    guards: Sequence[Step]  # scalars that are positive if the plan does not suit the round's values
 
 
 @dataclass
@@ -134,8 +137,7 @@ class Loop:
         """
         started, mark = time.perf_counter(), len(runner.stats.steps)
         state = runner.run(self._first, runner.bind)
-        if any(map(_is_set, state[self._width :])):
-            raise Guarded
+        _check(state[self._width :], 0)
         state = state[: self._width]
         if next(wanted):
             keep(0, state)
@@ -161,8 +163,7 @@ class Loop:
             results = runner.run(batch.program, _binding([*state, *invariants], runner.bind))
             clear = next((round_ for round_, n, at in batch.flags if results[n].data[at] > 0), count)
             if clear < count == 1:
-                if any(map(_is_set, results[width:][: len(self._body.guards)])):
-                    raise Guarded
+                _check(results[width:][: len(self._body.guards)], len(self._first.results) - width)
                 break
             if done == flagged:  # so the flag was a Fallback's, which may well be set again
                 singly_until = 2 * done + 4
@@ -284,8 +285,9 @@ def _binding(tensors: Sequence[Tensor], others: Bind) -> Bind:
     return bind
 
 
-def _is_set(flag: Tensor) -> bool:
-    return bool(flag.data[0] > 0)
+def _check(guards: Sequence[Tensor], earlier: int) -> None:
+    if any(guard.data[0] > 0 for guard in guards):
+        raise Guarded([0] * earlier + [guard.data[0] for guard in guards])
 
 
 def stacked(tensors: Sequence[Tensor], device: Device) -> Tensor:

@@ -17,7 +17,7 @@ from einquery_server.engine.route.request import REQUEST
 from einquery_server.frontend.frame import Frame, Labelled
 from einquery_server.frontend.output import GuardTripped
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.rooms import Counted
+from einquery_server.frontend.rooms import Counted, Room
 from einquery_server.frontend.sql import relations as r
 from einquery_server.frontend.sql.loops.counters import Rounds
 from einquery_server.frontend.sql.loops.kept import HORIZON, Kept, room_for
@@ -29,7 +29,7 @@ from einquery_server.graph.carried import Carried, carried
 from einquery_server.graph.declined import Declined, NoRoom
 from einquery_server.graph.nodes import laid_out
 from einquery_server.graph.rewrite import Graph
-from einquery_server.graph.terms import BOOL, FALSE, FLOAT64, INT64, TRUE, Term, all_of, apply
+from einquery_server.graph.terms import BOOL, FALSE, FLOAT64, INT64, TRUE, Read, Term, all_of, apply, const, select
 from einquery_server.graph.variables import Environment, Variable
 from einquery_server.passes.contract_vectors import contract_vectors
 from einquery_server.passes.emit import emit
@@ -93,6 +93,7 @@ class LoopRun(Variable[list[Tensor]]):
             for terms in (state.first, round_.following)
         )
         self._on_gpu = planner.env[REQUEST].resources.devices.working[0].is_gpu
+        self._rooms = list(map(_room, (*recurrence.first.guards, *round_.guards)))
         self._before: list[LoopRun] = []
         start, body = self._emit(planner, first, recurrence.first.guards), self._emit(planner, following, flags)
         sources, width = [read.node.value for read in reads if isinstance(read.node, Carried)], len(live)
@@ -135,7 +136,10 @@ class LoopRun(Variable[list[Tensor]]):
         )
         try:
             last = self._loop.run(runner, itertools.chain(wanted, [False] * self._overruns), keep)
-        except Guarded:
+        except Guarded as tripped:
+            for room, count in zip(self._rooms, tripped.values, strict=False):
+                if room:
+                    room.note(env, int(count), may_shrink=False)
             raise GuardTripped from None
         if kept.room:
             kept.room.note(env, next(seen) - 1, may_shrink=True)
@@ -146,8 +150,7 @@ class LoopRun(Variable[list[Tensor]]):
         return [_CLEAR, Tensor.of(filled), *map(Tensor.of, counters), *parts]
 
     def _emit(self, planner: Planner, state: Sequence[Term], flags: Sequence[Term]) -> list[Step]:
-        if any(isinstance(getattr(flag, "node", None), Counted) for flag in flags):
-            raise Declined("its rounds join on a threshold")
+        flags = [select(apply(Op.LT, const(room.size), f), f, FALSE) if (room := _room(f)) else f for f in flags]
         graph = Graph((*state, *(laid_out(flag, (), FLOAT64) for flag in flags)), planner.precision)
         self._before += loops_in(graph)
         return emit(contract_vectors(optimise(graph)))
@@ -166,6 +169,11 @@ def loops_in(graph: Graph) -> list[LoopRun]:
     """Those that must have run before the graph's program starts."""
     values = (node.value for node in graph.nodes if isinstance(node, Carried))
     return list(dict.fromkeys(value.run for value in values if isinstance(value, _Result)))
+
+
+def _room(guard: Term) -> Room | None:
+    """For a guard that counts, and is set only if its count is more than this."""
+    return guard.node.room if isinstance(guard, Read) and isinstance(guard.node, Counted) else None
 
 
 def _blank(shape: tuple[int, ...], dtype: np.dtype) -> Tensor:

@@ -22,6 +22,7 @@ from einquery_server.frontend.sql import relations as r
 from einquery_server.frontend.sql.rules.filter_rows import keep
 from einquery_server.frontend.sql.rules.group_rows import positions_of
 from einquery_server.frontend.sql.rules.join_rows import cross, join_rows, shared_codes
+from einquery_server.frontend.sql.rules.move_columns import null_unless
 from einquery_server.frontend.sql.types import BOOLEAN
 from einquery_server.graph.axes import Axis, Position, cells, extents, index, spread, table_over, tied, union, unravel
 from einquery_server.graph.declined import Declined
@@ -239,6 +240,8 @@ def _null_unless(planner: Planner, column: Column, present: Sequence[Term]) -> C
             at = np.where(passes, table_over(column.at, axes), len(column.labels))
             labels = pa.concat_arrays([column.labels.values, pa.nulls(1, column.labels.values.type)])
             return replace(column, labels=Labels(labels), at=index(axes, at))
+    if isinstance(column, Labelled) and not column.type.is_numeric:
+        return null_unless(column, all_of(present))
     if not column.type.is_numeric:
         raise Declined("kernels decide which rows its outer join finds; store that side in a table first")
     number = planner.numeric(column)

@@ -29,7 +29,7 @@ def kernel_rows(bench: Bench, degrees: str, power: int) -> Iterator[Row]:
     if not (bench.on_gpu and any(map(bench.wants, works))):
         return
     card = Card(bench)
-    warnings.filterwarnings("ignore", "Sparse CSR tensor support")
+    warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
     matrix = random_matrix(card, 1_000_000, 16_000_000, power)
     for work, columns, floor, aim in ((works[0], (), 0.8, 1.2), (works[1], (32,), 1, 2)):
         if bench.wants(work):

@@ -177,11 +177,12 @@ def test_the_best_entries_of_each_row(twins, table, order):
     assert "top_k" in on_kernels(twins, sql)
 
 
-def test_new_values_need_no_planning_and_another_statement_no_new_sort(twins, monkeypatch):
+def test_new_values_need_no_planning_and_another_statement_no_new_sort(twins):
     sql = "SELECT dst, f, sum(w * (v + $1)) FROM edges JOIN feats ON node = src WHERE w > $2 GROUP BY ALL"
     assert [twins.check(sql, values)["planned"] for values in ([0.5, 1.0], [2.5, 3.0])] == [True, False]
-    monkeypatch.setattr(scipy.sparse.csr_array, "tocsc", None)  # which is what sorts
+    before = set(structure._made)
     assert "segments" in on_kernels(twins, "SELECT dst, max(w + v) FROM edges JOIN feats ON node = src GROUP BY 1")
+    assert structure._sorted_order not in {make for make, _ in set(structure._made) - before}
 
 
 @pytest.mark.parametrize(
@@ -216,11 +217,20 @@ def test_explain_and_describe_show_the_compressed_axis(twins):
     assert (axis["name"], axis["extent"], set(axis["compressed"])) == ("entries", 4000, {"src", "dst"})
 
 
+@pytest.mark.parametrize("count", [7, 300_000])
+def test_orders_and_row_pointers_of_many_entries(count):
+    codes = np.random.default_rng(0).integers(count, size=1_100_000, dtype=np.int32)
+    order = structure.order_of(codes)
+    assert np.array_equal(order, np.argsort(codes, kind="stable"))
+    assert np.array_equal(structure.segments_of(codes, count + 2).lengths, np.bincount(codes, minlength=count + 2))
+    assert np.array_equal(structure.taken(codes, order), np.sort(codes))
+
+
 def test_shared_structure_goes_with_its_last_user():
     codes = np.array([2, 0, 2, 1], np.int32)
-    before, order = len(structure._made), structure.order_of(codes, 3)
+    before, order = len(structure._made), structure.order_of(codes)
     assert order.tolist() == [1, 3, 0, 2]
-    assert structure.order_of(codes, 3) is order
+    assert structure.order_of(codes) is order
     del order
     assert len(structure._made) <= before
 

@@ -155,7 +155,7 @@ def pieces_of(pattern: Read, terms: Iterable[Term], outer: Axis | None, max_cell
     (left, rows), (right, columns) = (_lines(meeting, number, pattern.at[number]) for number in numbers)
     keys, right_keys = composed(meeting.keys[numbers[0]], left), composed(meeting.keys[numbers[1]], right)
     inner, owners = segments_of(right_keys, meeting.key_count), shared(Segments.owners, columns)
-    if (by_key := order_of(right_keys, meeting.key_count)) is not None:
+    if (by_key := order_of(right_keys)) is not None:
         right, owners = composed(right, by_key), composed(owners, by_key)
 
     sides = Axis("left", len(left), compressed=True), Axis("right", len(right), compressed=True)
@@ -196,7 +196,7 @@ def _reopened(term: Term) -> Term:
 def _lines(meeting: Meeting, side: int, at: Position) -> tuple[np.ndarray, Segments]:
     """A side's entries, in the order of the rows or the columns that are read, and each one's run of them."""
     codes, count = meeting.lines[side], meeting.shape[side]
-    segments, order = segments_of(codes, count), order_of(codes, count)
+    segments, order = segments_of(codes, count), order_of(codes)
     order = shared(counting, len(codes)) if order is None else order
     if isinstance(at, Axis):
         return order, segments
@@ -238,7 +238,7 @@ def sampled_product(source: Read) -> Term:
     sides = Axis("left", len(left), compressed=True), Axis("right", len(right), compressed=True)
     orders: Sequence[tuple[Axis, np.ndarray, Segments]] = (sides[0], left, rows), (sides[1], right, columns)
     keys = [
-        resident(shared(_searchable, composed(own, order), meeting.key_count, segments), (Axis("form", 3), side))
+        resident(shared(_searchable, composed(own, order), segments), (Axis("form", 3), side))
         for own, (side, order, segments) in zip(meeting.keys, orders, strict=True)
     ]
     mapping = {old: shared_index((side,), order) for old, (side, order, _) in zip(node.sides, orders, strict=True)}
@@ -248,11 +248,11 @@ def sampled_product(source: Read) -> Term:
     return total if node.op else apply(Op.LT, FALSE, total)
 
 
-def _searchable(keys: np.ndarray, count: int, segments: Segments) -> np.ndarray:
+def _searchable(keys: np.ndarray, segments: Segments) -> np.ndarray:
     """The keys, the same sorted within each row, and where each of those came from."""
-    order = order_of(keys, count)
+    order = order_of(keys)
     order = counting(len(keys)) if order is None else order
-    if (by_row := order_of(composed(segments.owners(), order), segments.rows)) is not None:
+    if (by_row := order_of(composed(segments.owners(), order))) is not None:
         order = composed(order, by_row)
     memory.expect(32 * len(keys), _WHAT)
     return np.stack([keys, keys[order], order], dtype=np.int32)

@@ -147,9 +147,9 @@ def identity_outside(op: Reducer, term: Term, masks: Sequence[Term]) -> Term:
     return zero_filled(term, masks) if op == "sum" else select(all_of(masks), term, const(EMPTY_REDUCTIONS[op]))
 
 
-def sorted_by(entries: Axis, codes: np.ndarray, count: int) -> Position:
+def sorted_by(entries: Axis, codes: np.ndarray) -> Position:
     """The entries in the order of their codes, as a position over an axis of their own."""
-    order, axis = order_of(codes, count), Axis(entries.name, entries.extent, compressed=True)
+    order, axis = order_of(codes), Axis(entries.name, entries.extent, compressed=True)
     return axis if order is None else shared_index((axis,), order)
 
 

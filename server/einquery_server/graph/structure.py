@@ -1,7 +1,7 @@
 """Arrays that follow from a sparse table's keys: sorted orders, row pointers and positions.
 
-Each is made once, in time proportional to the entries, and is then shared by every plan that asks for it for as long
-as one of them lives. A device knows an array by its identity, so it holds one copy too.
+Each is made once, in a few passes over the entries, or one sort, and is then shared by every plan that asks for it
+for as long as one of them lives. A device knows an array by its identity, so it holds one copy too.
 """
 
 from __future__ import annotations
@@ -9,16 +9,20 @@ from __future__ import annotations
 import hashlib
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
 
-from einquery_kernels.segments import Segments, prefix_sums
+from einquery_kernels.host import CORES
+from einquery_kernels.segments import Segments
 from einquery_server import memory
 from einquery_server.tensor.host import blocks
 
 T = TypeVar("T")
 _WHAT = "planning over a sparse table"
+_CACHED = 1 << 16  # counters that stay in the processor's cache. For more, sorting is quicker than counting
+_MOST_THREADS = 8
 _made: dict[Hashable, tuple[weakref.ref[Any], Sequence[Any]]] = {}  # each with its sources, whose ids must stay theirs
 
 
@@ -51,8 +55,13 @@ def taken(values: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """`values[positions]`, with no 64-bit copy of all the positions."""
     with memory.reserve(len(positions) * values.itemsize, _WHAT):
         result = np.empty(len(positions), values.dtype)
-        for block in blocks(len(positions)):
+        parts = list(blocks(len(positions)))
+
+        def take(block: slice) -> None:
             result[block] = values.take(positions[block])
+
+        with ThreadPoolExecutor(min(CORES, _MOST_THREADS)) as threads:  # each mostly waits for memory
+            list((threads.map if len(parts) > 1 else map)(take, parts))
     return result
 
 
@@ -66,28 +75,28 @@ def segments_of(codes: np.ndarray, count: int) -> Segments:
 
 
 def _segments(codes: np.ndarray, count: int) -> Segments:
-    step = max(count, 1 << 20)
-    with memory.reserve(8 * min(step, len(codes)) + 32 * count, _WHAT):
-        lengths = np.zeros(count, np.int64)
-        for block in blocks(len(codes), step):
-            lengths += np.bincount(codes[block], minlength=count)
-        return Segments(prefix_sums(lengths))
+    if count <= _CACHED:
+        counts = (np.bincount(codes[block], minlength=count) for block in blocks(len(codes)))
+        return Segments.of_lengths(sum(counts, np.zeros(count, np.int64)))
+    with memory.reserve(4 * len(codes) + 16 * count, _WHAT):
+        (ordered := codes.astype(np.int32)).sort()
+        return Segments(ordered.searchsorted(counting(count + 1)))
 
 
-def order_of(codes: np.ndarray, count: int) -> np.ndarray | None:
+def order_of(codes: np.ndarray) -> np.ndarray | None:
     """The entries by their codes, and equal ones in the order that they had. None if they are in that order."""
     is_sorted = all((np.diff(codes[block.start : block.stop + 1]) >= 0).all() for block in blocks(len(codes)))
-    return None if is_sorted else shared(_counting_sort, codes, count)
+    return None if is_sorted else shared(_sorted_order, codes)
 
 
-def _counting_sort(codes: np.ndarray, count: int) -> np.ndarray:
-    """Transposing a matrix of one row is a counting sort of its columns."""
-    from scipy.sparse import csr_array  # which takes too long to import for every server to wait for it
-
-    with memory.reserve(20 * len(codes) + 4 * count, _WHAT):
-        ends, codes = np.array([0, len(codes)], np.int32), codes.astype(np.int32, copy=False)
-        row = csr_array((np.arange(len(codes), dtype=np.int32), codes, ends), (1, count))
-        return np.asarray(row.tocsc().data)
+def _sorted_order(codes: np.ndarray) -> np.ndarray:
+    """Each code is sorted with its position in its low bits, which is several times as quick as `argsort`."""
+    with memory.reserve(12 * len(codes), _WHAT):
+        pairs = np.left_shift(codes, 32, dtype=np.int64)
+        for block in blocks(len(codes)):
+            pairs[block] |= np.arange(block.start, block.stop)
+        pairs.sort()
+        return pairs.astype(np.int32)
 
 
 def without_gaps(codes: np.ndarray, count: int) -> tuple[np.ndarray, int]:

@@ -86,7 +86,7 @@ def _as_product(node: SegmentAggregate) -> Term | None:
 
 def _reduction(node: SegmentAggregate, term: Term) -> Term:
     entries, group = node.over[0], node.group
-    order = sorted_by(entries, node.codes, group.extent)
+    order = sorted_by(entries, node.codes)
     term = Substitution({entries: order}).term(computed_first(term, entries))
     (entries,) = order.axes
     if cells(axis for axis in term.axes if axis is not entries) >= _WIDE:

@@ -46,7 +46,8 @@ def code(raw: Raw) -> Coded:
             rank = (np.cumsum(seen) - 1).astype(np.min_scalar_type(len(labels)))
             codes = np.empty(rows, rank.dtype)
             for block in blocks(rows):
-                codes[block] = rank[(raw.data[block] - least).view(unsigned)]
+                steps = (raw.data[block] - least).view(unsigned)
+                codes[block] = steps if len(labels) == span else rank.take(steps)
             return Coded(codes, Labels(from_numbers(labels, None, raw.type)))
     codes, dictionary = encode(from_numbers(raw.data, raw.valid, raw.type))
     return Coded(codes.astype(np.min_scalar_type(len(dictionary))), Labels(dictionary))

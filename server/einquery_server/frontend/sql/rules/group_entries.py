@@ -80,7 +80,7 @@ def _along(planner: Planner, axis: Axis, keys: list[Column]) -> tuple[Link | Non
         if count == axis.extent:
             return None, keys
         group = Axis(", ".join(key.name or "group" for key in own), count, compressed=len(own) > 1)
-        member, order = link(shared_index((axis,), codes), group, count), order_of(codes, count)
+        member, order = link(shared_index((axis,), codes), group, count), order_of(codes)
         firsts = segments_of(codes, count).starts[:-1]
         firsts = firsts if order is None else order[firsts]
         moved = [_of_group(key, group, firsts) if key in own else carried(key, member) for key in keys]

@@ -40,10 +40,12 @@ def equate_entries(
     if len(a.axes) != 1 or len(b.axes) != 1 or not (is_sparse or _may_be_ragged(a, b)):
         return None
     memory.expect(_CODE_BYTES * (len(a.labels) + len(b.labels)), "planning a join")
-    is_same = a.labels.ascending and a.labels.values.equals(b.labels.values)
-    codes = [np.arange(len(a.labels))] * 2 if is_same else shared_codes()
+    is_merge = a.labels.ascending and b.labels.ascending and a.labels.values.type == b.labels.values.type
+    codes = _merged(a.labels.values.to_numpy(), b.labels.values.to_numpy()) if is_merge else shared_codes()
     size = max(int(own.max()) for own in codes) + 1
-    counts = [np.bincount(own + 1, _uses(key), size + 1)[1:] for own, key in zip(codes, keys, strict=True)]
+    is_led = [not key.axes[0].compressed and isinstance(key.at, Axis) and key.labels.ascending for key in keys]
+    uses = [None if is_led[1 - side] else _uses(keys[side]) for side in range(2)]  # a look-up needs no counts
+    counts = [np.bincount(own + 1, times, size + 1)[1:] for own, times in zip(codes, uses, strict=True)]
     if not (both := (counts[0] > 0) & (counts[1] > 0)).any():
         raise Declined("no row passes its joins and filters")
     longest = [own[both].max() for own in counts]
@@ -55,6 +57,12 @@ def equate_entries(
         return None
     near, far = (through(np.where(codes[side] < 0, size + side, codes[side]), keys[side].at) for side in (0, 1))
     return settled(planner, frame.masked(link(near, far, size + 2).mask, float(pairs) / cells([*a.axes, *b.axes])))
+
+
+def _merged(a: np.ndarray, b: np.ndarray) -> Sequence[np.ndarray]:
+    """As `shared_codes`, for ascending integers."""
+    places = np.minimum(a.searchsorted(b), len(a) - 1)
+    return np.arange(len(a)), np.where(a[places] == b, places, -1)
 
 
 def _may_be_ragged(a: Labelled, b: Labelled) -> bool:
@@ -133,7 +141,7 @@ def listed_rows(planner: Planner, frame: Frame) -> Frame:
 
 
 def _listed(frame: Frame, own: Link) -> Frame:
-    rows, order = segments_of(own.far.table, own.size), order_of(own.far.table, own.size)
+    rows, order = segments_of(own.far.table, own.size), order_of(own.far.table)
     memory.expect(48 * (count := own.pairs), "planning a join")
     if not count:
         raise Declined("no row passes its joins and filters")

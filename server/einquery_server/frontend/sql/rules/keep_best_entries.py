@@ -68,7 +68,7 @@ def keep_best_entries(
         return _of_product(planner, frame, grouped.kept, ranking)
 
     (member,), (group,) = grouped.members, grouped.kept
-    entries, at = member.axes[0], sorted_by(member.axes[0], member.near.table, member.size)
+    entries, at = member.axes[0], sorted_by(member.axes[0], member.near.table)
     inner = [mask for mask in frame.masks if entries in mask.axes and mask is not member.mask]
     segments = segments_of(member.near.table, member.size)
     found = place = ranking.best(Substitution({entries: at}).term, inner, at.axes[0], group, segments)

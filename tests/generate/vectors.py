@@ -84,8 +84,7 @@ class VectorQuery:
         self.world, self.rng, self.slots, self.ordered = world, world.rng, Slots(world.rng), False
         rng = self.rng
         self.name = rng.choice(["distance"] * 3 + ["inner_product", "negative_dot_product", *COSINES])
-        # DuckDB's list functions raise for an ARRAY that is NULL.
-        as_lists = not world.is_array or ("NULL" not in world.oddities and rng.random() < 0.3)
+        as_lists = not world.is_array or rng.random() < 0.3
         self.family = "list" if as_lists else "array"
         self.breaks_ties = self.name not in COSINES and rng.random() < 0.7
         self.direction = "DESC" if (self.name in ("inner_product", "cosine_similarity")) == (rng.random() < 0.9) else ""

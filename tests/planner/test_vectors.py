@@ -399,3 +399,12 @@ def test_einsum_reads_a_vector_column_as_a_last_axis(t):
         t.db.einsum("ik->", "m")
     t.db.sql("CREATE OR REPLACE TABLE m (id INTEGER, emb FLOAT[5])")
     assert t.db.einsum("ik->k", "m").to_numpy().tolist() == [0] * 5
+
+
+def test_a_null_array_as_a_list_raises_as_in_duckdb(t):
+    t.run("CREATE OR REPLACE TABLE gappy AS SELECT id, if(id = 5, NULL, emb) AS emb FROM docs")
+    sql = f"SELECT id FROM gappy WHERE {{}} ORDER BY emb <=> {PROBE}, id LIMIT 3"
+    for run, error in ((t.oracle.execute, duckdb.Error), (lambda *a: t.db.sql(*a, route="always"), einquery.Error)):
+        with pytest.raises(error, match="can not contain NULL"):
+            run(sql.format("true"), [probe()])
+    assert t.kernels(sql.format("emb IS NOT NULL"), [probe()])

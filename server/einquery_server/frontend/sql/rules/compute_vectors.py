@@ -112,8 +112,10 @@ class VectorFunctions:
             raise Declined(f"{call.name} is given vectors of unequal lengths")
         metric, rounded, along = DISTANCES[call.name], call.type.id == "FLOAT", first.along
         a, b = (self.planner.numeric(vector.element) for vector in (first, second))
-        for vector, element in (first, a), (second, b):
+        for arg, vector, element in zip(call.args, (first, second), (a, b), strict=True):
             self.guard(all_of([vector.valid, apply(Op.NOT, element.valid)]))
+            if arg.type.length is None and e.uncast(arg).type.length is not None:
+                self.guard(apply(Op.NOT, vector.valid))  # as a list, a NULL array keeps NULL elements, which raise
             if metric.base == Metric.COSINE and not rounded:
                 self._require_moderate(element.value)
 

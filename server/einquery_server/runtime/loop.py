@@ -72,16 +72,18 @@ class Runner:
         self.device = self.devices.working[0].name  # where the latest program ran
         self._loads = {_STATE, _INVARIANT}
 
-    def run(self, program: Program, bind: Bind) -> list[Tensor]:
-        """Of its steps, the stats get only the first load of each table."""
+    def run(self, program: Program, bind: Bind, is_batch: bool = False) -> list[Tensor]:
+        """Of a batch's steps, the stats get only the first load of each table."""
         self.check()
-        own = Stats(lists_replays=False)
+        own = Stats(lists_replays=not is_batch)
         results = program.run(bind, self.devices, own, self.check, self.block_options)
         for reason in own.declined:
             self.stats.decline(reason)
         for step in own.steps:
             if step["op"] == "load" and step["tensor"] not in self._loads:
                 self._loads.add(step["tensor"])
+                self.stats.steps.append(step)
+            elif not (is_batch or step["op"] in ("load", "emit")):
                 self.stats.steps.append(step)
         self.device = own.steps[-1]["device"] if own.steps else self.device
         return results
@@ -126,7 +128,13 @@ class Loop:
         each = rates.seconds(self._round.kernel_work) + starting
         return self._first.seconds(rates) + rounds * each + batches * 2 * rates.step
 
-    def describe(self) -> list[dict[str, Any]]:
+    def explain(self, runner: Runner) -> None:
+        """Add to the stats the steps that a run would list."""
+        for program in (self._first, Program(self._hoisted)):
+            program.explain(runner.bind, runner.devices, runner.stats, runner.block_options)
+        runner.stats.step("loop", runner.device, body=self._describe())
+
+    def _describe(self) -> list[dict[str, Any]]:
         """The steps of a round, less those that are the same in all."""
         return [each for step, each in self._round.descriptions.items() if isinstance(step, KernelStep)]
 
@@ -142,9 +150,9 @@ class Loop:
         if next(wanted):
             keep(0, state)
         done, last = self._repeat(runner, state, wanted, keep)
-        loading = sum(step.get("elapsed_ms", 0) for step in runner.stats.steps[mark:])
-        elapsed = max(0.0, round(milliseconds_since(started) - loading, 3))
-        runner.stats.step("loop", runner.device, rounds=done, body=self.describe(), elapsed_ms=elapsed)
+        before = sum(step.get("elapsed_ms", 0) for step in runner.stats.steps[mark:])
+        elapsed = max(0.0, round(milliseconds_since(started) - before, 3))
+        runner.stats.step("loop", runner.device, rounds=done, body=self._describe(), elapsed_ms=elapsed)
         return done, last
 
     def _repeat(
@@ -160,7 +168,7 @@ class Loop:
             if not self._keeps_most and True in ahead[:count]:
                 count = ahead.index(True) + 1
             batch = self._batch(count := 1 << (count.bit_length() - 1))
-            results = runner.run(batch.program, _binding([*state, *invariants], runner.bind))
+            results = runner.run(batch.program, _binding([*state, *invariants], runner.bind), is_batch=True)
             clear = next((round_ for round_, n, at in batch.flags if results[n].data[at] > 0), count)
             if clear < count == 1:
                 _check(results[width:][: len(self._body.guards)], len(self._first.results) - width)

@@ -118,8 +118,10 @@ class LoopRun(Variable[list[Tensor]]):
         devices, found = request.resources.devices, list[tuple[int, State]]()
         for loop in self._before:
             env[loop]
+        check, options = request.context.check, request.block_options
+        runner = Runner(lambda slot: env[slot.source], devices, request.stats, check, options)
         if request.explain:
-            request.stats.step("loop", devices.working[0].name, body=self._loop.describe())
+            self._loop.explain(runner)
             likes = [((), BOOL), *(((), INT64) for _ in self.rounds.counters), *self._likes]
             return [_CLEAR, *(_blank((kept.count, *shape), dtype) for shape, dtype in likes)]
         seen = itertools.count(1)
@@ -131,9 +133,6 @@ class LoopRun(Variable[list[Tensor]]):
                 raise NoRoom(f"the query reads over {count - 1:,} of a loop's rounds, which is more than memory allows")
 
         wanted = itertools.chain.from_iterable(block.tolist() for block in self.rounds.blocks(env))
-        runner = Runner(
-            lambda slot: env[slot.source], devices, request.stats, request.context.check, request.block_options
-        )
         try:
             last = self._loop.run(runner, itertools.chain(wanted, [False] * self._overruns), keep)
         except Guarded as tripped:

@@ -111,6 +111,14 @@ def test_using_key_keeps_the_latest_row_of_each_key_from_any_start(twins):
     loop_of(twins, components)
 
 
+@pytest.mark.parametrize("start", [0, 2, 99, None])
+def test_a_starting_key_is_never_taken_for_null(twins, start):
+    twins.run("CREATE OR REPLACE TABLE loose AS FROM (VALUES (1, 2), (2, 3), (2, NULL), (3, 4)) t(a, b)")
+    sql = """WITH RECURSIVE t(s, id) AS (
+        SELECT 0, $1::INTEGER UNION ALL SELECT s + 1, b FROM t JOIN loose ON a = id WHERE s < 5 GROUP BY ALL) FROM t"""
+    twins.check(sql, [start])
+
+
 def test_keys_may_be_text(twins):
     twins.run("CREATE TABLE road AS SELECT 'n' || a AS a, 'n' || b AS b, (a % 4 + 1) / 2 AS length FROM link")
     sql = """WITH RECURSIVE t(id, cost) USING KEY (id) AS (

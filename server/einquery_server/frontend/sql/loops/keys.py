@@ -197,7 +197,10 @@ def _with_any_start(planner: Planner, first: Frame, number: int, listed: Labelle
     start = first.columns[number]
     if not (isinstance(start, Parametric) and listed):
         return first
-    key = _distinct(planner, [listed], start.type, listed.name)
+    labels = _distinct(planner, [listed], start.type, listed.name).labels.values.drop_null()  # NULL equals nothing
+    if len(labels) < 2:
+        return first
+    key = Labelled(start.type, Labels(labels), Axis(listed.name, len(labels)), listed.name)
     found = compare_labels(planner, e.Form(BOOLEAN, (e.Ref(key.type, (), 0), start.expr), "="), {0: key})
     if not (found and isinstance(found.value, Read) and isinstance(found.value.node, Given)):
         return first

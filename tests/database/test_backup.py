@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from einquery_server.context import Context
-from einquery_server.database.storage.backup import objects, snapshot, write
+from einquery_server.database.backup import objects, snapshot, write
 from einquery_server.errors import RequestError
 from support.objects import CHECK, EXPECTED, OBJECTS
 

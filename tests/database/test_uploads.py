@@ -166,7 +166,7 @@ def test_a_bad_upload_changes_nothing(db, name, data, mode, dims, status, cause)
 
 @pytest.mark.parametrize(("name", "mode"), [("new", "create"), ("t", "replace"), ("t", "append")])
 def test_an_upload_in_many_chunks_is_atomic_and_unseen_until_it_ends(db, monkeypatch, name, mode):
-    monkeypatch.setattr("einquery_server.database.storage.ingest._CHUNK_BYTES", 1 << 20)
+    monkeypatch.setattr("einquery_server.database.ingest.uploads._CHUNK_BYTES", 1 << 20)
     rows = pa.table({"n": np.arange(500_000)})
     db.upload("t", rows.slice(0, 1))
 

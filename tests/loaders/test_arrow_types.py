@@ -155,7 +155,7 @@ def test_ordered_categories_from_frames_and_their_parquet_files(db, http, librar
 
 
 def test_categories_that_arrive_late_take_their_place(db, monkeypatch):
-    monkeypatch.setattr("einquery_server.database.storage.ingest._CHUNK_BYTES", 1)
+    monkeypatch.setattr("einquery_server.database.ingest.uploads._CHUNK_BYTES", 1)
     chunks = [ordered(["high", "low"], ["low", "high"]), ordered(["mid"], ["low", "mid", "high"])]
     db.upload("t", pa.table({"p": pa.chunked_array(chunks)}), mode="replace")
     assert column(db, "FROM t ORDER BY p") == ["low", "mid", "high"]

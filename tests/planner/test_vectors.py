@@ -8,7 +8,7 @@ import pytest
 
 import einquery
 from einquery_server.engine.route import choice
-from einquery_server.frontend.sql.vector_calls import DISTANCES
+from einquery_server.frontend.bound.vector_calls import DISTANCES
 from generate.compare import assert_same
 from generate.vectors import VectorWorld
 

@@ -21,8 +21,8 @@ from einquery.errors import Error, reported
 from einquery.transport import CONNECT_TIMEOUT_S, Transport
 from einquery_server.cli import CommandError
 from einquery_server.cli.connection import add_connection_flags
+from einquery_server.database.backup import check_backup
 from einquery_server.database.sql.names import literal
-from einquery_server.database.storage.backup import check_backup
 from einquery_server.database.storage.connection import CONFIG, is_in_use
 
 

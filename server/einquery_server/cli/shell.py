@@ -21,7 +21,7 @@ import einquery
 from einquery_server.cli import CommandError
 from einquery_server.cli.completion import SqlCompleter
 from einquery_server.cli.output import FORMATS, Output
-from einquery_server.cli.sql import PRECISIONS, ROUTES, read_sql
+from einquery_server.cli.statements import PRECISIONS, ROUTES, read_sql
 
 HELP = {
     ".tables": ("", "list the tables"),

@@ -9,9 +9,8 @@ from einquery import calendars, wire
 from einquery.loaders import cf
 from einquery_server.archives import AttachedTable, Attachment, Source
 from einquery_server.archives.reading import normal_location
-from einquery_server.database import Session, TableMeta, TableName
+from einquery_server.database import Session, TableMeta, TableName, lookup
 from einquery_server.database.attached import new_scan_name
-from einquery_server.database.catalog import lookup
 from einquery_server.database.failures import read_only
 from einquery_server.database.sql.names import fold
 from einquery_server.errors import RequestError

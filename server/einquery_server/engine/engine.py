@@ -12,20 +12,19 @@ import pyarrow as pa
 
 from einquery.dense import Dense
 from einquery_server.context import Context
-from einquery_server.database import Database, Session
-from einquery_server.database.catalog import lookup
-from einquery_server.database.catalog.lookup import Name
+from einquery_server.database import Database, Session, lookup
+from einquery_server.database.analysis import policy
+from einquery_server.database.analysis.signature import Signature, signature
+from einquery_server.database.analysis.writes import is_private, with_triggered
+from einquery_server.database.backup import write_backup
 from einquery_server.database.catalog.versions import Changes, State
 from einquery_server.database.failures import DUCKDB_ERRORS, read_only, request_error
-from einquery_server.database.sql import policy
+from einquery_server.database.ingest.deferred import deliver_reached
+from einquery_server.database.ingest.uploads import store
+from einquery_server.database.lookup import Name
 from einquery_server.database.sql.names import fold
 from einquery_server.database.sql.parameters import Params
-from einquery_server.database.sql.signature import Signature, signature
 from einquery_server.database.sql.statements import Statement
-from einquery_server.database.sql.writes import is_private, with_triggered
-from einquery_server.database.storage.backup import write_backup
-from einquery_server.database.storage.deferred import deliver_reached
-from einquery_server.database.storage.ingest import store
 from einquery_server.engine import tables
 from einquery_server.engine.attach import attach
 from einquery_server.engine.explain import column_types, explain_sql

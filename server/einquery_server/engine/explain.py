@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from einquery_server import memory
 from einquery_server.database import Session
-from einquery_server.database.sql import policy, writes
+from einquery_server.database.analysis import policy, writes
 from einquery_server.database.sql.footprint import running_bytes
 from einquery_server.database.sql.parameters import Params, deal, split
 from einquery_server.database.sql.statements import Statement

@@ -14,7 +14,7 @@ from einquery_server.database.sql.mentions import find_mentions
 from einquery_server.database.sql.names import fold
 from einquery_server.database.sql.tokens import Tokens
 from einquery_server.engine.units import changed_units
-from einquery_server.frontend.sql.trees.bound_plan import Json
+from einquery_server.frontend.bound.bound_plan import Json
 from einquery_server.frontend.sql.trees.syntax import parse
 from einquery_server.graph.declined import Declined
 

@@ -15,16 +15,16 @@ from einquery.dense import Dense
 from einquery_server import memory
 from einquery_server.context import Context
 from einquery_server.database import Session
+from einquery_server.database.analysis import policy, writes
+from einquery_server.database.analysis.edits import recording_rows
+from einquery_server.database.analysis.read_only import as_stored
+from einquery_server.database.analysis.writes import BEGIN_VERBS, COMMIT_VERBS, ROLLBACK_VERBS, TRANSACTION_VERBS
 from einquery_server.database.failures import DUCKDB_ERRORS, is_out_of_memory, read_only, request_error
+from einquery_server.database.ingest.deferred import deliver, deliver_for, would_miscount
 from einquery_server.database.reading import Rows, batch_rows, start_reading
-from einquery_server.database.sql import policy, writes
-from einquery_server.database.sql.edits import recording_rows
 from einquery_server.database.sql.footprint import running_bytes
 from einquery_server.database.sql.parameters import Params, deal, split
-from einquery_server.database.sql.read_only import as_stored
 from einquery_server.database.sql.statements import Statement
-from einquery_server.database.sql.writes import BEGIN_VERBS, COMMIT_VERBS, ROLLBACK_VERBS, TRANSACTION_VERBS
-from einquery_server.database.storage.deferred import deliver, deliver_for, would_miscount
 from einquery_server.engine import temporary_tables
 from einquery_server.engine.commit_log import CommitLog
 from einquery_server.engine.provenance import inherit, sources_for, sources_of

@@ -6,11 +6,11 @@ from collections import defaultdict
 from typing import Any
 
 from einquery_server.database import Session, TableName, literal, registered
+from einquery_server.database.analysis import policy
 from einquery_server.database.catalog.entries import Entry
-from einquery_server.database.catalog.lookup import Name, find, target
 from einquery_server.database.failures import read_only
-from einquery_server.database.sql import policy
-from einquery_server.database.storage.deferred import deliver_reached
+from einquery_server.database.ingest.deferred import deliver_reached
+from einquery_server.database.lookup import Name, find, target
 from einquery_server.engine.route import Router
 from einquery_server.errors import RequestError
 

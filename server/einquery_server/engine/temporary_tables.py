@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from einquery.dense import Dense
 from einquery_server.database import Session, TableName
+from einquery_server.database.analysis import writes
+from einquery_server.database.analysis.policy import Reach
 from einquery_server.database.catalog.meta import NO_META
-from einquery_server.database.sql import writes
-from einquery_server.database.sql.policy import Reach
 from einquery_server.database.sql.statements import Statement
 from einquery_server.engine.route import Route, Router
-from einquery_server.frontend.sql.unparse import null_row
+from einquery_server.frontend.bound.unparse import null_row
 
 
 def made_by(statement: Statement) -> TableName | None:

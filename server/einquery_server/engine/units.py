@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from einquery_server.database.sql.names import fold, words
-from einquery_server.frontend.sql.trees.bound_plan import Json, parts_of
+from einquery_server.frontend.bound.bound_plan import Json, parts_of
 
 Units = Mapping[str, float]
 Columns = dict[str, Units]  # those that a relation computes. Any other is taken to be stored

@@ -8,9 +8,9 @@ from enum import Enum
 
 import numpy as np
 
-from einquery_server.frontend.sql.expressions import Expr
-from einquery_server.frontend.sql.relations import Leaf, Relation
-from einquery_server.frontend.sql.types import SqlType
+from einquery_server.frontend.bound.expressions import Expr
+from einquery_server.frontend.bound.relations import Leaf, Relation
+from einquery_server.frontend.bound.types import SqlType
 from einquery_server.graph.axes import Axis, Position, cells, index, union
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.terms import EXACT_IN_FLOAT64, TRUE, Substitution, Term, conjuncts

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from einquery_server.frontend.given import Compared
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql.parameters.given import Compared
 from einquery_server.graph.axes import Axis, content, intern
 from einquery_server.graph.inputs import Given
 from einquery_server.graph.terms import BOOL, INT64, Read, Term, read

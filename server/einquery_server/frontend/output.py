@@ -17,7 +17,7 @@ from einquery_server.frontend.frame import Column, Frame, Labelled, Numeric, Par
 from einquery_server.frontend.narrow import Narrowing
 from einquery_server.frontend.planner import Planner
 from einquery_server.frontend.rooms import Counted
-from einquery_server.frontend.sql.parameters.scalars import Scalar
+from einquery_server.frontend.scalars import Scalar
 from einquery_server.frontend.sql.rules.list_product import list_product
 from einquery_server.frontend.sql.rules.move_columns import as_positions
 from einquery_server.frontend.sql.rules.search_vectors import listed_matches

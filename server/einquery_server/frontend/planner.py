@@ -12,13 +12,13 @@ import pyarrow as pa
 
 from einquery_kernels.backend import Precision
 from einquery_server import memory
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound import unparse
 from einquery_server.frontend.frame import Column, Labelled, Numeric, Parametric, Vector
+from einquery_server.frontend.given import Fixed, Numbers
+from einquery_server.frontend.parameters.arguments import ARGUMENTS
+from einquery_server.frontend.scalars import Scalar
 from einquery_server.frontend.scratch import Scratch
-from einquery_server.frontend.sql import expressions as e
-from einquery_server.frontend.sql import unparse
-from einquery_server.frontend.sql.parameters.arguments import ARGUMENTS
-from einquery_server.frontend.sql.parameters.given import Fixed, Numbers
-from einquery_server.frontend.sql.parameters.scalars import Scalar
 from einquery_server.graph.axes import (
     FIRST,
     HOST_CELL_BYTES,

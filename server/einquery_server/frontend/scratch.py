@@ -17,10 +17,10 @@ from einquery_server import memory
 from einquery_server.database import literal
 from einquery_server.database.failures import batches_of
 from einquery_server.database.reading import start_reading
-from einquery_server.frontend.sql import expressions as e
-from einquery_server.frontend.sql import unparse
-from einquery_server.frontend.sql.trees.bound_plan import Unbound, bind
-from einquery_server.frontend.sql.types import BIGINT, SqlType
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound import unparse
+from einquery_server.frontend.bound.bound_plan import Unbound, bind
+from einquery_server.frontend.bound.types import BIGINT, SqlType
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.variables import Variable
 from einquery_server.tensor.host import one_array, to_numbers

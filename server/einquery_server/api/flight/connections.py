@@ -19,8 +19,8 @@ from einquery_server.api.flight.sockets import Sockets
 from einquery_server.api.service import Service
 from einquery_server.context import Context
 from einquery_server.database import Session
-from einquery_server.database.sql.signature import outlasts_request
-from einquery_server.database.sql.writes import BEGIN_VERBS
+from einquery_server.database.analysis.signature import outlasts_request
+from einquery_server.database.analysis.writes import BEGIN_VERBS
 from einquery_server.errors import RequestError
 from einquery_server.requests import Options, QueryRequest
 

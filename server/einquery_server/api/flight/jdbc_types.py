@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pyarrow as pa
 
-from einquery_server.database.sql.parameter_types import ANY_NUMBER
+from einquery_server.database.analysis.parameter_types import ANY_NUMBER
 
 _DOUBLE_DIGITS = 15  # any decimal of this many survives a trip through a double
 _SIGNED = {pa.uint8(): pa.int16(), pa.uint16(): pa.int32(), pa.uint32(): pa.int64(), pa.uint64(): pa.decimal128(20, 0)}

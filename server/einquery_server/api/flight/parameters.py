@@ -14,7 +14,7 @@ import pyarrow as pa
 from einquery import ipc_sizes, sizes
 from einquery_server import memory
 from einquery_server.api.service import too_large
-from einquery_server.database.sql.parameter_types import ANY_NUMBER
+from einquery_server.database.analysis.parameter_types import ANY_NUMBER
 from einquery_server.errors import RequestError
 from einquery_server.settings import Settings
 

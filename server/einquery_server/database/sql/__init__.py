@@ -1,1 +1,1 @@
-"""SQL as text: tokens, statements, what they mention and write, and the policy on them."""
+"""SQL as text: tokens, names, statements and what they mention."""

@@ -1,1 +1,1 @@
-"""The DuckDB file: opening it, locks, checkpoints, ingest and backups."""
+"""The DuckDB file: opening it, locks, checkpoints and recovery."""

@@ -17,16 +17,16 @@ from einquery_server.database import TableName
 from einquery_server.database.attached import every_row
 from einquery_server.engine.route.request import REQUEST, Request
 from einquery_server.engine.route.statements import BoundStatement
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound import relations as r
+from einquery_server.frontend.bound import unparse
+from einquery_server.frontend.bound.types import SqlType
 from einquery_server.frontend.frame import Frame
+from einquery_server.frontend.parameters.arguments import ARGUMENTS
 from einquery_server.frontend.planner import Planner
 from einquery_server.frontend.scratch import SCRATCH, InZone
-from einquery_server.frontend.sql import expressions as e
-from einquery_server.frontend.sql import relations as r
-from einquery_server.frontend.sql import unparse
 from einquery_server.frontend.sql.demands import Demands
-from einquery_server.frontend.sql.parameters.arguments import ARGUMENTS
 from einquery_server.frontend.sql.rules.scan_chunks import scan_chunks
-from einquery_server.frontend.sql.types import SqlType
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.variables import Environment, Unmet, Variable
 from einquery_server.tensor.selection import OpenColumn

@@ -13,11 +13,9 @@ from einquery_server.engine.route.request import Request
 from einquery_server.engine.route.splice import checked_text
 from einquery_server.engine.route.statements import BoundStatement, Prepared
 from einquery_server.errors import RequestError
-from einquery_server.frontend.rooms import ROOMS
-from einquery_server.frontend.sql import relations as r
-from einquery_server.frontend.sql import unparse
-from einquery_server.frontend.sql.gradient_blocks import with_gradient_blocks
-from einquery_server.frontend.sql.parameters.arguments import (
+from einquery_server.frontend.bound import relations as r
+from einquery_server.frontend.bound import unparse
+from einquery_server.frontend.parameters.arguments import (
     ARGUMENTS,
     PREFIX,
     Argument,
@@ -27,9 +25,11 @@ from einquery_server.frontend.sql.parameters.arguments import (
     of_literal,
     of_parameter,
 )
-from einquery_server.frontend.sql.parameters.binder import Binder
-from einquery_server.frontend.sql.parameters.template import LITERALS, Template, Token
+from einquery_server.frontend.parameters.template import LITERALS, Template, Token
+from einquery_server.frontend.rooms import ROOMS
+from einquery_server.frontend.sql.gradient_blocks import with_gradient_blocks
 from einquery_server.frontend.sql.rules.split_aggregates import split_aggregates
+from einquery_server.frontend.sql.trees.binder import Binder
 from einquery_server.frontend.sql.trees.parse_tree import NeedsValues, Splitter
 from einquery_server.frontend.sql.trees.syntax import Unparsed, parse_with_placeholders
 from einquery_server.graph.declined import Declined

@@ -18,14 +18,14 @@ from einquery_server.engine.route.history import OPTIMISM, History, in_ms
 from einquery_server.engine.route.plan import Plan
 from einquery_server.engine.route.request import Request
 from einquery_server.engine.route.statements import BoundStatement
-from einquery_server.frontend.sql import expressions as e
-from einquery_server.frontend.sql import relations as r
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound import relations as r
+from einquery_server.frontend.bound.bound_plan import most_rows
+from einquery_server.frontend.bound.vector_calls import DISTANCES, distances_in
 from einquery_server.frontend.sql.duckdb_cost import ROWS_LOADED_A_SECOND, likely_length
 from einquery_server.frontend.sql.roles import Roles, by_name, find_roles
 from einquery_server.frontend.sql.rules.aggregate_rows import ROUTED_CALLS
 from einquery_server.frontend.sql.rules.compute_numbers import FUNCTIONS
-from einquery_server.frontend.sql.trees.bound_plan import most_rows
-from einquery_server.frontend.sql.vector_calls import DISTANCES, distances_in
 
 SESSION_S = 4e-4  # opening a cursor and a snapshot, which a run on resident tensors does without
 _LEAST_RUN_S = 2e-4

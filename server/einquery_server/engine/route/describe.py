@@ -10,7 +10,7 @@ from einquery_server.archives import AttachedTable
 from einquery_server.database import TableName
 from einquery_server.engine.route.request import Request
 from einquery_server.engine.route.resources import Resources
-from einquery_server.frontend.sql.trees.bound_plan import Unbound, bind
+from einquery_server.frontend.bound.bound_plan import Unbound, bind
 from einquery_server.graph.declined import Declined
 from einquery_server.runtime.explain import layout_text
 from einquery_server.tensor.grid import Grid

@@ -18,6 +18,9 @@ from einquery_server.engine.route.sources import NoRows, QueryGrid, QueryRows, S
 from einquery_server.engine.route.sparse_operands import are_sparse_rows, is_sparse_table
 from einquery_server.engine.route.statements import BoundStatement, Statements
 from einquery_server.errors import RequestError
+from einquery_server.frontend.bound.bound_plan import Unbound, bind
+from einquery_server.frontend.bound.relations import Block, EinsumCall
+from einquery_server.frontend.bound.types import BIGINT, DOUBLE, SqlType
 from einquery_server.frontend.einsum import operands
 from einquery_server.frontend.einsum.equation import invalid, parse
 from einquery_server.frontend.einsum.lower import Einsum, column_names, lower_einsum
@@ -25,13 +28,10 @@ from einquery_server.frontend.einsum.operands import INLINE, Inline, Operand
 from einquery_server.frontend.einsum.sparse import of_entries
 from einquery_server.frontend.frame import Frame
 from einquery_server.frontend.output import GuardTripped, Output
+from einquery_server.frontend.parameters.arguments import ARGUMENTS, Arguments
 from einquery_server.frontend.planner import Planner
 from einquery_server.frontend.scratch import Scratch
-from einquery_server.frontend.sql.parameters.arguments import ARGUMENTS, Arguments
-from einquery_server.frontend.sql.relations import Block, EinsumCall
 from einquery_server.frontend.sql.rules.scan_grid import scan_grid
-from einquery_server.frontend.sql.trees.bound_plan import Unbound, bind
-from einquery_server.frontend.sql.types import BIGINT, DOUBLE, SqlType
 from einquery_server.graph.declined import Declined, NoRoom
 from einquery_server.graph.variables import Variable
 from einquery_server.requests import ArrayOperand, EinsumRequest, TableOperand

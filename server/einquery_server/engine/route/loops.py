@@ -14,11 +14,11 @@ from einquery_kernels.formula import Op
 from einquery_kernels.layout import row_major
 from einquery_server.engine.route.footprint import STEP_BYTES, program_bytes
 from einquery_server.engine.route.request import REQUEST
+from einquery_server.frontend.bound import relations as r
 from einquery_server.frontend.frame import Frame, Labelled
 from einquery_server.frontend.output import GuardTripped
 from einquery_server.frontend.planner import Planner
 from einquery_server.frontend.rooms import Counted, Room
-from einquery_server.frontend.sql import relations as r
 from einquery_server.frontend.sql.loops.counters import Rounds
 from einquery_server.frontend.sql.loops.kept import HORIZON, Kept, room_for
 from einquery_server.frontend.sql.loops.readers import Readers

@@ -13,15 +13,15 @@ import pyarrow as pa
 from einquery.dense import Dense
 from einquery_kernels.backend import Precision
 from einquery_server.database import TableName, quote
-from einquery_server.database.storage.deferred import deliver
+from einquery_server.database.ingest.deferred import deliver
 from einquery_server.engine.route.footprint import program_bytes
 from einquery_server.engine.route.loops import loops_in
 from einquery_server.engine.route.request import REQUEST, Rows
+from einquery_server.frontend.bound import unparse
+from einquery_server.frontend.bound.types import SqlType
 from einquery_server.frontend.output import Output
-from einquery_server.frontend.sql import unparse
+from einquery_server.frontend.parameters.arguments import ARGUMENTS
 from einquery_server.frontend.sql.duckdb_cost import handing_over_seconds
-from einquery_server.frontend.sql.parameters.arguments import ARGUMENTS
-from einquery_server.frontend.sql.types import SqlType
 from einquery_server.graph.rewrite import Graph
 from einquery_server.graph.variables import Environment, Unmet, Variable
 from einquery_server.passes.emit import emit

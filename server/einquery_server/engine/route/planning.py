@@ -16,17 +16,17 @@ from einquery_server.engine.route.request import Request
 from einquery_server.engine.route.sources import NoRows, QueryGrid, QueryRows, SameVersions, TableGrid
 from einquery_server.engine.route.splice import Splicer, checked_text
 from einquery_server.engine.route.statements import BoundStatement
+from einquery_server.frontend.bound import relations as r
+from einquery_server.frontend.bound import unparse
 from einquery_server.frontend.frame import Frame, Lowered
+from einquery_server.frontend.given import Fixed
+from einquery_server.frontend.parameters.arguments import ARGUMENTS, PLACEHOLDER, PREFIX
 from einquery_server.frontend.planner import Planner, is_known
-from einquery_server.frontend.sql import relations as r
-from einquery_server.frontend.sql import unparse
 from einquery_server.frontend.sql.duckdb_cost import duckdb_threads
 from einquery_server.frontend.sql.limits import block_limits
 from einquery_server.frontend.sql.loops.readers import Readers
 from einquery_server.frontend.sql.loops.recurrence import lower_recursion
 from einquery_server.frontend.sql.lower import Lowering, has_work
-from einquery_server.frontend.sql.parameters.arguments import ARGUMENTS, PLACEHOLDER, PREFIX
-from einquery_server.frontend.sql.parameters.given import Fixed
 from einquery_server.frontend.sql.roles import by_name, find_roles, roles_of
 from einquery_server.frontend.sql.rules.gradient_rows import gradient_rows, track_columns
 from einquery_server.frontend.sql.rules.scan_grid import scan_grid

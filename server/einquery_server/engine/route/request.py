@@ -13,13 +13,13 @@ from einquery_server.archives import AttachedTable
 from einquery_server.context import Context
 from einquery_server.database import Session, TableName
 from einquery_server.database.catalog.versions import State
-from einquery_server.database.storage.deferred import deliver
+from einquery_server.database.ingest.deferred import deliver
 from einquery_server.engine.route.refresh import earlier, refresh
 from einquery_server.engine.route.resources import Resources
 from einquery_server.engine.route.session_tensors import SessionTensor
+from einquery_server.frontend.bound import relations as r
 from einquery_server.frontend.planner import Planner
 from einquery_server.frontend.scratch import SCRATCH, InZone
-from einquery_server.frontend.sql import relations as r
 from einquery_server.graph.declined import Declined, NoRoom
 from einquery_server.graph.variables import Environment, Variable
 from einquery_server.requests import Options

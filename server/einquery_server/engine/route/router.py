@@ -14,8 +14,8 @@ from einquery_kernels.backend import OutOfMemory
 from einquery_server import memory
 from einquery_server.context import Context
 from einquery_server.database import Session, TableName
+from einquery_server.database.analysis.edits import Resident
 from einquery_server.database.catalog.versions import State
-from einquery_server.database.sql.edits import Resident
 from einquery_server.database.sql.parameters import Params
 from einquery_server.database.sql.statements import Statement
 from einquery_server.database.temporaries import DeferredRows
@@ -27,7 +27,7 @@ from einquery_server.engine.route.resources import Resources
 from einquery_server.engine.route.select import Select, Sources, select_resident
 from einquery_server.engine.route.statements import Statements
 from einquery_server.errors import RequestError
-from einquery_server.frontend.sql.parameters.template import Template
+from einquery_server.frontend.parameters.template import Template
 from einquery_server.requests import EinsumRequest, Options, QueryRequest
 from einquery_server.results import Result
 from einquery_server.settings import Settings

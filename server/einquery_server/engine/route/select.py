@@ -33,9 +33,9 @@ from einquery_server.engine.route.refresh import origin
 from einquery_server.engine.route.request import Request
 from einquery_server.engine.route.statements import BoundStatement, Prepared, Statements
 from einquery_server.errors import RequestError
+from einquery_server.frontend.parameters.template import Template
 from einquery_server.frontend.rooms import Outgrown
 from einquery_server.frontend.scratch import first_line
-from einquery_server.frontend.sql.parameters.template import Template
 from einquery_server.frontend.sql.trees.grad_calls import calls_grad
 from einquery_server.frontend.sql.trees.syntax import parse
 from einquery_server.graph.declined import Declined

@@ -14,7 +14,7 @@ from einquery_server.database.failures import batches_of
 from einquery_server.database.reading import start_reading
 from einquery_server.engine.route.plan import Stage
 from einquery_server.engine.route.request import REQUEST, Request, Rows
-from einquery_server.frontend.sql import relations as r
+from einquery_server.frontend.bound import relations as r
 from einquery_server.graph.declined import Declined, NoRoom
 from einquery_server.graph.variables import Environment, Unmet, Variable
 from einquery_server.stats import milliseconds_since

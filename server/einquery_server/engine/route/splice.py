@@ -10,14 +10,14 @@ import duckdb
 from einquery_server.database import quote
 from einquery_server.engine.route.plan import Part, Stage
 from einquery_server.engine.route.sources import QueryRows
+from einquery_server.frontend.bound import relations as r
+from einquery_server.frontend.bound import unparse
+from einquery_server.frontend.bound.bound_plan import Unbound, bind
 from einquery_server.frontend.frame import Lowered
 from einquery_server.frontend.output import Output
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql import relations as r
-from einquery_server.frontend.sql import unparse
 from einquery_server.frontend.sql.lower import has_work
 from einquery_server.frontend.sql.split_sums import Sum, sums_in, sums_of
-from einquery_server.frontend.sql.trees.bound_plan import Unbound, bind
 from einquery_server.graph.declined import Declined
 
 

@@ -23,9 +23,9 @@ from einquery_server.engine.route.history import History
 from einquery_server.engine.route.plan import Plan
 from einquery_server.engine.route.request import Request
 from einquery_server.engine.route.sources import Kept
-from einquery_server.frontend.sql import relations as r
+from einquery_server.frontend.bound import relations as r
+from einquery_server.frontend.parameters.template import Token
 from einquery_server.frontend.sql.lower import has_work
-from einquery_server.frontend.sql.parameters.template import Token
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.variables import Environment
 

@@ -11,11 +11,11 @@ import pyarrow as pa
 
 from einquery_server import memory
 from einquery_server.errors import RequestError
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound.types import SqlType
 from einquery_server.frontend.einsum.operands import Dimension
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules.group_rows import members
-from einquery_server.frontend.sql.types import SqlType
 from einquery_server.graph.axes import HOST_CELL_BYTES, Axis
 
 Align = Literal["exact", "inner", "outer"]

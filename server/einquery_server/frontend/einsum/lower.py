@@ -10,13 +10,13 @@ import numpy as np
 
 from einquery_kernels.formula import Op
 from einquery_server.database.sql.names import fold
+from einquery_server.frontend.bound.types import SqlType
 from einquery_server.frontend.einsum.align import Align, Aligned, align
 from einquery_server.frontend.einsum.equation import Equation, invalid
 from einquery_server.frontend.einsum.operands import ABSENT, Dimension, Operand, result_dtype
 from einquery_server.frontend.einsum.sparse import along_entries, sparse_contraction
 from einquery_server.frontend.frame import Frame, Labelled, Numeric, RowOrder
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql.types import SqlType
 from einquery_server.graph.axes import Axis, Index, Position, cells, extents, union, unravel
 from einquery_server.graph.inputs import constant
 from einquery_server.graph.nodes import Contraction, anywhere, contract, reduce, store

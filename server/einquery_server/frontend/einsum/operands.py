@@ -14,10 +14,10 @@ from einquery import dense as wire
 from einquery_kernels.formula import Op
 from einquery_server import memory
 from einquery_server.database.sql.names import fold
+from einquery_server.frontend.bound.types import BIGINT, SqlType
 from einquery_server.frontend.einsum.equation import invalid
 from einquery_server.frontend.frame import Frame, Labelled, Vector
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql.types import BIGINT, SqlType
 from einquery_server.graph.axes import Axis, Position
 from einquery_server.graph.inputs import Given, constant, zero_filled
 from einquery_server.graph.nodes import laid_out

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from einquery_server.frontend.bound.types import BIGINT, DOUBLE
 from einquery_server.frontend.einsum.align import Aligned
 from einquery_server.frontend.einsum.operands import ABSENT, Dimension, Operand, of_frame
 from einquery_server.frontend.frame import Frame, Labelled, Numeric
@@ -18,7 +19,6 @@ from einquery_server.frontend.sql.rules.filter_rows import keep, tidy
 from einquery_server.frontend.sql.rules.group_rows import positions_of
 from einquery_server.frontend.sql.rules.join_entries import list_links, list_one_link, settled
 from einquery_server.frontend.sql.rules.linked_sums import Entangled, LinkedSums
-from einquery_server.frontend.sql.types import BIGINT, DOUBLE
 from einquery_server.graph.axes import Axis, Position, cells, extents, index, shared_index, union, unravel
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.inputs import host_cells, is_on_host

@@ -7,8 +7,8 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from einquery_server.database import TableName
-from einquery_server.frontend.sql import expressions as e
-from einquery_server.frontend.sql import relations as r
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound import relations as r
 
 _MOST_READERS = 16  # of one block, whose conditions are told apart
 _LONGEST_CONDITION = 4096  # parts; writing columns out in full can double them at each step

@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 
 from einquery_kernels.host import CORES
-from einquery_server.frontend.sql import expressions as e
-from einquery_server.frontend.sql import relations as r
-from einquery_server.frontend.sql.types import SqlType
-from einquery_server.frontend.sql.vector_calls import distances_in
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound import relations as r
+from einquery_server.frontend.bound.types import SqlType
+from einquery_server.frontend.bound.vector_calls import distances_in
 
 ROWS_LOADED_A_SECOND = 30e6 * min(CORES, 6) / 2  # fitted to hosts of 2 and 16 cores
 _ELEMENT_S = 2e-9  # to read one of a vector's, and take it into a distance

@@ -12,12 +12,12 @@ from dataclasses import fields, replace
 from typing import Any
 
 from einquery_server.database import TableName
-from einquery_server.frontend.sql import expressions as e
-from einquery_server.frontend.sql import relations as r
-from einquery_server.frontend.sql import unparse
-from einquery_server.frontend.sql.parameters.arguments import PREFIX
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound import relations as r
+from einquery_server.frontend.bound import unparse
+from einquery_server.frontend.bound.types import DOUBLE
+from einquery_server.frontend.parameters.arguments import PREFIX
 from einquery_server.frontend.sql.trees.grad_calls import has_marker, marked
-from einquery_server.frontend.sql.types import DOUBLE
 from einquery_server.graph.declined import Declined
 
 _NO_COLUMN = "its second argument must be a column of a table or CTE in FROM, not grouped; give grad a CTE of its own"

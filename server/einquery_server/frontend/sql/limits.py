@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from einquery_server.frontend.sql import expressions as e
-from einquery_server.frontend.sql import relations as r
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound import relations as r
 
 Limits = Mapping[int, e.Expr]  # for some columns, the greatest value of any row that will be used
 

@@ -7,10 +7,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound import relations as r
+from einquery_server.frontend.bound.types import BIGINT
+from einquery_server.frontend.bound.vector_calls import distances_in
 from einquery_server.frontend.frame import Frame, Lowered
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql import expressions as e
-from einquery_server.frontend.sql import relations as r
 from einquery_server.frontend.sql.duckdb_cost import in_duckdb
 from einquery_server.frontend.sql.limits import Limits, input_limits
 from einquery_server.frontend.sql.rules import correlate_rows
@@ -26,8 +28,6 @@ from einquery_server.frontend.sql.rules.order_rows import order_rows
 from einquery_server.frontend.sql.rules.scan_grid import scan_range
 from einquery_server.frontend.sql.rules.store_shared import store_normalised
 from einquery_server.frontend.sql.rules.unnest_lists import as_membership, unnest_lists
-from einquery_server.frontend.sql.types import BIGINT
-from einquery_server.frontend.sql.vector_calls import distances_in
 from einquery_server.graph.declined import Declined, LeftToDuckDB
 
 _ONE = e.Constant(BIGINT, (), 1)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from einquery_server.frontend.sql import expressions as e
-from einquery_server.frontend.sql import relations as r
-from einquery_server.frontend.sql.types import SqlType
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound import relations as r
+from einquery_server.frontend.bound.types import SqlType
 from einquery_server.tensor.load import Role
 
 Roles = list[Role]

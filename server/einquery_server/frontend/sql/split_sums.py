@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from einquery_server.database import TableName
-from einquery_server.frontend.sql import expressions as e
-from einquery_server.frontend.sql import relations as r
-from einquery_server.frontend.sql.trees.bound_plan import FLOAT_SUMS
-from einquery_server.frontend.sql.vector_calls import DISTANCES, distances_in
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound import relations as r
+from einquery_server.frontend.bound.bound_plan import FLOAT_SUMS
+from einquery_server.frontend.bound.vector_calls import DISTANCES, distances_in
 
 Sum = tuple[TableName, tuple[str, ...] | None]  # a table, and the operations on its values if those are known
 

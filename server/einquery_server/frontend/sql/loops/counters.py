@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from einquery_kernels.formula import Op
-from einquery_server.frontend.sql.types import SqlType
+from einquery_server.frontend.bound.types import SqlType
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.inputs import Given
 from einquery_server.graph.terms import EXACT_IN_FLOAT64, TRUE, Apply, Const, Read, Term, either_order, is_op

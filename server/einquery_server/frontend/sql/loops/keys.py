@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound import relations as r
+from einquery_server.frontend.bound.types import BOOLEAN, SqlType
 from einquery_server.frontend.frame import Column, Frame, Labelled, Parametric
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql import expressions as e
-from einquery_server.frontend.sql import relations as r
 from einquery_server.frontend.sql.loops.origins import Origin, Origins
 from einquery_server.frontend.sql.rules.compare_labels import compare_labels
 from einquery_server.frontend.sql.rules.group_rows import positions_of
 from einquery_server.frontend.sql.rules.join_rows import shared_codes
-from einquery_server.frontend.sql.types import BOOLEAN, SqlType
 from einquery_server.graph.axes import FIRST, Axis, Position, cells, extents, index, table_over, tied, union, unravel
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.inputs import Given, constant

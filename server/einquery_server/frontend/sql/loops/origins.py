@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from einquery_server.frontend.sql import expressions as e
-from einquery_server.frontend.sql import relations as r
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound import relations as r
 
 
 class Origin(NamedTuple):

@@ -7,10 +7,10 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 
 from einquery_kernels.formula import Op
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound import relations as r
 from einquery_server.frontend.frame import Frame, Numeric
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql import expressions as e
-from einquery_server.frontend.sql import relations as r
 from einquery_server.frontend.sql.loops.counters import Counter, is_on_host
 from einquery_server.frontend.sql.lower import inner_join
 from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from einquery_server.frontend.bound import relations as r
 from einquery_server.frontend.frame import Frame, Lowered
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql import relations as r
 from einquery_server.frontend.sql.loops.keys import Keys, Misaligned, StateGrid
 from einquery_server.frontend.sql.loops.state import Round, State
 from einquery_server.frontend.sql.lower import Inputs, Lowering

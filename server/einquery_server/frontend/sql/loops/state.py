@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from einquery_kernels.formula import Op
+from einquery_server.frontend.bound import relations as r
 from einquery_server.frontend.frame import Column, Frame, Numeric
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql import relations as r
 from einquery_server.frontend.sql.loops.counters import Counter, find_counter, is_on_host
 from einquery_server.frontend.sql.loops.keys import StateGrid
 from einquery_server.frontend.sql.rules.compute_numbers import narrow

@@ -6,9 +6,9 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
+from einquery_server.frontend.bound import expressions as e
 from einquery_server.frontend.frame import Frame, RowOrder
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules import join_entries
 from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator
 from einquery_server.frontend.sql.rules.group_entries import (

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from einquery_server.frontend.bound import expressions as e
 from einquery_server.frontend.frame import Frame, RowOrder
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules.aggregate_entries import aggregate_entries, window_entries
 from einquery_server.frontend.sql.rules.computed_keys import Grouping, group_by, without_bins
 from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator

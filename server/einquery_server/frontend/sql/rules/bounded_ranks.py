@@ -8,14 +8,14 @@ from dataclasses import replace
 import numpy as np
 
 from einquery_kernels.formula import Op
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound.types import BIGINT
 from einquery_server.frontend.frame import Frame, Numeric
 from einquery_server.frontend.planner import Planner
 from einquery_server.frontend.rooms import Counted, Demand, Room
-from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules.aggregate_rows import window_rows
 from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator
 from einquery_server.frontend.sql.rules.keep_best import keep_best
-from einquery_server.frontend.sql.types import BIGINT
 from einquery_server.graph.axes import cells, union
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.inputs import constant

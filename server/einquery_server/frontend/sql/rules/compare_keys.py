@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from einquery_kernels.formula import Op
+from einquery_server.frontend.bound import expressions as e
 from einquery_server.frontend.frame import Frame, Labelled, Vector
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql import expressions as e
 from einquery_server.graph.inputs import constant
 from einquery_server.graph.links import links_in
 from einquery_server.graph.terms import EXACT_IN_FLOAT64, Term, all_of, apply

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound import unparse
+from einquery_server.frontend.bound.types import BOOLEAN
 from einquery_server.frontend.frame import Labelled, Numeric
+from einquery_server.frontend.given import Compared, Tested, Truth
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql import expressions as e
-from einquery_server.frontend.sql import unparse
-from einquery_server.frontend.sql.parameters.given import Compared, Tested, Truth
-from einquery_server.frontend.sql.types import BOOLEAN
 from einquery_server.graph.axes import Axis, Position, intern
 from einquery_server.graph.inputs import Given, constant
 from einquery_server.graph.terms import BOOL, TRUE, Term, read

@@ -14,8 +14,9 @@ from itertools import product
 import numpy as np
 
 from einquery_kernels.formula import Op
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound.types import SqlType
 from einquery_server.frontend.frame import Numeric
-from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules.float_functions import (
     BINARY,
     FLOAT_FUNCTIONS,
@@ -24,7 +25,6 @@ from einquery_server.frontend.sql.rules.float_functions import (
     is_nan,
     to_places,
 )
-from einquery_server.frontend.sql.types import SqlType
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.terms import EXACT_IN_FLOAT64, FALSE, TRUE, Read, Term, all_of, apply, const, select
 

@@ -10,13 +10,13 @@ import pyarrow as pa
 
 from einquery_kernels.formula import Op
 from einquery_kernels.ops.search.problem import Metric
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound.types import BIGINT
+from einquery_server.frontend.bound.vector_calls import DISTANCES
 from einquery_server.frontend.frame import Column, Labelled, Numeric, Parametric, Vector
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules import compute_numbers
 from einquery_server.frontend.sql.rules.sums import Sums
-from einquery_server.frontend.sql.types import BIGINT
-from einquery_server.frontend.sql.vector_calls import DISTANCES
 from einquery_server.graph.axes import index
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.distances import distance, element_axis

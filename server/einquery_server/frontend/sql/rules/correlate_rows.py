@@ -13,15 +13,15 @@ import numpy as np
 import pyarrow as pa
 
 from einquery_kernels.formula import Op
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound.types import BIGINT, BOOLEAN
 from einquery_server.frontend.frame import Column, Frame, Labelled, Numeric, Parametric, RowOrder, Vector
 from einquery_server.frontend.planner import Planner, every_cell
-from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules.join_rows import join_rows
 from einquery_server.frontend.sql.rules.move_columns import null_unless
 from einquery_server.frontend.sql.rules.search_masks import bound_in
 from einquery_server.frontend.sql.rules.search_vectors import nearest_rows
 from einquery_server.frontend.sql.rules.sums import Sums
-from einquery_server.frontend.sql.types import BIGINT, BOOLEAN
 from einquery_server.graph.axes import Axis, cells, extents
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.inputs import constant

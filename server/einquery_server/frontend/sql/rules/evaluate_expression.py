@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 
 from einquery_kernels.formula import Op
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound.types import BOOLEAN
+from einquery_server.frontend.bound.vector_calls import distances_in
 from einquery_server.frontend.frame import Column, Frame, Labelled, Numeric, Parametric, Vector
 from einquery_server.frontend.planner import Planner, is_known
-from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules import compute_numbers
 from einquery_server.frontend.sql.rules.compare_labels import ask_about_labels, compare_labels
 from einquery_server.frontend.sql.rules.compute_vectors import VectorFunctions
 from einquery_server.frontend.sql.rules.picked_labels import chosen_label, function_of_picked
-from einquery_server.frontend.sql.types import BOOLEAN
-from einquery_server.frontend.sql.vector_calls import distances_in
 from einquery_server.graph.axes import cells, union
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.nodes import anywhere, fallback, fit

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound.vector_calls import distances_in
 from einquery_server.frontend.frame import Frame, Labelled
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator
-from einquery_server.frontend.sql.vector_calls import distances_in
 from einquery_server.graph.axes import MAX_HOST_CELLS, Axis, cells
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.inputs import Given, Input, constant, host_cells, is_on_host

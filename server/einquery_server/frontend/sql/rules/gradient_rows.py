@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from einquery_kernels.formula import Op
+from einquery_server.frontend.bound import relations as r
+from einquery_server.frontend.bound.types import DOUBLE
 from einquery_server.frontend.frame import Frame, Numeric, RowOrder
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql import relations as r
-from einquery_server.frontend.sql.types import DOUBLE
 from einquery_server.graph.axes import cells
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.gradients import Gradient, Tracked

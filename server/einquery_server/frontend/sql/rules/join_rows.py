@@ -13,9 +13,9 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from einquery_server.frontend.bound import expressions as e
 from einquery_server.frontend.frame import Column, Frame, Labelled, Numeric, RowOrder, Vector
 from einquery_server.frontend.planner import Planner, is_known
-from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules.compare_keys import compare_keys
 from einquery_server.frontend.sql.rules.extend_taps import drop_implied_masks, extend_taps
 from einquery_server.frontend.sql.rules.filter_rows import filter_rows, keep, tidy

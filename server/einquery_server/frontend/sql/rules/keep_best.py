@@ -12,12 +12,13 @@ import numpy as np
 import pyarrow as pa
 
 from einquery_kernels.formula import Op
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound.types import BIGINT
 from einquery_server.frontend.frame import Column, Frame, Labelled, Numeric, RowOrder
+from einquery_server.frontend.given import Page
 from einquery_server.frontend.narrow import Narrowing
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql import expressions as e
-from einquery_server.frontend.sql.parameters.given import Page
-from einquery_server.frontend.sql.parameters.scalars import Scalar
+from einquery_server.frontend.scalars import Scalar
 from einquery_server.frontend.sql.rules.compute_numbers import narrow
 from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator
 from einquery_server.frontend.sql.rules.group_rows import group_rows
@@ -26,7 +27,6 @@ from einquery_server.frontend.sql.rules.keep_best_entries import keep_best_entri
 from einquery_server.frontend.sql.rules.move_columns import moved
 from einquery_server.frontend.sql.rules.order_rows import order_rows
 from einquery_server.frontend.sql.rules.search_vectors import nearest_rows
-from einquery_server.frontend.sql.types import BIGINT
 from einquery_server.graph.axes import Axis, cells, intern, union
 from einquery_server.graph.declined import Declined, LeftToDuckDB
 from einquery_server.graph.inputs import Given

@@ -10,9 +10,9 @@ import numpy as np
 from einquery_kernels.formula import Op
 from einquery_kernels.ops.segment_top_k import MOST_KEPT
 from einquery_kernels.segments import Segments
+from einquery_server.frontend.bound import expressions as e
 from einquery_server.frontend.frame import Column, Frame, Numeric, RowOrder
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules.compute_numbers import narrow
 from einquery_server.frontend.sql.rules.group_entries import carried, group_entries, is_ragged
 from einquery_server.frontend.sql.rules.move_columns import moved, terms_of

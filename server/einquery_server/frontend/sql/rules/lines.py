@@ -13,9 +13,9 @@ import numpy as np
 import pyarrow as pa
 
 from einquery_kernels.formula import Op, Reduction
+from einquery_server.frontend.bound import expressions as e
 from einquery_server.frontend.frame import Column, Frame, Labelled, Numeric
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator
 from einquery_server.frontend.sql.rules.picked_labels import sortable
 from einquery_server.graph.axes import Axis, Position, cells, extents, index, table_over, unravel

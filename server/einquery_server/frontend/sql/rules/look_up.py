@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from einquery_kernels.formula import Op
+from einquery_server.frontend.bound import expressions as e
 from einquery_server.frontend.frame import Frame, Labelled, Numeric, RowOrder
 from einquery_server.frontend.planner import Planner, is_known
-from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules.computed_keys import reads_values
 from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator
 from einquery_server.frontend.sql.rules.group_rows import members

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from einquery_kernels.formula import Op
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound.types import BIGINT, BOOLEAN
 from einquery_server.frontend.frame import Frame, Numeric
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules.aggregate_rows import aggregate_rows
 from einquery_server.frontend.sql.rules.match_rows import outer_rows
-from einquery_server.frontend.sql.types import BIGINT, BOOLEAN
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.terms import FALSE, TRUE, apply
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from einquery_server.frontend.bound import expressions as e
 from einquery_server.frontend.frame import Column, Frame, Labelled, Numeric, Parametric, Vector
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator
 from einquery_server.frontend.sql.rules.keep_best import MOST_KEPT, Best
 from einquery_server.frontend.sql.rules.order_rows import order_rows

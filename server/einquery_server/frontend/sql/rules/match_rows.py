@@ -15,15 +15,15 @@ import numpy as np
 import pyarrow as pa
 
 from einquery_server import memory
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound import relations as r
+from einquery_server.frontend.bound.types import BOOLEAN
 from einquery_server.frontend.frame import Column, Frame, Labelled, Parametric, RowOrder
 from einquery_server.frontend.planner import Planner, is_known
-from einquery_server.frontend.sql import expressions as e
-from einquery_server.frontend.sql import relations as r
 from einquery_server.frontend.sql.rules.filter_rows import keep
 from einquery_server.frontend.sql.rules.group_rows import positions_of
 from einquery_server.frontend.sql.rules.join_rows import cross, join_rows, shared_codes
 from einquery_server.frontend.sql.rules.move_columns import null_unless
-from einquery_server.frontend.sql.types import BOOLEAN
 from einquery_server.graph.axes import Axis, Position, cells, extents, index, spread, table_over, tied, union, unravel
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.inputs import constant, host_cells, is_on_host

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from einquery_kernels.formula import Op
+from einquery_server.frontend.bound import expressions as e
 from einquery_server.frontend.frame import Numeric
-from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules.sums import Sums
 from einquery_server.frontend.sql.rules.window_frames import FrameSums
 from einquery_server.graph.gradients import is_tracked

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from einquery_server.frontend.bound import expressions as e
 from einquery_server.frontend.frame import Frame, Labelled, RowOrder
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator
 from einquery_server.graph.axes import Axis
 from einquery_server.graph.declined import LeftToDuckDB

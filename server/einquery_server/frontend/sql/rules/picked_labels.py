@@ -8,12 +8,12 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound.types import BIGINT
 from einquery_server.frontend.frame import Column, Labelled, Numeric, Parametric
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules.compute_numbers import narrow
 from einquery_server.frontend.sql.rules.move_columns import as_positions
-from einquery_server.frontend.sql.types import BIGINT
 from einquery_server.graph.axes import Axis
 from einquery_server.graph.inputs import constant
 from einquery_server.graph.positions import looked_up

@@ -10,9 +10,9 @@ import numpy as np
 import orjson
 
 from einquery_kernels.formula import Op
+from einquery_server.frontend.bound import expressions as e
 from einquery_server.frontend.frame import Column, Numeric, Vector
 from einquery_server.frontend.narrow import Narrowing
-from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules.sums import Sums
 from einquery_server.graph.axes import Axis, cells
 from einquery_server.graph.declined import Declined

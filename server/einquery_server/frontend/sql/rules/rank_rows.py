@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from einquery_kernels.formula import Op
+from einquery_server.frontend.bound import expressions as e
 from einquery_server.frontend.frame import Column, Labelled, Numeric
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules.lines import Line, plus
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.nodes import fit

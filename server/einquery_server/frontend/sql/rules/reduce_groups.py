@@ -8,10 +8,11 @@ from dataclasses import replace
 import numpy as np
 
 from einquery_kernels.formula import Op, Reduction
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound.types import BOOLEAN
 from einquery_server.frontend.frame import Column, Frame, Labelled, Numeric, Vector
 from einquery_server.frontend.narrow import Narrowing
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules.compute_numbers import narrow
 from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator
 from einquery_server.frontend.sql.rules.measure_spread import OF_ONE, OF_SHAPE, OF_TWO, measure_shape, measure_spread
@@ -21,7 +22,6 @@ from einquery_server.frontend.sql.rules.pick_rows import ARG_EXTREMES, ARG_MAX, 
 from einquery_server.frontend.sql.rules.picked_labels import of_labels, sortable
 from einquery_server.frontend.sql.rules.quantiles import QUANTILES, quantile
 from einquery_server.frontend.sql.rules.sums import Sums
-from einquery_server.frontend.sql.types import BOOLEAN
 from einquery_server.graph.axes import FIRST, Axis, cells, index
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.inputs import constant

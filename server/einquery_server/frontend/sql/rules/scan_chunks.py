@@ -10,9 +10,9 @@ import pyarrow as pa
 from einquery_kernels.formula import Op
 from einquery_server.archives import AttachedTable
 from einquery_server.archives.tables import LARGEST_INTEGER
+from einquery_server.frontend.bound.types import SqlType
 from einquery_server.frontend.frame import Column, Frame, Labelled, Numeric, RowOrder
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql.types import SqlType
 from einquery_server.graph.axes import FIRST, Axis, intern
 from einquery_server.graph.chunked import ChunkedCells, chunked_input, is_present
 from einquery_server.graph.declined import Declined

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
+from einquery_server.frontend.bound.types import BIGINT, SqlType
 from einquery_server.frontend.frame import Column, Frame, Labelled, Numeric, RowOrder, Vector
 from einquery_server.frontend.grids import PRESENT, SameGrid, grid_input
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql.types import BIGINT, SqlType
 from einquery_server.graph.axes import FIRST, Axis, Index, shared_index, spread
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.distances import element_axis

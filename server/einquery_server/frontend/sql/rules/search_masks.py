@@ -11,8 +11,8 @@ import numpy as np
 from einquery_kernels.formula import Op
 from einquery_kernels.layout import row_major
 from einquery_kernels.ops.search.problem import MOST_COMPARISONS, Outcome
+from einquery_server.frontend.given import Compared, Numbers
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql.parameters.given import Compared, Numbers
 from einquery_server.graph.axes import Axis
 from einquery_server.graph.distances import Measure, measured
 from einquery_server.graph.inputs import Given, cells_of, constant

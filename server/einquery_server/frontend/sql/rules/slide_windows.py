@@ -13,9 +13,9 @@ import numpy as np
 import pyarrow as pa
 
 from einquery_kernels.formula import Op
+from einquery_server.frontend.bound import expressions as e
 from einquery_server.frontend.frame import Column, Frame, Labelled, Numeric
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules.compute_numbers import hull, narrow
 from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator
 from einquery_server.frontend.sql.rules.lines import Line, Tally, line_up, plus

@@ -10,9 +10,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from einquery_server.frontend.sql import expressions as e
-from einquery_server.frontend.sql import relations as r
-from einquery_server.frontend.sql.types import BIGINT, DOUBLE, SqlType
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound import relations as r
+from einquery_server.frontend.bound.types import BIGINT, DOUBLE, SqlType
 
 _HUGEINT = SqlType.named("HUGEINT")
 _THEIR_OWN_MERGE = {"sum", "min", "max", "bool_and", "bool_or"}

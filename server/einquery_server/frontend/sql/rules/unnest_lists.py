@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound import relations as r
+from einquery_server.frontend.bound.types import BOOLEAN
 from einquery_server.frontend.frame import Column, Frame, Labelled, Numeric, Parametric, RowOrder, Vector
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql import expressions as e
-from einquery_server.frontend.sql import relations as r
 from einquery_server.frontend.sql.rules.compute_vectors import LENGTHS
 from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator
-from einquery_server.frontend.sql.types import BOOLEAN
 from einquery_server.graph.axes import Axis
 from einquery_server.graph.declined import LeftToDuckDB
 from einquery_server.graph.distances import element_axis

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from einquery_kernels.formula import Op, Reduction
 from einquery_kernels.ops.ranges.kinds import EMPTY_RANGES, RangeKind
+from einquery_server.frontend.bound import expressions as e
 from einquery_server.frontend.planner import Planner
-from einquery_server.frontend.sql import expressions as e
 from einquery_server.frontend.sql.rules.compute_numbers import narrow
 from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator
 from einquery_server.frontend.sql.rules.lines import Line, plus

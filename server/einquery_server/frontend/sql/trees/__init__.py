@@ -1,1 +1,1 @@
-"""The one place that reads and edits DuckDB's JSON trees."""
+"""DuckDB's parse tree: reading it, binding its blocks, and editing it."""

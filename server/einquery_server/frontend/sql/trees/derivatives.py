@@ -8,7 +8,7 @@ from typing import Any
 
 from einquery_server.database import Session
 from einquery_server.database.sql.names import fold, words
-from einquery_server.frontend.sql.trees.bound_plan import Json, parts_of
+from einquery_server.frontend.bound.bound_plan import Json, parts_of
 from einquery_server.frontend.sql.trees.syntax import parse
 from einquery_server.graph.declined import Declined
 

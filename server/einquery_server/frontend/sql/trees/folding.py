@@ -7,10 +7,10 @@ does not show that. Only the text does, with the macros, views and generated col
 from __future__ import annotations
 
 from einquery_server.database import Session, TableName
+from einquery_server.database.analysis.generated import generated_sql
 from einquery_server.database.catalog.entries import body_mentions
-from einquery_server.database.catalog.generated import generated_sql
 from einquery_server.database.sql.names import fold, words
-from einquery_server.frontend.sql.trees.bound_plan import Json, parts_of
+from einquery_server.frontend.bound.bound_plan import Json, parts_of
 
 _KEYWORDS = words("current_date current_time current_timestamp localtime localtimestamp current_schema current_catalog")
 _RANDOM = words("random uuid gen_random_uuid uuidv4 uuidv7")

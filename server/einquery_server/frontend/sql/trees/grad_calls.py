@@ -11,10 +11,10 @@ from typing import Any
 
 from einquery_server.database import Session
 from einquery_server.database.sql.names import fold
-from einquery_server.frontend.sql import expressions as e
-from einquery_server.frontend.sql.parameters.arguments import PREFIX
-from einquery_server.frontend.sql.relations import Block
-from einquery_server.frontend.sql.trees.bound_plan import Json, parts_of
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound.bound_plan import Json, parts_of
+from einquery_server.frontend.bound.relations import Block
+from einquery_server.frontend.parameters.arguments import PREFIX
 from einquery_server.frontend.sql.trees.derivatives import arguments, column_path, derivative, filled_in
 from einquery_server.graph.declined import Declined
 

@@ -19,15 +19,15 @@ import orjson
 from einquery_server.database import Session, TableName
 from einquery_server.database.sql.names import fold
 from einquery_server.errors import RequestError
-from einquery_server.frontend.sql.parameters.arguments import PLACEHOLDER, PREFIX, clock_name
-from einquery_server.frontend.sql.parameters.binder import Binder
-from einquery_server.frontend.sql.parameters.template import Template
-from einquery_server.frontend.sql.relations import Block, EinsumCall
-from einquery_server.frontend.sql.trees.bound_plan import Json, Unbound, bind, parts_of
+from einquery_server.frontend.bound.bound_plan import Json, Unbound, bind, parts_of
+from einquery_server.frontend.bound.relations import Block, EinsumCall
+from einquery_server.frontend.bound.types import SqlType
+from einquery_server.frontend.parameters.arguments import PLACEHOLDER, PREFIX, clock_name
+from einquery_server.frontend.parameters.template import Template
+from einquery_server.frontend.sql.trees.binder import Binder
 from einquery_server.frontend.sql.trees.folding import Folding
 from einquery_server.frontend.sql.trees.grad_calls import calls_grad, expand_grad
 from einquery_server.frontend.sql.trees.syntax import parse, parse_with_placeholders, same_tree
-from einquery_server.frontend.sql.types import SqlType
 from einquery_server.graph.declined import Declined
 
 _QUERY_NODES = {"SELECT_NODE", "SET_OPERATION_NODE", "RECURSIVE_CTE_NODE"}

@@ -8,8 +8,8 @@ from typing import Any
 import duckdb
 import orjson
 
-from einquery_server.frontend.sql.parameters.template import Template
-from einquery_server.frontend.sql.trees.bound_plan import Json
+from einquery_server.frontend.bound.bound_plan import Json
+from einquery_server.frontend.parameters.template import Template
 from einquery_server.graph.declined import Declined
 
 _LOCATIONS = ("query_location", "query_location_length", "named_param_map", "is_legacy_function_call", "is_implicit")

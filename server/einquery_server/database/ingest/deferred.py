@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from einquery_server.database.analysis.policy import Reach
 from einquery_server.database.catalog.entries import body_mentions
+from einquery_server.database.ingest.uploads import insert_rows
 from einquery_server.database.session import Session
 from einquery_server.database.sql.names import TableName, fold
-from einquery_server.database.sql.policy import Reach
 from einquery_server.database.sql.statements import Statement
-from einquery_server.database.storage.ingest import insert_rows
 
 _SHOW_SIZES = frozenset({"duckdb_tables", "pg_class", "storage_info"})
 

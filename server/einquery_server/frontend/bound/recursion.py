@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from einquery_server.frontend.sql import relations as r
-from einquery_server.frontend.sql.trees.plan_fields import check_fields
+from einquery_server.frontend.bound import relations as r
+from einquery_server.frontend.bound.plan_fields import check_fields
 from einquery_server.graph.declined import Declined
 
 _OWN_FIELDS = ("union_all", "key_targets", "payload_aggregates", "ref_recurring", "internal_types")

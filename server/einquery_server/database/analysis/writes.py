@@ -6,12 +6,12 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
 
+from einquery_server.database.analysis.definitions import defining_other, defining_table
+from einquery_server.database.analysis.policy import Reach
 from einquery_server.database.catalog.entries import body_mentions
 from einquery_server.database.catalog.meta import TableMeta
 from einquery_server.database.session import Session
-from einquery_server.database.sql.definitions import defining_other, defining_table
 from einquery_server.database.sql.names import fold
-from einquery_server.database.sql.policy import Reach
 from einquery_server.database.sql.statements import Statement
 
 Keep = Callable[[TableMeta], TableMeta]  # what of a table's metadata outlives a write

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 
 import duckdb
 
+from einquery_server.database.backup.listing import dotted, listed
 from einquery_server.database.sql.names import literal, quote
-from einquery_server.database.storage.backup.listing import dotted, listed
 
 _OBJECTS = """
 SELECT oid, kind, path || [name], sql, comment FROM (

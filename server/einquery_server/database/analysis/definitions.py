@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+from einquery_server.database.analysis import read_only
 from einquery_server.database.catalog.entries import PART_NAMES, Entry, PartName
 from einquery_server.database.catalog.meta import NO_META
 from einquery_server.database.session import Session
-from einquery_server.database.sql import read_only
 from einquery_server.database.sql.names import TableName, fold, literal, words
 from einquery_server.database.sql.statements import Definition
 

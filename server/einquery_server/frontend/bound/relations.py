@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from einquery_server.database import TableName
-from einquery_server.frontend.sql.expressions import AggregateCall, Expr, Ordering, WindowCall
-from einquery_server.frontend.sql.types import BIGINT, BOOLEAN, SqlType
+from einquery_server.frontend.bound.expressions import AggregateCall, Expr, Ordering, WindowCall
+from einquery_server.frontend.bound.types import BIGINT, BOOLEAN, SqlType
 
 
 @dataclass(frozen=True, eq=False)

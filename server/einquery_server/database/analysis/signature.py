@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from einquery_server.database.analysis import policy, writes
+from einquery_server.database.analysis.parameter_types import parameter_fields, plan_of
 from einquery_server.database.session import Session
-from einquery_server.database.sql import policy, writes
-from einquery_server.database.sql.parameter_types import parameter_fields, plan_of
 from einquery_server.database.sql.statements import Statement
 from einquery_server.errors import RequestError
 

@@ -18,17 +18,17 @@ from einquery.dense import Cells, Dense, Labels
 from einquery.origins import calendars_of
 from einquery.plain import plain_batch, plain_column, plain_schema
 from einquery_server import memory
-from einquery_server.database.catalog.lookup import check_name
+from einquery_server.database.analysis import read_only
+from einquery_server.database.analysis.definitions import defining_table
+from einquery_server.database.analysis.edits import appending
+from einquery_server.database.analysis.policy import check_table
+from einquery_server.database.analysis.writes import wrote_rows
 from einquery_server.database.catalog.meta import TableMeta
+from einquery_server.database.ingest.categories import Categories
+from einquery_server.database.lookup import check_name
 from einquery_server.database.session import Session
-from einquery_server.database.sql import read_only
-from einquery_server.database.sql.definitions import defining_table
-from einquery_server.database.sql.edits import appending
 from einquery_server.database.sql.names import TableName, fold, literal, quote
-from einquery_server.database.sql.policy import check_table
 from einquery_server.database.sql.statements import Definition
-from einquery_server.database.sql.writes import wrote_rows
-from einquery_server.database.storage.categories import Categories
 from einquery_server.database.temporaries import DeferredRows
 from einquery_server.errors import RequestError
 from einquery_server.requests import Mode

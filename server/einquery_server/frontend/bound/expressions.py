@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from einquery_server.frontend.sql.types import SqlType
+from einquery_server.frontend.bound.types import SqlType
 
 
 @dataclass(frozen=True)

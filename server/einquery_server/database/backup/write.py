@@ -14,12 +14,12 @@ from typing import BinaryIO
 import duckdb
 
 from einquery_server import memory
+from einquery_server.database.backup import objects
+from einquery_server.database.backup.rows import copy_rows
+from einquery_server.database.backup.snapshot import copy_file
 from einquery_server.database.failures import is_out_of_memory, request_error
 from einquery_server.database.session import Session
 from einquery_server.database.sql.names import BACKUP_CATALOG, PRIVATE_SCHEMA, literal, quote
-from einquery_server.database.storage.backup import objects
-from einquery_server.database.storage.backup.rows import copy_rows
-from einquery_server.database.storage.backup.snapshot import copy_file
 from einquery_server.database.storage.connection import BACKUP_PREFIX, CONFIG
 from einquery_server.errors import RequestError
 

@@ -11,7 +11,8 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
-from einquery_server.database.catalog.generated import generated_sql
+from einquery_server.database.analysis.generated import generated_sql
+from einquery_server.database.analysis.writes import executed
 from einquery_server.database.catalog.lineage import MOST_BYTES, Edit, Edits
 from einquery_server.database.failures import batches_of
 from einquery_server.database.reading import start_reading
@@ -22,7 +23,6 @@ from einquery_server.database.sql.names import TableName, fold, quote, words
 from einquery_server.database.sql.parameters import Params, pick
 from einquery_server.database.sql.statements import Statement
 from einquery_server.database.sql.tokens import Tokens
-from einquery_server.database.sql.writes import executed
 
 _MOST_ROWS = 1 << 20  # of one edit
 _CLOCKS = words("now today")  # they stand still during a transaction

@@ -13,15 +13,15 @@ import orjson
 
 from einquery_server.database import TableName, literal, quote
 from einquery_server.database.attached import as_tables
-from einquery_server.frontend.sql import expressions as e
-from einquery_server.frontend.sql import relations as r
-from einquery_server.frontend.sql import unparse
-from einquery_server.frontend.sql.parameters.arguments import PREFIX
-from einquery_server.frontend.sql.trees.late_columns import with_late_columns, with_late_items
-from einquery_server.frontend.sql.trees.plan_fields import check_fields
-from einquery_server.frontend.sql.trees.recursion import recursion
-from einquery_server.frontend.sql.types import BIGINT, BOOLEAN, DOUBLE, SqlType
-from einquery_server.frontend.sql.vector_calls import DISTANCES
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound import relations as r
+from einquery_server.frontend.bound import unparse
+from einquery_server.frontend.bound.late_columns import with_late_columns, with_late_items
+from einquery_server.frontend.bound.plan_fields import check_fields
+from einquery_server.frontend.bound.recursion import recursion
+from einquery_server.frontend.bound.types import BIGINT, BOOLEAN, DOUBLE, SqlType
+from einquery_server.frontend.bound.vector_calls import DISTANCES
+from einquery_server.frontend.parameters.arguments import PREFIX
 from einquery_server.graph.declined import Declined
 
 Json = dict[str, Any]

@@ -11,10 +11,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
-from einquery_server.frontend.sql import expressions as e
-from einquery_server.frontend.sql import relations as r
-from einquery_server.frontend.sql.parameters.arguments import PLACEHOLDER, Arguments, clock_of
-from einquery_server.frontend.sql.trees.bound_plan import Bound, Unbound, stand_in
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound import relations as r
+from einquery_server.frontend.bound.bound_plan import Bound, Unbound, stand_in
+from einquery_server.frontend.parameters.arguments import PLACEHOLDER, Arguments, clock_of
 
 _MOST_TRIED_ALONE = 8
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 import duckdb
 
+from einquery_server.database.backup.listing import dotted, listed, stored_columns
 from einquery_server.database.sql.names import fold, quote
-from einquery_server.database.storage.backup.listing import dotted, listed, stored_columns
 from einquery_server.errors import RequestError
 
 _FOREIGN_KEYS = """

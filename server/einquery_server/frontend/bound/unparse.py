@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
 
 from einquery_server.database import literal, quote
-from einquery_server.frontend.sql import expressions as e
-from einquery_server.frontend.sql import relations as r
-from einquery_server.frontend.sql.types import SqlType
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound import relations as r
+from einquery_server.frontend.bound.types import SqlType
 from einquery_server.graph.declined import Declined
 
 Namer = Callable[[int], str]

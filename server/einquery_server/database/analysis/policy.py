@@ -13,10 +13,10 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from einquery_server.database.analysis import read_only
 from einquery_server.database.catalog.entries import body_mentions
 from einquery_server.database.failures import forbidden
 from einquery_server.database.session import Session
-from einquery_server.database.sql import read_only
 from einquery_server.database.sql.mentions import (
     FILE_READERS,
     RESERVED_NAMES,

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from einquery_server.database import literal
-from einquery_server.frontend.sql.parameters.template import CLOCKS, Token
+from einquery_server.frontend.parameters.template import CLOCKS, Token
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.variables import Variable
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import duckdb
 
+from einquery_server.database.backup.listing import dotted, stored_columns
 from einquery_server.database.sql.names import PRIVATE_SCHEMA, literal, quote
-from einquery_server.database.storage.backup.listing import dotted, stored_columns
 from einquery_server.database.storage.connection import CONFIG
 
 

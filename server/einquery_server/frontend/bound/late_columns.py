@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from einquery_server.frontend.sql import expressions as e
-from einquery_server.frontend.sql import relations as r
-from einquery_server.frontend.sql.types import BIGINT, BOOLEAN
-from einquery_server.frontend.sql.unparse import ARITHMETIC
-from einquery_server.frontend.sql.vector_calls import DISTANCES, distances_in
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound import relations as r
+from einquery_server.frontend.bound.types import BIGINT, BOOLEAN
+from einquery_server.frontend.bound.unparse import ARITHMETIC
+from einquery_server.frontend.bound.vector_calls import DISTANCES, distances_in
 
 _BY_SCORE = {"min_by": False, "arg_min": False, "argmin": False, "max_by": True, "arg_max": True, "argmax": True}
 _ONE = e.Constant(BIGINT, (), 1)

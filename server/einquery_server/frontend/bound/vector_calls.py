@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from einquery_kernels.ops.search.problem import Metric
-from einquery_server.frontend.sql import expressions as e
+from einquery_server.frontend.bound import expressions as e
 
 _METRICS = {
     "distance": Metric.DISTANCE,

@@ -12,9 +12,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from einquery_server.database.analysis import policy
 from einquery_server.database.attached import as_tables
 from einquery_server.database.session import Session
-from einquery_server.database.sql import policy
 from einquery_server.database.sql.names import fold
 from einquery_server.database.sql.statements import Statement
 from einquery_server.database.sql.tokens import Tokens

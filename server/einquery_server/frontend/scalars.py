@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from einquery_server.frontend.bound import expressions as e
+from einquery_server.frontend.bound import unparse
+from einquery_server.frontend.bound.types import SqlType
+from einquery_server.frontend.parameters.arguments import ARGUMENTS, Arguments
 from einquery_server.frontend.scratch import SCRATCH
-from einquery_server.frontend.sql import expressions as e
-from einquery_server.frontend.sql import unparse
-from einquery_server.frontend.sql.parameters.arguments import ARGUMENTS, Arguments
-from einquery_server.frontend.sql.types import SqlType
 from einquery_server.graph.axes import intern
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.variables import Environment, Unmet, Variable

@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from einquery_server.frontend.bound.types import SqlType
+from einquery_server.frontend.parameters.arguments import ARGUMENTS
+from einquery_server.frontend.scalars import Scalar
 from einquery_server.frontend.scratch import SCRATCH
-from einquery_server.frontend.sql.parameters.arguments import ARGUMENTS
-from einquery_server.frontend.sql.parameters.scalars import Scalar
-from einquery_server.frontend.sql.types import SqlType
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.variables import Environment, Unmet, Variable
 from einquery_server.tensor.grid import Labels

@@ -1,0 +1,1 @@
+"""Rows and arrays on their way into tables."""

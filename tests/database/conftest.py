@@ -70,7 +70,7 @@ class StandInRouter:
         self.detour = None
         self._names = itertools.count()
 
-    def select(self, session, sql, params, options, stats, explain=False, sources=None):
+    def select(self, session, sql, params, options, stats, explain=False, sources=None, download=True):
         self.look(session, sql)
         if options.route == "never" or "sum(" not in sql:
             return Route()
@@ -98,6 +98,9 @@ class StandInRouter:
 
     def stored(self, table, version, dense):
         self.stores.append((str(table), version))
+
+    def session_tensor(self, table, dense, columns=None):
+        return None
 
     def describe(self, session, table):
         return {}

@@ -63,9 +63,10 @@ def test_a_newer_format_is_refused(open_engine, tmp_path):
     path = tmp_path / "db.duckdb"
     open_engine(path).engine.close()
     with duckdb.connect(path) as plain:
-        assert plain.execute("UPDATE _einquery.format SET version = version + 1 RETURNING version").fetchall() == [(2,)]
+        [(newer,)] = plain.execute("UPDATE _einquery.format SET version = version + 1 RETURNING version").fetchall()
+    assert newer == 3
     before = path.read_bytes()
-    with pytest.raises(StartupError, match="format version 2, from a newer einquery"):
+    with pytest.raises(StartupError, match="format version 3, from a newer einquery"):
         open_engine(path)
     assert path.read_bytes() == before
 

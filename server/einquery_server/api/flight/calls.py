@@ -49,7 +49,7 @@ class Call(flight.ServerMiddleware):
         return self
 
     def __exit__(self, kind: object, failure: BaseException | None, traceback: TracebackType | None) -> None:
-        if not isinstance(failure, Exception):
+        if failure is None or isinstance(failure, GeneratorExit):
             return
         if self.context is not None and isinstance(failure, flight.FlightError | OSError | pa.ArrowException):
             failure = RequestError("cancelled", "the client left", 499) if self.context.is_cancelled() else failure

@@ -109,7 +109,10 @@ def _empty(kind: pa.DataType) -> pa.Array:
         return pa.DictionaryArray.from_arrays(_empty(kind.index_type), _empty(kind.value_type), ordered=kind.ordered)
     buffers = [None, *[pa.py_buffer(bytes(8))] * (kind.num_buffers - 1)]
     children = [_empty(kind.field(at).type) for at in range(kind.num_fields)]
-    return pa.Array.from_buffers(kind, 0, buffers, children=children)
+    try:
+        return pa.Array.from_buffers(kind, 0, buffers, children=children)
+    except KeyError:
+        raise Error(f"pyarrow {pa.__version__} has no arrays of {kind}; upgrade it", "invalid_upload") from None
 
 
 def _validity(array: pa.Array) -> pa.Buffer | None:

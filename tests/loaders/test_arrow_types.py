@@ -101,8 +101,12 @@ def test_an_interval_of_days_and_milliseconds(db, http):
     assert str(schema[0].type) == "day_time_interval"
     integers = pa.record_batch({"c": np.array([-3, 1500], "i4").view("i8")})
     body = b"".join(part.serialize().to_pybytes() for part in (schema, integers)) + b"\xff" * 4 + bytes(4)
-    assert http.put("/v1/tables/t?mode=replace", content=body).status_code == 200
-    assert column(db, "SELECT c::VARCHAR FROM t") == ["-3 days 00:00:01.5"]
+    reply = http.put("/v1/tables/t?mode=replace", content=body)
+    if pa.cpp_version_info.major < 27:
+        assert "has no arrays of day_time_interval" in reply.json()["error"]["message"]
+    else:
+        assert reply.status_code == 200
+        assert column(db, "SELECT c::VARCHAR FROM t") == ["-3 days 00:00:01.5"]
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import io
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.feather
 import pyarrow.parquet as pq
 from playwright.sync_api import expect
 
@@ -84,11 +85,13 @@ def test_each_format_uploads(page, db):
     table, parquet, npy = pa.table({"i": [0, 1], "v": [1.5, 2.5]}), io.BytesIO(), io.BytesIO()
     pq.write_table(table, parquet)
     np.save(npy, table["v"].to_numpy())
+    pyarrow.feather.write_feather(table, arrow := io.BytesIO())
     for file, name, data in [
         ("2024 sales.CSV", "t_2024_sales", "i,v\r\n0,1.5\r\n1,2.5\r\n".encode("utf-8-sig")),
         ("größe.tsv.gz", "größe", gzip.compress(b"i\tv\n0\t1.5\n1\t2.5\n")),
         ("columns.parquet", "columns", parquet.getvalue()),
         ("cells.npy", "cells", npy.getvalue()),
+        ("batches.arrow", "batches", arrow.getvalue()),
     ]:
         upload(page, file, data)
         expect(page.locator("#view h3")).to_have_text(name)

@@ -23,6 +23,7 @@ def tables(twins):
         "CREATE OR REPLACE TABLE named AS SELECT 'n' || i AS name, DATE '2020-01-01' + i::INT AS day, "
         "TIMESTAMP '2020-01-01' + to_hours(i) AS time, (i / 4)::FLOAT AS lat, i::TINYINT AS tiny, k, v FROM a"
     )
+    twins.run("CREATE OR REPLACE TABLE daily AS SELECT day, k, v FROM named")
 
 
 def plans(twins, calls, ordered=False):
@@ -54,6 +55,12 @@ def plans(twins, calls, ordered=False):
         ("SELECT k, SUM(v) FROM named WHERE time >= ? GROUP BY k", [["2020-01-01 03:00:00"], ["2020-1-1 7:00"]]),
         ("SELECT k, SUM(v) FROM named WHERE lat < ? AND tiny > ? GROUP BY k", [[2.6, 3], [0.1, -200], [9.0, 7]]),
         ("SELECT k, SUM(v) FROM named WHERE day < ? GROUP BY k", [[datetime.date(2020, 1, n)] for n in (4, 9, 1)]),
+        ("SELECT i, SUM(v * $1[k - 3]) FROM a GROUP BY i", [[[n / 8 - seed for n in range(30)]] for seed in range(3)]),
+        (
+            "SELECT k, SUM(v * exp((day - ?) / 7)) FROM daily GROUP BY k",
+            [[datetime.date(2020, 1, n)] for n in (9, 4, 25)],
+        ),
+        ("SELECT k, SUM(v * jaro_similarity(name, ?)) FROM named GROUP BY k", [["n1"], ["n12"], ["x"]]),
         ("SELECT ? AS tag, ? AS n, k, SUM(v) FROM a GROUP BY k", [["x", 1], ["y'z", 200_000]]),
         ("WITH p AS (SELECT ? AS low) SELECT i, SUM(v) FROM a, p WHERE k > low GROUP BY i", [[3], [20]]),
         (
@@ -169,6 +176,20 @@ def test_parameters_of_every_type(twins, value):
 
 def shapes(stats):
     return [np.prod(step["shape"]) for step in stats["steps"] if "kernel" in step]
+
+
+@pytest.mark.parametrize(
+    ("sql", "calls"),
+    [
+        ("SELECT i, SUM(v * $1[k + 1]) FROM a GROUP BY i", [[0.5] * 40, [1.0, None] * 20, [0.25], []]),
+        ("SELECT $1[k + 1] AS g, SUM(v) FROM a GROUP BY g", [[1, 2] * 20, [3, 4] * 20]),
+        ("SELECT k, SUM(v * levenshtein(name, ?)) FROM named GROUP BY k", ["n1", "x" * 300, None, "n2"]),
+        ("SELECT i, SUM(k // ?) FROM a GROUP BY i", [2, -3, 50, 1]),
+    ],
+)
+def test_weights_that_leave_what_was_planned_for(twins, sql, calls):
+    for value in calls:
+        twins.check(sql, [value])
 
 
 def test_a_range_reads_only_a_window_of_its_axis(twins):

@@ -105,7 +105,7 @@ class Compared(Variable[np.ndarray]):
 
 @dataclass(frozen=True, eq=False)
 class Tested(Variable[pa.Array]):
-    """Any other condition over labels, which DuckDB evaluates on each run."""
+    """Any other function of labels and arguments, which DuckDB evaluates on each run."""
 
     sql: str
     labels: Sequence[pa.Array]
@@ -130,6 +130,23 @@ class Truth(Variable[np.ndarray]):
         return np.asarray(
             (found.is_valid() if self.validity else found.fill_null(False)).to_numpy(zero_copy_only=False)
         )
+
+
+@dataclass(frozen=True, eq=False)
+class Weights(Variable[np.ndarray]):
+    """The values of a numeric function. All are finite, none is NULL, and integers keep within their bounds."""
+
+    tested: Tested
+    dtype: np.dtype
+    bounds: tuple[int, int] | None
+
+    def evaluate(self, env: Environment) -> np.ndarray:
+        found = env[self.tested]
+        if found.null_count or not np.isfinite(numbers := found.to_numpy()).all():
+            raise Unmet
+        if self.bounds and not self.bounds[0] <= numbers.min() <= numbers.max() <= self.bounds[1]:
+            raise Unmet
+        return np.asarray(numbers, self.dtype)
 
 
 @dataclass(frozen=True, eq=False)

@@ -78,6 +78,15 @@ class VectorFunctions:
             return self._slice(vector, expr)
         return None
 
+    def element_of_argument(self, expr: e.Expr) -> Numeric | None:
+        """As in `$1[k]`, which reads a probe by a key."""
+        if getattr(expr, "name", "") not in _SUBSCRIPTS or not expr.args[0].type.is_vector:
+            return None
+        probe, subscript = expr.args
+        if e.refs(probe) or e.parameters(subscript) or not self.planner.given(probe):
+            return None
+        return self._element(self.vector(probe), self.planner.labelled(self.column(subscript)))
+
     def vector(self, expr: e.Expr) -> Vector:
         """Any list of numbers as a vector, if it can be one."""
         element = expr.type.element

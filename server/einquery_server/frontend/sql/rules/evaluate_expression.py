@@ -41,6 +41,10 @@ class Evaluator:
         frame = self._frame
         return replace(frame, guards=(*frame.guards, *self._guards), computed=frame.computed or self._computed)
 
+    @property
+    def _vectors(self) -> VectorFunctions:
+        return VectorFunctions(self._planner, self.column, self.guard)
+
     def column(self, expr: e.Expr) -> Column:
         columns = self._frame.columns
         if isinstance(expr, e.Ref):
@@ -53,7 +57,7 @@ class Evaluator:
         labels = {n: column for n, column in inputs.items() if isinstance(column, Labelled)}
         measures = bool(inputs and distances_in([expr]))  # DuckDB must not compute those too: its bits would differ
         of_vectors = measures or any(isinstance(column, Vector) for column in inputs.values())
-        if of_vectors and (found := VectorFunctions(self._planner, self.column, self.guard).compute(expr)):
+        if of_vectors and (found := self._vectors.compute(expr)):
             self._computed |= measures
             return found
         on_labels = not measures and len(labels) == len(inputs) and _few_labels(list(inputs.values()))
@@ -63,6 +67,8 @@ class Evaluator:
             return Parametric(expr.type, expr)
         if varies and on_labels and (mask := compare_labels(self._planner, expr, labels)):
             return mask
+        if varies and on_labels and (element := self._vectors.element_of_argument(expr)):
+            return replace(element, origin=(expr, inputs))
         if on_labels and not varies:
             return compute_numbers.literal(expr) or self._planner.evaluate(expr, inputs)
         known = not measures and all(is_known(column) for column in inputs.values())
@@ -71,13 +77,8 @@ class Evaluator:
         except Declined:
             if picked := function_of_picked(self._planner, expr, inputs):
                 return picked
-            if (
-                varies
-                and on_labels
-                and expr.type == BOOLEAN
-                and (mask := ask_about_labels(self._planner, expr, labels))
-            ):
-                return mask
+            if varies and on_labels and (asked := ask_about_labels(self._planner, expr, labels)):
+                return asked
             spans = [cells(column.axes) for column in inputs.values()]
             whole = cells(union(column.axes for column in inputs.values()))
             keys = all(isinstance(column, Labelled) and column.is_key for column in inputs.values())

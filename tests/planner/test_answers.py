@@ -157,6 +157,9 @@ def test_reproducible_sums_of_extreme_values(twins, special):
         "MIN(round(v))",
         "MAX(round(v - 0.25))",
         "-SUM(v)",
+        "median(v)",
+        "quantile_cont(v::FLOAT, 0.3)",
+        "product(v)",
     ],
 )
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from einquery_kernels.formula import Op
-from einquery_server.graph.terms import Const, Term, apply, const, select, total
+from einquery_server.graph.terms import Const, Term, all_of, apply, const, select, total
 
 _SPLITTER = 2.0**27 + 1
 
@@ -23,7 +23,8 @@ def fused_multiply_add(a: Term, b: Term, c: Term) -> Term:
     from_c = apply(Op.SUB, plain, product)
     lost = apply(Op.ADD, apply(Op.SUB, product, apply(Op.SUB, plain, from_c)), apply(Op.SUB, c, from_c))
     refined = apply(Op.ADD, plain, apply(Op.ADD, lost, product_error(a, b)))
-    return select(apply(Op.IS_FINITE, refined), refined, plain)
+    differs = apply(Op.NOT, apply(Op.EQ, refined, plain))  # adding no error would still turn -0 into 0
+    return select(all_of([apply(Op.IS_FINITE, refined), differs]), refined, plain)
 
 
 def _halves(x: Term) -> tuple[Term, Term]:

@@ -20,7 +20,7 @@ from einquery_server.database.analysis.edits import recording_rows
 from einquery_server.database.analysis.read_only import as_stored
 from einquery_server.database.analysis.writes import BEGIN_VERBS, COMMIT_VERBS, ROLLBACK_VERBS, TRANSACTION_VERBS
 from einquery_server.database.failures import DUCKDB_ERRORS, is_out_of_memory, read_only, request_error
-from einquery_server.database.ingest.deferred import deliver, deliver_for, would_miscount
+from einquery_server.database.ingest.deferred import deliver, deliver_for, needed_committed
 from einquery_server.database.reading import Rows, batch_rows, start_reading
 from einquery_server.database.sql.footprint import running_bytes
 from einquery_server.database.sql.parameters import Params, deal, split
@@ -186,9 +186,7 @@ class Script:
                     session.checkpoint(statement.parsed)
                 self._stats.step("sql", "duckdb")
                 return Result.empty(self._stats)
-            if would_miscount(session, reach):
-                deliver(session, None)
-                session.commit()
+            if self._committed_deferred_rows(reach):
                 return self._autocommit(statement, params)
             if not writes.advances_sequence(reach):
                 return self._execute(statement, params, reach)
@@ -205,9 +203,19 @@ class Script:
 
     def _write(self, statement: Statement, params: Params) -> Result:
         self._begin([statement], writable=True)
-        result = self._execute(statement, params, policy.check(self._session, statement, params))
+        reach = policy.check(self._session, statement, params)
+        if self._committed_deferred_rows(reach):
+            return self._write(statement, params)
+        result = self._execute(statement, params, reach)
         self._session.commit()
         return result
+
+    def _committed_deferred_rows(self, reach: policy.Reach) -> bool:
+        """Whether the open transaction had to be spent on giving DuckDB the rows of some temporary tables."""
+        if tables := needed_committed(self._session, reach):
+            deliver(self._session, tables)
+            self._session.commit()
+        return bool(tables)
 
     def _execute(self, statement: Statement, params: Params, reach: policy.Reach) -> Result:
         """Run a statement inside the open transaction: to its end, if it writes."""

@@ -11,7 +11,7 @@ from einquery_server.database.session import Session
 from einquery_server.database.sql.names import TableName, fold
 from einquery_server.database.sql.statements import Statement
 
-_SHOW_SIZES = frozenset({"duckdb_tables", "pg_class", "storage_info"})
+_SHOW_STORAGE = frozenset({"duckdb_tables", "pg_class", "pragma_storage_info", "storage_info"})
 
 
 def deliver(session: Session, tables: Iterable[TableName] | None) -> None:
@@ -24,9 +24,12 @@ def deliver(session: Session, tables: Iterable[TableName] | None) -> None:
             rows.on_delivery(session)
 
 
-def would_miscount(session: Session, reach: Reach) -> bool:
-    """Whether a query may list DuckDB's sizes of deferred tables. Those count only the rows that are committed."""
-    return bool(session.temporaries.all_deferred and reach.names & _SHOW_SIZES)
+def needed_committed(session: Session, reach: Reach) -> list[TableName]:
+    """The deferred tables whose sizes or `rowid` a statement may read. Those are right only for committed rows."""
+    tables = [rows.table for rows in session.temporaries.all_deferred]
+    if reach.names & _SHOW_STORAGE:
+        return tables
+    return [table for table in tables if "rowid" in reach.names and (reach.opaque or fold(table.name) in reach.names)]
 
 
 def deliver_reached(session: Session, reach: Reach, spared: TableName | None = None) -> None:

@@ -144,6 +144,12 @@ def test_what_has_no_derivative_is_named(tables, ctes):
     assert raised.value.code == "invalid_gradient"
 
 
+@pytest.mark.parametrize("loss", ["loss.l", "l", "2 * l", "(SELECT l FROM loss)", "(FROM loss)"])
+def test_a_loss_that_is_named_by_its_column_is_not_taken_for_a_constant(tables, loss):
+    with pytest.raises(einquery.Error, match=r"as in grad\(loss, v\)"):
+        tables.db.sql(f"WITH loss AS (SELECT SUM(v * v) AS l FROM w) SELECT grad({loss}, v) FROM w, loss")
+
+
 def test_ties_share_and_nulls_get_nothing(twins):
     twins.run("CREATE OR REPLACE TABLE t AS FROM (VALUES (1, 2e0), (2, 2), (3, NULL), (4, 2), (5, 0)) t(i, v)")
     for loss, slopes in [("MAX(v)", [1 / 3, 1 / 3, 0, 1 / 3, 0]), ("SUM(greatest(v, 0))", [1, 1, 0, 1, 0.5])]:

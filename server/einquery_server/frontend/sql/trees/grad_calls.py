@@ -13,7 +13,7 @@ from einquery_server.database import Session
 from einquery_server.database.sql.names import fold
 from einquery_server.frontend.bound import expressions as e
 from einquery_server.frontend.bound.bound_plan import Json, parts_of
-from einquery_server.frontend.bound.relations import Block
+from einquery_server.frontend.bound.relations import Block, ancestry
 from einquery_server.frontend.parameters.arguments import PREFIX
 from einquery_server.frontend.sql.trees.derivatives import arguments, column_path, derivative, filled_in
 from einquery_server.graph.declined import Declined
@@ -58,6 +58,7 @@ def expand_grad(session: Session, node: Json, ctes: Mapping[str, Block | int]) -
                 expand(args[0], visible)
                 if len(losses) > before:
                     raise Declined("the gradient of a loss has no derivative")
+                _check_not_a_loss(node, args[0], args[1], ctes)
                 new = derivative(session, args[0], args[1], visible)
             alias = call["alias"]
             call.clear()
@@ -69,6 +70,19 @@ def expand_grad(session: Session, node: Json, ctes: Mapping[str, Block | int]) -
         expand(item, {name: other for name, other in aliases.items() if other is not item})
     expand([value for key, value in node.items() if key not in ("select_list", "cte_map")], aliases)
     return losses
+
+
+def _check_not_a_loss(node: Json, expression: Json, column: Json, ctes: Mapping[str, Block | int]) -> None:
+    """Row by row, `grad(loss.l, v)` and `grad((FROM loss), v)` would be 0, which is never what they are written for."""
+    names = {path[-1] for path in map(column_path, parts_of(expression)) if path}
+    if column_path(column)[-1] in names:
+        return
+    for source, in_expression in ((expression, True), (node.get("from_table"), False)):
+        for table in (fold(part["table_name"]) for part in parts_of(source) if part.get("type") == "BASE_TABLE"):
+            if not isinstance(cte := ctes.get(table), Block) or len(cte.names) > 1:
+                continue
+            if (in_expression or fold(cte.names[0]) in names) and any(block.aggregates for block in ancestry([cte])):
+                raise Declined(f"name a loss by its CTE alone, as in grad({table}, {'.'.join(column_path(column))})")
 
 
 def _is_grad(part: Json) -> bool:

@@ -261,3 +261,26 @@ def matrices(twins):
 def test_einsum_over_an_uploaded_scipy_matrix(twins, matrices, equation, operands, expected):
     result = twins.db.einsum(equation, *operands(*matrices[2:]))
     np.testing.assert_allclose(result.to_numpy(), expected(*matrices), rtol=1e-9, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        [
+            "CREATE OR REPLACE TABLE listed (id INT PRIMARY KEY, src INT, dst INT, w DOUBLE)",
+            "INSERT INTO listed SELECT row_number() OVER (), * FROM edges",
+        ],
+        [
+            "CREATE OR REPLACE TABLE listed AS SELECT row_number() OVER () AS id, * FROM edges",
+            "SELECT id, max(w), count(*) FROM listed JOIN x ON node = id GROUP BY id",
+        ],
+        ["CREATE OR REPLACE TABLE listed AS SELECT src, dst, 2 * w AS w FROM (SELECT DISTINCT * FROM edges)"],
+    ],
+    ids=["with a primary key", "first read by its id", "made by kernels"],
+)
+def test_a_table_is_compressed_whatever_numbers_its_rows(twins, statements):
+    for sql in statements:
+        twins.oracle.execute(sql)
+        twins.db.sql(sql, route="always")
+    assert "segments" in on_kernels(twins, SQUARED.replace("edges", "listed"))
+    assert not twins.check(SQUARED.replace("edges", "listed"))["planned"]

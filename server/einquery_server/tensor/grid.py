@@ -48,6 +48,11 @@ class Labels:
         numbers = self.values.to_numpy()
         return bool((numbers[1:] > numbers[:-1]).all())
 
+    @cached_property
+    def distinct(self) -> bool:
+        """Whether no two are the same. Lists and structs are taken to be so."""
+        return self.ascending or pa.types.is_nested(self.values.type) or len(self.values.unique()) == len(self)
+
     def positions_of(self, label: int | str) -> np.ndarray:
         """Where they equal an integer or a text, in order. Only the first call takes time in proportion to them."""
         values = self.values if pa.types.is_string(self.values.type) else pa.array(self.numbers[0].data)

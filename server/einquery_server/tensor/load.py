@@ -83,7 +83,8 @@ class Tensors:
         for grid in (grid for grid in self.grids if grid.by_row == by_row):
             if by_row:
                 return grid
-            if _has_own_axes(grid, keys) if every_key else grid.fully_keyed or candidates <= grid.tried:
+            is_settled = (grid.fully_keyed or candidates <= grid.tried) and not _lists_pairs(grid, keys)
+            if _has_own_axes(grid, keys) if every_key else is_settled:
                 return grid
         return None
 
@@ -134,7 +135,10 @@ class Tensors:
         self, source: Source, columns: Mapping[str, Role], max_cells: int, every_key: bool, fresh: dict[str, Raw]
     ) -> Grid:
         """`fresh` gains the columns that were read and turned out to be values."""
-        roles = dict(columns) if every_key else {**columns, **dict.fromkeys(source.dims, Role.KEY)}
+        used = [name for name, role in columns.items() if role == Role.KEY]
+        is_unused_id = len(source.dims) == 1 and len(used) > 1 and source.dims[0] not in used
+        ignores_dims = every_key or is_unused_id or any(_lists_pairs(grid, used) for grid in self.grids)
+        roles = {**columns, **dict.fromkeys(() if ignores_dims else source.dims, Role.KEY)}
         candidates = sorted((name for name in roles if roles[name] != Role.VALUE), key=lambda name: -roles[name])
         keys = [name for name in candidates if roles[name] == Role.KEY]
         source.expect(list(roles))
@@ -216,3 +220,13 @@ def _has_own_axes(grid: Grid, keys: list[str]) -> bool:
         return False
     axes = [grid.keys[name].axis for name in keys if grid.keys[name].axis is not None]
     return len(set(axes)) == len(axes)
+
+
+def _lists_pairs(grid: Grid, keys: list[str]) -> bool:
+    """Whether a grid's one axis only numbers the rows, as an edge's id does, and several keys repeat along it."""
+    if len(keys) < 2 or len(grid.modes) != 1 or grid.is_compressed:
+        return False
+    along = [key.labels for name, key in grid.keys.items() if name in keys and key.axis == 0]
+    others = (grid.values.get(name) for name in keys if name not in grid.keys)
+    count = len(along) + sum(values is None or values.cells.dtype.kind in "iu" for values in others)
+    return count > 1 and not any(labels.distinct for labels in along)

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import pyarrow as pa
 
-from einquery.dense import Cells, Dense, Labels
+from einquery.dense import COMPLEX_TYPES, Cells, Dense, Labels, complex_column
 from einquery.errors import Error
 from einquery.names import folded
 
@@ -18,8 +18,12 @@ _LETTERS = "ijklmnopqrstu"
 
 
 def is_number(dtype: np.dtype) -> bool:
-    """Whether the dense form can hold cells of this type."""
+    """Whether it is a real type that the dense form can hold cells of."""
     return dtype == BFLOAT16 or (dtype.kind in "biuf" and dtype.itemsize <= 8)
+
+
+def is_complex(dtype: np.dtype) -> bool:
+    return dtype.kind == "c" and dtype.itemsize <= 16
 
 
 def is_half(dtype: np.dtype) -> bool:
@@ -28,6 +32,8 @@ def is_half(dtype: np.dtype) -> bool:
 
 def arrow_type(dtype: np.dtype) -> pa.DataType:
     """The column type for numbers of this type. SQL has no 16-bit floats, so those appear as FLOAT."""
+    if is_complex(dtype):
+        return COMPLEX_TYPES[dtype.newbyteorder("=")]
     return pa.float32() if is_half(dtype) else pa.from_numpy_dtype(dtype.newbyteorder("="))
 
 
@@ -35,24 +41,21 @@ def native(array: np.ndarray) -> np.ndarray:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def check_real(dtype: np.dtype) -> None:
-    if dtype.kind == "c":
-        raise Error(
-            "complex numbers are not supported; send the real and imaginary parts as two arrays", "unsupported_type"
-        )
-
-
 def check_number(dtype: np.dtype) -> None:
-    check_real(dtype)
-    if not is_number(dtype):
-        raise Error(f"an array must hold booleans, integers or floats, not {dtype}", "unsupported_type")
+    if not (is_number(dtype) or is_complex(dtype)):
+        raise Error(
+            f"an array must hold booleans, integers, floats or complex numbers, not {dtype}", "unsupported_type"
+        )
 
 
 def to_arrow(values: np.ndarray, nan_as_null: bool = False) -> pa.Array:
     """A flat array of any element type as a column that DuckDB can store."""
-    check_real(values.dtype)
     mask = np.ma.getmaskarray(values) if np.ma.is_masked(values) else None
     values = native(np.asarray(values))
+    if values.dtype.kind == "c":
+        check_number(values.dtype)
+        null = (np.isnan(values) & nan_as_null) | (False if mask is None else mask)
+        return complex_column(values, ~null if null.any() else None)
     if is_half(values.dtype):
         values = values.astype(np.float32)
     elif values.dtype.kind in "mM" and np.datetime_data(values.dtype)[0] in ("Y", "M", "W", "D", "h", "m"):

@@ -5,17 +5,19 @@ from __future__ import annotations
 import contextlib
 import os
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, Self
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, Self, overload
 
 import numpy as np
 import orjson
 import pyarrow as pa
+from numpy.typing import DTypeLike
 from pyarrow import flight
 
 from einquery import calendars, parameters, sources, wire
 from einquery.dense import Dense
 from einquery.display import Description, Listing, Plan
+from einquery.einsum import FIELDS, Casting, Einsum
 from einquery.errors import Error, reported
 from einquery.parameters import Params
 from einquery.parts import Part, Rows
@@ -25,7 +27,6 @@ from einquery.transport import CONNECT_TIMEOUT_S, Call, Transport, read_batches
 
 DEFAULT_URL = "grpc://127.0.0.1:8815"
 DEFAULT_STREAMS = max(1, min(6, (os.cpu_count() or 1) // 2))
-_MOST_INLINE_BYTES = 64 << 10
 
 Mode = Literal["create", "replace", "append"]
 
@@ -91,32 +92,49 @@ class Client:
             command, segments = _query(sql, params, options)
             return self._compute({"op": "query", **command}, segments)
 
+    @overload
+    def einsum(self, equation: Any, *operands: Any, out: None = None, **keywords: Any) -> Result: ...
+
+    @overload
+    def einsum(self, equation: Any, *operands: Any, out: np.ndarray, **keywords: Any) -> np.ndarray: ...
+
     def einsum(
         self,
-        equation: str,
+        equation: Any,
         *operands: Any,
         into: str | None = None,
         align: Literal["exact", "inner", "outer"] = "exact",
         alpha: float = 1,
         beta: float = 0,
+        optimize: Any = None,
+        dtype: DTypeLike | None = None,
+        casting: Casting = "safe",
+        order: Literal["K", "A", "C", "F"] | None = "K",
+        out: np.ndarray | None = None,
         **options: Any,
-    ) -> Result:
-        """Evaluate an equation. An operand is a table's name, `{"table", "dims", "value"}`, or an array."""
-        with reported("run the einsum"):
-            fields = {"into": into, "align": align, "alpha": alpha, "beta": beta}
-            command, segments = _einsum(equation, operands, fields, options)
-            return self._compute({"op": "einsum", **command}, segments)
+    ) -> Result | np.ndarray:
+        """Evaluate an equation. An operand is a table's name, `{"table", "dims", "value"}`, or an array.
 
-    def explain(self, query: str, *operands: Any, params: Params = None, **options: Any) -> Plan:
+        It takes the arguments of `numpy.einsum`, the interleaved form too. With `out`, it fills and returns that array.
+        """
+        with reported("run the einsum"):
+            np.array(0, order=order)  # raises for an unknown order
+            fields = dict(zip(FIELDS, (into, align, alpha, beta, optimize, dtype, casting), strict=True))
+            call = Einsum(equation, operands, fields, out)
+            command, segments = call.command(wire.plain_fields(options))
+            result = self._compute({"op": "einsum", **command}, segments)
+            return result if out is None else call.fill_out(result.to_numpy())
+
+    def explain(self, query: Any, *operands: Any, params: Params = None, **options: Any) -> Plan:
         """The steps that SQL, or an equation with its operands, would take. Runs nothing."""
         with reported("explain the query"):
-            if len(operands) == 1 and params is None and _takes_parameters(query):
+            if len(operands) == 1 and params is None and isinstance(query, str) and _takes_parameters(query):
                 params, operands = operands[0], ()
             if not operands:
                 command, segments = _query(query, params, options)
                 return Plan(self._ask({"op": "explain_query", **command}, segments))
-            fields = {name: options.pop(name) for name in list(options) if name in ("into", "align", "alpha", "beta")}
-            command, segments = _einsum(query, operands, fields, options)
+            fields = {name: options.pop(name) for name in list(options) if name in FIELDS}
+            command, segments = Einsum(query, operands, fields).command(wire.plain_fields(options))
             return Plan(self._ask({"op": "explain_einsum", **command}, segments))
 
     def upload(
@@ -274,43 +292,18 @@ def _end_session(transport: Transport, session_id: str, owner_pid: int) -> None:
 
 def _query(sql: str, params: Params, options: dict[str, Any]) -> tuple[dict[str, Any], list[np.ndarray]]:
     """The command, and the numbers that are too many to go inside it, where gRPC would copy them several times."""
-    body: dict[str, Any] = {"sql": sql, "options": _plain(options)} if options else {"sql": sql}
+    body: dict[str, Any] = {"sql": sql, "options": wire.plain_fields(options)} if options else {"sql": sql}
     if params is None:
         return {"request": body}, []
     body["params"], typed, vectors, numbers = parameters.pack(params)
     command = {"request": body, "typed": typed, "vectors": vectors}
-    if sum(segment.size for segment in numbers) > _MOST_INLINE_BYTES:
+    if sum(segment.size for segment in numbers) > wire.MOST_INLINE_BYTES:
         return command | {"streamed": True}, numbers
     return command | {"numbers": numbers}, []
 
 
 def _takes_parameters(query: str) -> bool:
     return "?" in query or "$" in query
-
-
-def _einsum(
-    equation: str, operands: Sequence[Any], fields: dict[str, Any], options: dict[str, Any]
-) -> tuple[dict[str, Any], list[np.ndarray]]:
-    """Arrays follow the request in the dense form; each operand that is one holds its place in that order."""
-    named: list[Any] = []
-    manifests: list[wire.Manifest] = []
-    segments = []
-    for operand in operands:
-        if isinstance(operand, Mapping) and "array" in operand:
-            operand = np.asarray(operand["array"], operand.get("dtype"))
-        if isinstance(operand, str | Mapping):
-            named.append(operand)
-        else:
-            manifest, own = wire.pack(sources.operand(operand))
-            named.append({"array": len(manifests)})
-            manifests.append(manifest)
-            segments += own
-    body = {"equation": equation, "operands": named, **_plain(fields), "options": _plain(options)}
-    return {"request": body, "arrays": manifests}, segments
-
-
-def _plain(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: v.item() if isinstance(v, np.generic) else v for name, v in fields.items() if v is not None}
 
 
 def _send_arrays(writer: flight.FlightStreamWriter, segments: Sequence[np.ndarray]) -> None:

@@ -212,7 +212,7 @@ class Table:
 
     def data(self) -> Dense | Rows:
         size = math.prod(self.shape)
-        numbers = all(arrays.is_number(variable.dtype) for variable in self._variables)
+        numbers = all(arrays.is_number(each.dtype) or arrays.is_complex(each.dtype) for each in self._variables)
         in_memory = all(variable.chunks is None for variable in self._variables)
         if not (numbers and size * self._cell_bytes <= (MAX_DENSE_BYTES if in_memory else variables.BLOCK_BYTES)):
             return Rows(self.schema, self._batches(), size)

@@ -11,6 +11,10 @@ import numpy as np
 import pyarrow as pa
 
 BATCH_CELLS = 1 << 17
+COMPLEX_TYPES = {  # SQL has no complex numbers, so they are structs
+    np.dtype(np.complex64): pa.struct({"re": pa.float32(), "im": pa.float32()}),
+    np.dtype(np.complex128): pa.struct({"re": pa.float64(), "im": pa.float64()}),
+}
 _SHORT_RUN = 8  # NumPy is slow over a last axis shorter than this
 
 
@@ -116,7 +120,23 @@ def _repeated(keys: np.ndarray, run: int, skip: int, size: int) -> np.ndarray:
 @functools.cache
 def numpy_type(kind: pa.DataType) -> np.dtype:
     """The element type of a column of numbers. `to_pandas_dtype` would need pandas."""
+    if holds_complex(kind):
+        return np.promote_types(numpy_type(kind[0].type), np.complex64)
     return np.dtype(pa.nulls(0, kind).to_numpy(zero_copy_only=False).dtype)
+
+
+def holds_complex(kind: pa.DataType) -> bool:
+    return kind in COMPLEX_TYPES.values()
+
+
+def complex_column(values: np.ndarray, valid: np.ndarray | None) -> pa.Array:
+    fields, mask = list(COMPLEX_TYPES[values.dtype]), None if valid is None else pa.array(~valid)
+    return pa.StructArray.from_arrays([pa.array(values.real), pa.array(values.imag)], fields=fields, mask=mask)
+
+
+def complex_parts(column: pa.Array, null: float) -> np.ndarray:
+    """A line (re, im) for each row of a complex column. A part that is NULL becomes `null`."""
+    return np.stack([part.fill_null(null).to_numpy() for part in column.flatten()], axis=1)
 
 
 def _flatten(mask: np.ndarray | None) -> np.ndarray | None:
@@ -125,6 +145,8 @@ def _flatten(mask: np.ndarray | None) -> np.ndarray | None:
 
 def _values(column: Cells, span: slice, arrow_type: pa.DataType) -> pa.Array:
     values = column.values[span]
+    if values.dtype.kind == "c":
+        return complex_column(values, None if column.valid is None else column.valid[span])
     is_decimal = pa.types.is_decimal(arrow_type)  # the cells are then its unscaled integers
     array = pa.array(values.astype(np.int64 if is_decimal else numpy_type(arrow_type), copy=False))
     if column.valid is not None:  # many times faster than Arrow's own `mask`

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from einquery import keys
-from einquery.dense import Cells, Dense, Labels, numpy_type
+from einquery.dense import Cells, Dense, Labels, complex_parts, holds_complex, numpy_type
 from einquery.errors import Error
 from einquery.text import is_numeric
 
@@ -142,6 +142,8 @@ def to_numpy(column: pa.Array) -> np.ndarray:
     """The values in their own element type, with anything at the NULLs. Whole decimals, as sums are, stay exact."""
     column = keys.plain(column.dictionary_decode() if pa.types.is_dictionary(column.type) else column)
     kind = column.type
+    if holds_complex(kind):
+        return complex_parts(column, math.nan).view(numpy_type(kind))[:, 0]
     if pa.types.is_decimal(kind):
         try:
             whole = column.view(pa.decimal128(38, 0)).cast(pa.int64()).fill_null(0)

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from einquery import display, grid, keys, text
-from einquery.dense import Dense
+from einquery.dense import Dense, holds_complex
 from einquery.errors import Error, reported
 from einquery.origins import Origins
 
@@ -143,8 +143,8 @@ class Result:
 
     def _infer(self, values: list[str] | None) -> list[str]:
         known_keys = self._origins.dims - set(values or ())
-        vectors = {field.name for field in self.schema if grid.holds_vectors(field.type)}
-        return keys.infer(self.to_arrow(), known_keys, self._origins.variables | set(values or ()) | vectors)
+        nested = {field.name for field in self.schema if grid.holds_vectors(field.type) or holds_complex(field.type)}
+        return keys.infer(self.to_arrow(), known_keys, self._origins.variables | set(values or ()) | nested)
 
     def _named(self, given: str | Sequence[str] | None) -> list[str] | None:
         if given is None:

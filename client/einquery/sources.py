@@ -43,7 +43,8 @@ def vectors(data: Any, dims: tuple[str, ...] | None, column: str) -> Part:
     array = None if _is(data, "xarray", "DataArray") or _is_sparse(data) else _as_array(data)
     if array is None or not array.ndim or not array.shape[-1]:
         raise Error("vector= needs a dense array with no labels, whose last axis has at least one element")
-    arrays.check_number(array.dtype)
+    if not arrays.is_number(array.dtype):
+        raise Error(f"vector= needs booleans, integers or floats, not {array.dtype}", "unsupported_type")
     *shape, length = array.shape
     names, count = arrays.axis_names(dims, len(shape), (column,)), math.prod(shape)
     kind = pa.list_(arrays.arrow_type(array.dtype), length)
@@ -126,9 +127,9 @@ def _from_tensors(column: pa.Array) -> np.ndarray:
 
 
 def _array(array: np.ndarray, dims: tuple[str, ...] | None) -> Part:
-    arrays.check_real(array.dtype)
     names = arrays.axis_names(dims, array.ndim)
-    if arrays.is_number(array.dtype) and (array.nbytes <= MAX_DENSE_BYTES or arrays.is_half(array.dtype)):
+    is_numeric = arrays.is_number(array.dtype) or arrays.is_complex(array.dtype)
+    if is_numeric and (array.nbytes <= MAX_DENSE_BYTES or arrays.is_half(array.dtype)):
         return Part(arrays.dense_from_array(array, names), names)
 
     def values(start: int) -> pa.Array:

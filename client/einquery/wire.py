@@ -10,7 +10,7 @@ from __future__ import annotations
 import base64
 import math
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ VERSION = 1
 SCHEMA = pa.schema([pa.field("bytes", pa.uint8(), nullable=False)])
 BATCH_BYTES = 1 << 20
 STREAM_BYTES = 2 << 20  # of the dense form in one batch; fewer, larger batches cost the receiver fewer page faults
+MOST_INLINE_BYTES = 64 << 10  # of the numbers inside a command, which gRPC copies several times
 MAX_RANK = 64
 VECTOR_RANK = 2  # of a parameter that is sent as raw numbers
 
@@ -34,11 +35,14 @@ POSITIONAL = b"einquery:positional"
 COMMIT = b"einquery:commit"
 SHARE = b"\0einquery:share:"
 
-_TYPE_CODES = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
+_TYPE_CODES = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16")
 _DTYPES = {dtype.name: dtype for dtype in (*map(np.dtype, _TYPE_CODES), BFLOAT16)}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}  # NumPy spells a name out anew each time
 
+_ALIGNMENT = 16  # of each small array
+
 Manifest = dict[str, Any]
+SmallForm = tuple[int, str, Sequence[int]]  # a small array's number, type and shape
 
 
 class WireError(ValueError):
@@ -147,6 +151,46 @@ class DenseLayout:
         if raw.max(initial=0) > 1:
             raise ValueError("a boolean is neither 0 nor 1")
         return raw.view(bool).reshape(self.shape)
+
+
+def plain_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields that are set, as JSON can hold them."""
+    return {name: v.item() if isinstance(v, np.generic) else v for name, v in fields.items() if v is not None}
+
+
+def can_pack(dtype: np.dtype) -> bool:
+    return dtype in _NAMES
+
+
+def pack_small(arrays: Mapping[int, np.ndarray]) -> tuple[list[SmallForm], np.ndarray]:
+    """Numbered arrays as one segment, with none of the cost that the dense form has for each."""
+    forms: list[SmallForm] = [(number, _NAMES[array.dtype], array.shape) for number, array in arrays.items()]
+    parts = [array.tobytes() + bytes(-array.nbytes % _ALIGNMENT) for array in arrays.values()]
+    return forms, np.frombuffer(b"".join(parts), np.uint8)
+
+
+class SmallLayout:
+    """The segment that `pack_small` makes. It knows the size before any of it is allocated."""
+
+    def __init__(self, forms: Sequence[SmallForm]) -> None:
+        self._forms, self._starts = forms, list[int]()
+        self.cells = self.nbytes = 0
+        for _, name, shape in forms:
+            if name not in _DTYPES:
+                raise WireError(f"an array has the unknown type {name[:60]!r}")
+            cells = math.prod(shape)
+            self._starts.append(self.nbytes)
+            self.cells += cells or max(shape)
+            self.nbytes += -(-cells * _DTYPES[name].itemsize // _ALIGNMENT) * _ALIGNMENT
+
+    def unpack(self, segment: np.ndarray) -> dict[int, np.ndarray]:
+        if segment.size != self.nbytes:
+            raise WireError("the bytes do not fit the arrays' shapes")
+        arrays = {}
+        for (number, name, shape), start in zip(self._forms, self._starts, strict=True):
+            array = np.ndarray(shape, _DTYPES[name], segment, start)
+            arrays[number] = array.view(np.uint8) != 0 if name == "bool" else array
+        return arrays
 
 
 def pieces(segments: Sequence[np.ndarray], size: int) -> list[np.ndarray]:

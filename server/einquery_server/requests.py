@@ -57,4 +57,6 @@ class EinsumRequest(Model):
     align: Literal["exact", "inner", "outer"] = "exact"
     alpha: int | float = 1
     beta: int | float = 0
+    optimize: Literal["auto", "greedy", "optimal"] | list[list[int]] = "auto"
+    dtype: str | None = None
     options: Options = Options()

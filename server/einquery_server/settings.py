@@ -79,7 +79,7 @@ class Settings(BaseSettings):
 
     max_sql_bytes: Size = Field(16 * MiB, description="The longest SQL text")
     max_sql_depth: Count = Field(1000, description="The deepest nesting of SQL")
-    max_einsum_operands: Count = Field(256, description="The most operands of one einsum")
+    max_einsum_operands: Count = Field(32768, description="The most operands of one einsum")
     max_inline_cells: Count = Field(1 << 28, description="The most cells in the arrays sent with one einsum")
     max_request_bytes: Size = Field(64 * MiB, description="The largest JSON request body")
     max_upload_bytes: Size = Field(64 * GiB, description="The largest upload, as sent and once decompressed")

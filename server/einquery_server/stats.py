@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterable
 from typing import Any
+
+_KIND = ("op", "device", "slot", "worker", "kernel", "cached")
 
 
 class Stats:
@@ -48,6 +51,18 @@ class Stats:
             else:
                 others.append(step)
         return [*(step | self.chunks[name] for name, step in loads.items()), *others]
+
+
+def summarised(steps: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """One step for all that did the same kind of work in the same place, with their `count` and their total time."""
+    kinds: dict[tuple[Any, ...], dict[str, Any]] = {}
+    for step in steps:
+        kind = tuple(map(step.get, _KIND))
+        if (total := kinds.get(kind)) is None:
+            total = kinds[kind] = {key: step[key] for key in _KIND if key in step} | {"count": 0, "elapsed_ms": 0}
+        total["count"] += step.get("count", 1)
+        total["elapsed_ms"] = round(total["elapsed_ms"] + step.get("elapsed_ms", 0), 3)
+    return list(kinds.values())
 
 
 def milliseconds_since(start: float) -> float:

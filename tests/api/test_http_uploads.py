@@ -104,7 +104,7 @@ def test_modes(http):
         (npy(np.ones(1)).replace(b"1,), }" + b" " * 9, b"1000000000,), }"), "application/x-npy", {}, 400, "cut off"),
         (npy(np.ones(4)) * 2, "application/x-npy", {}, 400, "follow"),
         (npy(np.ones(4)), "application/x-npy", {"dims": "i,j"}, 400, "2 axes"),
-        (npy(np.ones(4, complex)), "application/x-npy", {}, 400, "complex"),
+        (npy(np.array(["a"])), "application/x-npy", {}, 400, "numbers"),
         (npy(np.array([{}])), "application/x-npy", {}, 400, "pickle"),
         (b"a,b", "application/octet-stream", {}, 415, "Content-Type"),
         (b"{}", "application/json", {}, 415, "Content-Type"),

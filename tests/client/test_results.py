@@ -170,8 +170,8 @@ def test_einsum_operands_and_shapes(db):
     assert db.einsum("i->", np.ma.array([1.0, 5.0], mask=[False, True])).to_numpy() == 1
     db.einsum("ik,kj->ij", "a", "b", into="c", alpha=np.float32(2))
     np.testing.assert_allclose(db.sql("FROM c").to_numpy(), 2 * A @ B)
-    with pytest.raises(einquery.Error, match="complex"):
-        db.einsum("i", np.ones(2, complex))
+    with pytest.raises(einquery.Error, match="must hold"):
+        db.einsum("i", np.array(["a"]))
 
 
 @pytest.mark.parametrize("streams", [1, 3, 7])

@@ -163,7 +163,7 @@ def test_an_upload_whose_source_fails_changes_nothing(db, server, mode):
         (ARRAY, {"dims": ("i", "j", "I")}, "'I'"),
         (ARRAY, {"dims": ("i", "j", "v")}, "'v'"),
         (ARRAY, {"mode": "merge"}, "mode"),
-        (ARRAY * 1j, {}, "complex"),
+        (ARRAY * 1j, {"vector": "emb"}, "complex"),
         ([[1], [1, 2]], {}, "inhomogeneous"),
         ("file.csv", {}, "cannot upload a str"),
         (pa.table(COLUMNS), {"dims": ["nope"]}, "nope"),

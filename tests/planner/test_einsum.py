@@ -171,7 +171,7 @@ def test_einsum_inside_sql(device_db, route):
         ("i...->i", [np.ones((2, 3))], "needs '...'"),
         ("ii", [np.ones((1, 3))], "different extents"),
         ("ij->(i", [np.ones((2, 3))], "parentheses"),
-        ("i", [np.ones(2, complex)], "[Cc]omplex"),
+        ("i", [np.array(["a", "b"])], "must hold booleans"),
         ("i", ["nowhere"], "no table 'nowhere'"),
         ("a,b,c,d,e", [np.ones(1000)] * 5, "more than memory"),
     ],

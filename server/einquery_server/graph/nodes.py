@@ -67,6 +67,8 @@ class Contraction(Node):
     beta: float = 0
     addend: Term | None = None
     magnitudes: tuple[int, int] | None = None  # of two integer operands
+    path: tuple[tuple[int, int], ...] = ()  # the order of its pairs, if that is settled: see `passes/paths.py`
+    is_complex: bool = False  # the operands that have the axis `complex_numbers.PART` multiply as complex numbers
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -49,8 +49,9 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
 )
 
 
-def optimise(graph: Graph) -> Graph:
-    """A graph with the same results, each of whose nodes is one step."""
+def optimise(graph: Graph, check: Callable[[], None] = lambda: None) -> Graph:
+    """A graph with the same results, each of whose nodes is one step. `check` raises if the request is cancelled."""
     for rewrite in PASSES:
+        check()
         graph = rewrite(graph)
     return graph

@@ -43,9 +43,10 @@ class Bindings:
         """Flat and contiguous, in the argument's type."""
         if (array := self._arrays.get(argument)) is None:
             given = np.asarray(self._bind(argument))
-            is_ready = given.flags.c_contiguous and given.dtype == argument.dtype
-            with memory.reserve(0 if is_ready else argument.nbytes, "converting an array"):
-                array = self._arrays[argument] = np.ascontiguousarray(given, argument.dtype).reshape(-1)
+            if not (given.flags.c_contiguous and given.dtype == argument.dtype):
+                with memory.reserve(argument.nbytes, "converting an array"):
+                    given = np.ascontiguousarray(given, argument.dtype)
+            array = self._arrays[argument] = given.reshape(-1)
             if array.size != math.prod(argument.shape):
                 raise ValueError(f"an argument of shape {argument.shape} was given {array.size} cells")
         return array

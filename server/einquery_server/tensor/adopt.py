@@ -11,7 +11,7 @@ import pyarrow as pa
 from einquery import dense as wire
 from einquery_kernels.layout import row_major
 from einquery_server.database.sql.names import fold
-from einquery_server.tensor.grid import Grid, Key, Labels, Values
+from einquery_server.tensor.grid import Grid, Key, Labels, Values, vector_modes
 from einquery_server.tensor.handle import Tensor
 from einquery_server.tensor.host import one_array, storage_type
 
@@ -32,6 +32,18 @@ class ComputedCells(wire.Cells):
     @property
     def dtype(self) -> np.dtype:
         return self.tensor.dtype
+
+
+class ComputedPairs(ComputedCells):
+    """The same for complex numbers, whose tensor has a last axis for their two parts."""
+
+    @property
+    def values(self) -> np.ndarray:
+        return self.tensor.array().reshape(-1).view(self.dtype).reshape(self._shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.promote_types(self.tensor.dtype, np.complex64)
 
 
 def cell_bytes(dense: wire.Dense) -> int:
@@ -60,6 +72,10 @@ def grid_of(name: str, dense: wire.Dense) -> Grid | None:
             grid.keys[key] = Key(axis, Labels(one_array(column.values)))
             continue
         dtype, stored, label = column.dtype, storage_type(kind), f"{name}.{key}"
+        valid = tensor(column.valid, f"{label} IS NOT NULL")
+        if dtype.kind == "c":
+            grid.values[key] = Values(_pairs(column).viewed(vector_modes(modes, 2), label), valid, length=2)
+            continue
         if stored is None or dtype.kind in "mMO":
             return None
         if stored == np.float32 and dtype.itemsize == 2 and dtype.kind in "fV":
@@ -69,8 +85,15 @@ def grid_of(name: str, dense: wire.Dense) -> Grid | None:
         else:
             cells = tensor(column.values.astype(stored, copy=False), label)
         assert cells is not None
-        grid.values[key] = Values(cells, tensor(column.valid, f"{label} IS NOT NULL"))
+        grid.values[key] = Values(cells, valid)
     return grid
+
+
+def _pairs(column: wire.Cells) -> Tensor:
+    if isinstance(column, ComputedPairs):
+        return column.tensor
+    flat = np.require(column.values, requirements=["C", "A"]).reshape(-1)
+    return Tensor.of(flat.view(flat.real.dtype))
 
 
 def _lists_entries(dense: wire.Dense, axis: int) -> bool:
@@ -98,6 +121,8 @@ def _trimmed(dense: wire.Dense) -> wire.Dense:
 
 
 def _exact(arrow_type: pa.DataType) -> bool:
+    if wire.holds_complex(arrow_type):
+        return True
     if pa.types.is_timestamp(arrow_type):
         return arrow_type.tz is None
     return arrow_type == pa.string() or (storage_type(arrow_type) is not None and arrow_type != pa.float16())

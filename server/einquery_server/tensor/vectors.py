@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from einquery.dense import complex_parts, holds_complex, numpy_type
 from einquery_server import memory
 from einquery_server.tensor.grid import Grid, Values, vector_modes
 from einquery_server.tensor.handle import Tensor
@@ -16,7 +17,12 @@ from einquery_server.tensor.source import Source
 
 
 def as_matrix(lists: pa.Array) -> np.ndarray | None:
-    """A line for each list that is not NULL. None if their lengths differ, or one is empty or holds a NULL."""
+    """A line for each list that is not NULL. None if their lengths differ, or one is empty or holds a NULL.
+
+    A complex number is the vector of its two parts, in which NULL counts as 0.
+    """
+    if holds_complex(lists.type):
+        return complex_parts(lists.drop_null(), 0)
     items, count = lists.flatten(), len(lists) - lists.null_count
     if items.null_count or storage_type(items.type) is None or len(items) < count:
         return None
@@ -39,6 +45,8 @@ def read_vectors(source: Source, column: str) -> Raw | None:
             memory.expect(source.rows * matrix[0].nbytes + 4 * piece.nbytes, f"loading {source.name}.{column}")
             data = fresh(source.rows * matrix.shape[1], matrix.dtype).reshape(source.rows, -1)
         data[span][valid[span] if piece.null_count else slice(None)] = matrix
+    if data is None and holds_complex(piece.type):
+        data = fresh(2 * source.rows, numpy_type(piece.type[0].type)).reshape(-1, 2)
     if data is None:
         return None
     data[~valid] = 0

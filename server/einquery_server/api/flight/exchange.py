@@ -32,7 +32,7 @@ from einquery_server.api.json_rows import dumps
 from einquery_server.api.service import RequestRecord, Service, too_large
 from einquery_server.api.small_results import WHOLE_BYTES, peek
 from einquery_server.errors import RequestError
-from einquery_server.requests import ArrayOperand, AttachRequest, Count, EinsumRequest, Mode, QueryRequest
+from einquery_server.requests import AttachRequest, Count, EinsumRequest, Mode, Options, QueryRequest
 from einquery_server.results import Result
 from einquery_server.settings import Settings
 
@@ -40,6 +40,7 @@ MAX_STREAMS = 16
 
 VectorType = Annotated[str, Field(pattern=r"^(\|b1|[<|][iu][1248]|<f[248])$")]
 VectorShape = Annotated[list[Count], Field(max_length=wire.VECTOR_RANK)]
+Shape = Annotated[list[Annotated[int, Field(ge=0, lt=1 << 63)]], Field(max_length=wire.MAX_RANK)]
 Numbered = tuple[pa.RecordBatch, bytes]
 
 
@@ -68,13 +69,14 @@ class Command(BaseModel):
     typed: list[tuple[int | str, str]] = Field(default_factory=list)
     vectors: list[tuple[int | str, VectorType, VectorShape]] = Field(default_factory=list)
     arrays: list[wire.Manifest] = Field(default_factory=list)
+    small: list[tuple[int, str, Shape]] = Field(default_factory=list)  # operands that are sent as raw numbers
     streams: int = Field(1, ge=1)
     progress: bool = False
     name: str = ""
     mode: Mode = "create"
     temporary: bool = False
     tables: list[Table] = Field(default_factory=list)
-    numbers: bytes = b""  # those of `vectors`, which follow the JSON after a zero byte
+    numbers: bytes = b""  # those of `vectors` or `small`, which follow the JSON after a zero byte
     streamed: bool = False  # whether they follow the command instead, as batches of bytes
 
 
@@ -135,24 +137,24 @@ class Exchanges:
             arriving = _patiently(read_batches(reader), job)
             return job, _with_params(query, command, arriving, self._service.settings)
         settings = self._service.settings
-        request = EinsumRequest.model_validate(command.request)
-        if len(command.arrays) > settings.max_einsum_operands:
+        named = command.request.get("operands")
+        count = max(len(named) if isinstance(named, list) else 0, len(command.arrays) + len(command.small))
+        if count > settings.max_einsum_operands:
             raise too_large("the number of operands", settings, "max_einsum_operands")
+        with uploads.parsing("the arrays"):
+            small = wire.SmallLayout(command.small)
         layouts = [uploads.read_layout(manifest, settings) for manifest in command.arrays]
-        if sum(max(layout.cells, *layout.shape, 0) for layout in layouts) > settings.max_inline_cells:
+        if small.cells + sum(max(layout.cells, *layout.shape, 0) for layout in layouts) > settings.max_inline_cells:
             raise too_large("the number of cells sent with the einsum", settings, "max_inline_cells")
-        if sum(layout.nbytes for layout in layouts) > settings.max_dense_bytes:
+        if small.nbytes + sum(layout.nbytes for layout in layouts) > settings.max_dense_bytes:
             raise too_large("the size of the arrays sent with the einsum", settings, "max_dense_bytes")
-        job = call.start(request.options)
+        job = call.start(Options.model_validate(command.request.get("options", {})))
         arriving = _patiently(read_batches(reader), job)
+        sent = _receive_small(command, small, arriving)
         arrays = [_operand(uploads.receive_dense(layout, arriving)) for layout in layouts]
-        operands = list(request.operands)
-        for at, operand in enumerate(operands):
-            if isinstance(operand, ArrayOperand):
-                if type(operand.array) is not int or not 0 <= operand.array < len(arrays):
-                    raise RequestError("invalid_request", f"operand {at} refers to an array that was not sent")
-                operands[at] = ArrayOperand(array=arrays[operand.array], dtype=operand.dtype)
-        return job, request.model_copy(update={"operands": operands})
+        if isinstance(named, list):
+            named = [_with_array(at, operand, sent, arrays) for at, operand in enumerate(named)]
+        return job, EinsumRequest.model_validate({**command.request, "operands": named})
 
     def _send(self, result: Result, job: Job, streams: int, reader: Any, writer: Any) -> None:
         """First a reply, with the stats. A small result comes inside it; a larger one follows as batches."""
@@ -285,6 +287,27 @@ def _patiently(batches: Iterator[pa.RecordBatch], job: Job) -> Iterator[pa.Recor
         if batch is None:
             return
         yield batch
+
+
+def _receive_small(
+    command: Command, layout: wire.SmallLayout, arriving: Iterator[pa.RecordBatch]
+) -> dict[int, np.ndarray]:
+    with uploads.parsing("the arrays"), memory.reserve(layout.nbytes, "the arrays"):
+        if not command.streamed:
+            return layout.unpack(np.frombuffer(command.numbers, np.uint8))
+        wire.fill([numbers := np.empty(layout.nbytes, np.uint8)], arriving)
+        return layout.unpack(numbers)
+
+
+def _with_array(at: int, operand: Any, small: dict[int, np.ndarray], arrays: list[Dense | np.ndarray]) -> Any:
+    """An operand of the command, with the array that it stands for."""
+    if at in small:
+        return {"array": small[at]}
+    if not (isinstance(operand, dict) and "array" in operand):
+        return operand
+    if type(number := operand["array"]) is not int or not 0 <= number < len(arrays):
+        raise RequestError("invalid_request", f"operand {at} refers to an array that was not sent")
+    return operand | {"array": arrays[number]}
 
 
 def _operand(dense: Dense) -> Dense | np.ndarray:

@@ -32,7 +32,7 @@ def describe_table(request: Request, table: TableName) -> dict[str, Any]:
         try:
             bound = bind(session.cursor, f"SELECT * FROM {table.sql}", {})
             columns = [(name, t) for name, t in zip(bound.names, bound.types, strict=True) if t.portable]
-            columns[:-1] = [(name, t) for name, t in columns[:-1] if not t.is_vector]
+            columns[:-1] = [(name, t) for name, t in columns[:-1] if not (t.is_vector or t.is_complex)]
             meta = session.meta(table)
             declared = meta.dims or meta.primary_key
             guessed = [name for name, t in columns[:-1] if not t.is_float]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from einquery_server.database.sql.names import fold
 from einquery_server.engine.route.attached import attached_frame
 from einquery_server.engine.route.plan import Part, Plan, Stage
 from einquery_server.engine.route.request import Request
+from einquery_server.engine.route.slices import SlicedSum
 from einquery_server.engine.route.sources import NoRows, QueryGrid, QueryRows, SameMeta, SameVersions, TableGrid
 from einquery_server.engine.route.sparse_operands import are_sparse_rows, is_sparse_table
 from einquery_server.engine.route.statements import BoundStatement, Statements
@@ -23,7 +25,8 @@ from einquery_server.frontend.bound.relations import Block, EinsumCall
 from einquery_server.frontend.bound.types import BIGINT, DOUBLE, SqlType
 from einquery_server.frontend.einsum import operands
 from einquery_server.frontend.einsum.equation import invalid, parse
-from einquery_server.frontend.einsum.lower import Einsum, column_names, lower_einsum
+from einquery_server.frontend.einsum.lower import Choices, Einsum, column_names, lower_einsum
+from einquery_server.frontend.einsum.network import Cut, Slicing
 from einquery_server.frontend.einsum.operands import INLINE, Inline, Operand
 from einquery_server.frontend.einsum.sparse import of_entries
 from einquery_server.frontend.frame import Frame
@@ -32,36 +35,44 @@ from einquery_server.frontend.parameters.arguments import ARGUMENTS, Arguments
 from einquery_server.frontend.planner import Planner
 from einquery_server.frontend.scratch import Scratch
 from einquery_server.frontend.sql.rules.scan_grid import scan_grid
+from einquery_server.graph.complex_numbers import real_dtype
 from einquery_server.graph.declined import Declined, NoRoom
-from einquery_server.graph.variables import Variable
+from einquery_server.graph.terms import FLOAT64, Read
+from einquery_server.graph.variables import Environment, Variable
 from einquery_server.requests import ArrayOperand, EinsumRequest, TableOperand
+from einquery_server.stats import summarised
+from einquery_server.tensor.adopt import ComputedCells, ComputedPairs
 from einquery_server.tensor.grid import Grid
+from einquery_server.tensor.handle import Tensor
 from einquery_server.tensor.host import Lossy
 from einquery_server.tensor.load import Role
+
+_MOST_LISTED = 256  # operands. The stats of a larger network have one step for each kind of work
+_SLICED_SHARE = 4  # a network is sliced if an intermediate takes more than a device's memory over this
 
 
 @dataclass(eq=False)
 class _EinsumPlan(Plan):
     positional: tuple[bool, ...] = ()  # for each axis of the result, whether it came with no labels
+    dtype: np.dtype = FLOAT64
+    sliced: Sequence[SlicedSum] = ()
+
+    @cached_property
+    def nbytes(self) -> int:
+        return super().nbytes + sum(each.nbytes for each in self.sliced)
 
 
 def run_einsum(statements: Statements, request: Request, einsum: EinsumRequest) -> wire.Dense:
     """Raises NeedsSession if the request has none, unless a plan can give the answer from resident tensors."""
     settings = request.resources.settings
-    specs = [TableOperand(table=spec) if isinstance(spec, str) else spec for spec in einsum.operands]
-    if len(specs) > (limit := settings.max_einsum_operands):
-        raise RequestError("too_large", f"{len(specs)} operands are more than max_einsum_operands, {limit}", 413)
+    if (count := len(einsum.operands)) > (limit := settings.max_einsum_operands):
+        raise RequestError("too_large", f"{count} operands are more than max_einsum_operands, {limit}", 413)
     if einsum.beta and einsum.into is None:
         raise invalid("beta scales the table named by `into`, and there is none")
+    specs = [TableOperand(table=spec) if isinstance(spec, str) else spec for spec in einsum.operands]
     inline = _inline_arrays(specs, settings.max_inline_cells)
-    forms = [
-        (spec.table, spec.dims and tuple(spec.dims), spec.value)
-        if isinstance(spec, TableOperand)
-        else (inline[n].array.shape, inline[n].array.dtype, tuple(inline[n].labels))
-        for n, spec in enumerate(specs)
-    ]
-    key = einsum.equation, einsum.into, einsum.align, repr((einsum.alpha, einsum.beta)), *map(repr, forms)
-    prepared, binding = statements.prepare(key, 64 * len(specs)), (request.binding_state, request.options.timezone)
+    key, binding = _key(einsum, specs, inline), (request.binding_state, request.options.timezone)
+    prepared = statements.prepare(key, 64 * count)
     env = request.environment({INLINE: inline, ARGUMENTS: Arguments({}, request.resources.scratch.row)})
     statement = prepared.bound.get(binding) or BoundStatement()
     try:
@@ -72,16 +83,55 @@ def run_einsum(statements: Statements, request: Request, einsum: EinsumRequest) 
             if request.binding_state:
                 prepared.keep(binding, statement)
                 statements.update(prepared)
-        assert isinstance(plan, _EinsumPlan) and plan.stage and plan.stage.whole
-        dense = plan.stage.run(env, plan.stage.whole.schema.names).answer
+        assert isinstance(plan, _EinsumPlan)
+        dense = _run(plan, request, env, is_listed=count <= _MOST_LISTED)
     except GuardTripped:
-        raise RequestError("overflow", "the result does not fit in int64; give the operands a float type") from None
+        assert isinstance(plan, _EinsumPlan)
+        advice = "give a float dtype, or operands of a float type"
+        raise RequestError("overflow", f"the result does not fit in {plan.dtype}; {advice}") from None
     except (Declined, Lossy) as reason:
         raise _refusal(reason) from None
-    assert isinstance(dense, wire.Dense)
     labels = [column for column in dense.columns if isinstance(column, wire.Labels)]
     keys = [replace(key, positional=flag) for key, flag in zip(labels, plan.positional, strict=False)]
-    return replace(dense, columns=(*keys, *dense.columns[len(keys) :]))
+    dense = replace(dense, columns=(*keys, *dense.columns[len(keys) :]))
+    return _complex_result(dense, plan.dtype) if plan.dtype.kind == "c" else dense
+
+
+def _key(einsum: EinsumRequest, specs: Sequence[TableOperand | ArrayOperand], inline: Mapping[int, Inline]) -> Hashable:
+    """Requests with equal keys can share plans."""
+    forms: list[Hashable] = [(array.shape, array.dtype, *labels) for array, labels in inline.values()]
+    if len(inline) < len(specs):
+        tables = ((n, spec) for n, spec in enumerate(specs) if isinstance(spec, TableOperand))
+        forms += [(n, spec.table, None if spec.dims is None else tuple(spec.dims), spec.value) for n, spec in tables]
+    order = einsum.optimize if isinstance(einsum.optimize, str) else tuple(map(tuple, einsum.optimize))
+    return einsum.equation, einsum.into, einsum.align, repr((einsum.alpha, einsum.beta)), einsum.dtype, order, *forms
+
+
+def _run(plan: _EinsumPlan, request: Request, env: Environment, is_listed: bool) -> wire.Dense:
+    assert plan.stage and plan.stage.whole
+    stats = request.stats
+    for sliced in plan.sliced:
+        sliced.explain(env) if request.explain else env[sliced]
+    first, stats.lists_replays = len(stats.steps), is_listed
+    dense = plan.stage.run(env, plan.stage.whole.schema.names).answer
+    assert isinstance(dense, wire.Dense)
+    if not is_listed:
+        steps = stats.steps[first:] = summarised(stats.steps[first:])
+        if not (request.explain or plan.sliced or any("kernel" in step for step in steps)):
+            steps[-1]["op"] = "replay"  # its launches were not listed, so their time has gone to the last step
+    return dense
+
+
+def _complex_result(pairs: wire.Dense, dtype: np.dtype) -> wire.Dense:
+    """From the real result, whose last axis holds the two parts."""
+    last = len(pairs.schema) - 1
+    schema = pairs.schema.set(last, pairs.schema.field(last).with_type(wire.COMPLEX_TYPES[dtype]))
+    if not pairs.columns:  # of an explanation
+        return replace(pairs, schema=schema)
+    (*keys, cells), shape = pairs.columns, pairs.shape[:-1]
+    assert isinstance(cells, wire.Cells)
+    tensor = cells.tensor if isinstance(cells, ComputedCells) else Tensor.of(cells.values)
+    return wire.Dense(schema, shape, (*keys, ComputedPairs(tensor, shape, None)))
 
 
 def _inline_arrays(specs: Sequence[TableOperand | ArrayOperand], limit: int) -> dict[int, Inline]:
@@ -109,6 +159,8 @@ def einsum_columns(session: Session, scratch: Scratch, call: EinsumCall) -> tupl
     except Declined as reason:
         raise _refusal(reason) from None
     values = [sql_type.innermost for _, value in described for sql_type in value.values()]
+    if any(sql_type.is_complex for sql_type in values):
+        raise invalid("einsum inside SQL takes no complex operand; use an einsum request, with `into`")
     dtype = operands.result_dtype([(DOUBLE if t.id == "DECIMAL" else t).dtype for t in values])
     return column_names(equation), (*types, SqlType.of(dtype))
 
@@ -142,16 +194,25 @@ def _plan(
     statement: BoundStatement,
 ) -> Plan:
     names = [spec.table for spec in specs if isinstance(spec, TableOperand)] + [einsum.into or ""] * bool(einsum.beta)
-    tables = {name: find(request.session, name).name for name in names}
+    tables = {name: find(request.session, name).name for name in dict.fromkeys(names)}
     statement.shared = all(request.session.version(table) is not None for table in tables.values())
 
+    dtype = None if einsum.dtype is None else operands.named_dtype("the result", einsum.dtype)
+    resources, sliced = request.resources, list[SlicedSum]()
+    room = min(resources.max_bytes, *(device.budget for device in resources.devices.working)) // _SLICED_SHARE
+
+    def in_slices(one_slice: Read, cuts: Sequence[Cut]) -> SlicedSum:
+        sliced.append(SlicedSum(one_slice, cuts, planner.check))
+        return sliced[-1]
+
+    def operand(number: int, compress: bool) -> Operand:
+        planner.check()
+        if isinstance(spec := specs[number], TableOperand):
+            return _table_operand(request, planner, tables[spec.table], spec.dims, spec.value, compress=compress)
+        return operands.of_array(planner, number)
+
     def load(compress: bool) -> list[Operand]:
-        return [
-            _table_operand(request, planner, tables[spec.table], spec.dims, spec.value, compress=compress)
-            if isinstance(spec, TableOperand)
-            else operands.of_array(planner, number)
-            for number, spec in enumerate(specs)
-        ]
+        return [operand(number, compress) for number in range(len(specs))]
 
     def lower(loaded: list[Operand]) -> Einsum:
         equation = parse(einsum.equation, [len(operand.dimensions) for operand in loaded])
@@ -160,16 +221,21 @@ def _plan(
             table, wanted = tables[einsum.into], column_names(equation)[:-1]
             held = {fold(name) for name in _types(request.session, table)}
             dims = list(wanted) if {fold(name) for name in wanted} <= held else None
-            addend = einsum.beta, _table_operand(request, planner, table, dims, None)
+            addend = _table_operand(request, planner, table, dims, None)
         if not (abs(einsum.alpha) <= sys.float_info.max and abs(einsum.beta) <= sys.float_info.max):
             raise invalid("alpha and beta must be finite")
-        return lower_einsum(planner, equation, loaded, einsum.align, einsum.alpha, addend)
+        is_streamed = any(map(request.attached, tables.values()))  # in blocks, as its chunks are read
+        slicing = None if is_streamed else Slicing(room, in_slices)
+        choices = Choices(einsum.align, einsum.alpha, einsum.beta, addend, dtype, einsum.optimize, slicing)
+        return lower_einsum(planner, equation, loaded, choices)
 
     result = _sparse_or_dense(load, lower)
-    output = Output(planner, result.frame, result.names, {len(result.names) - 1: result.dtype})
-    stage = Stage([Part("einsum", (), output)], planner.precision)
+    output = Output(planner, result.frame, result.names, {len(result.names) - 1: real_dtype(result.dtype)})
+    stage = Stage([Part("einsum", (), output)], planner.precision, check=planner.check)
     planner.require_room(max((step.held_bytes for step in stage.program.steps), default=0) // 8, "a step")
-    return _EinsumPlan(list(planner.assumptions), stage, positional=result.positional)
+    return _EinsumPlan(
+        list(planner.assumptions), stage, positional=result.positional, dtype=result.dtype, sliced=sliced
+    )
 
 
 def _sparse_or_dense(load: Callable[[bool], list[Operand]], lower: Callable[[list[Operand]], Einsum]) -> Einsum:
@@ -198,7 +264,8 @@ def _table_operand(
     if not all(sql_type.portable and not sql_type.collation for sql_type in types.values()):
         raise Declined("a column has a collation, or a type that does not pass through Arrow unchanged; cast it")
     ((column, held),) = values.items()
-    roles = dict.fromkeys(keys, Role.KEY) | {column: Role.VECTOR if held.is_vector else Role.VALUE}
+    roles = dict.fromkeys(keys, Role.KEY) | {column: Role.VECTOR if held.is_vector or held.is_complex else Role.VALUE}
+    compress = compress and not held.is_complex
     source: QueryRows | None
     if isinstance(origin, Block):
         assert rows_of is not None
@@ -214,6 +281,8 @@ def _table_operand(
     if isinstance(origin, TableName) and (attached := request.attached(origin)):
         if not attached.labels.keys() >= keys.keys():
             raise Declined(f"the dims of {name}, which is attached, must be among its axes")
+        if held.is_complex:
+            raise Declined(f"{name} is attached, and complex; copy it into a stored table")
         frame = attached_frame(planner, origin, list(types), list(types.values()), types)
         return operands.of_frame(planner, name, frame, attached.positional, uploaded=True)
     grid: Variable[Grid] | None = None
@@ -232,10 +301,11 @@ def _table_operand(
             keys, positional = {**keys, column: BIGINT}, {**positional, column: held.length or 0}
         dtype = operands.BFLOAT16 if narrow == "bfloat16" else np.dtype(narrow or held.innermost.dtype)
         return operands.of_no_rows(name, keys, dtype, positional, planner)
-    frame = scan_grid(planner, grid, list(types), list(types.values()))
-    return (of_entries if compress else operands.of_frame)(
-        planner, name, frame, positional, uploaded=bool(meta and meta.dims is not None)
-    )
+    cell_type = SqlType.of(real_dtype(held.dtype)).listed(2) if held.is_complex else held
+    frame = scan_grid(planner, grid, list(types), [*keys.values(), cell_type])
+    uploaded = bool(meta and meta.dims is not None)
+    operand = (of_entries if compress else operands.of_frame)(planner, name, frame, positional, uploaded)
+    return operands.of_pairs(operand) if held.is_complex else operand
 
 
 def _view_rows(view: TableName, types: Mapping[str, SqlType]) -> QueryRows:

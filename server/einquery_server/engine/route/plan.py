@@ -55,12 +55,19 @@ class Part:
 class Stage:
     """One program, and then one query over its results. Without a `query`, the only part is the whole answer."""
 
-    def __init__(self, parts: Sequence[Part], precision: Precision, ctes: Sequence[str] = (), query: str = "") -> None:
+    def __init__(
+        self,
+        parts: Sequence[Part],
+        precision: Precision,
+        ctes: Sequence[str] = (),
+        query: str = "",
+        check: Callable[[], None] = lambda: None,
+    ) -> None:
         self.parts, self._ctes, self._query = parts, ctes, query
         self.outputs = [part.rows for part in parts if isinstance(part.rows, Output)]
         results = tuple(term for output in self.outputs for term in output.take_results())
         self._loops = loops_in(Graph(results))
-        self.program = Program(emit(optimise(Graph(results, precision))))
+        self.program = Program(emit(optimise(Graph(results, precision), check)))
         self.whole = None if query else self.outputs[0]
         self.tables: Collection[TableName] | None = None  # those that its query reads, if that is known
 

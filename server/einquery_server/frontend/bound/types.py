@@ -24,6 +24,7 @@ _DTYPES = {
     "HUGEINT": "int64",
     "DECIMAL": "int64",
 }
+_COMPLEX = {'STRUCT("re" FLOAT, "im" FLOAT)': "complex64", 'STRUCT("re" DOUBLE, "im" DOUBLE)': "complex128"}
 
 
 @dataclass(frozen=True)
@@ -79,9 +80,14 @@ class SqlType:
         return self.element is not None and (self.element.is_float or self.element.id in _INTEGERS)
 
     @property
+    def is_complex(self) -> bool:
+        """Whether it is the STRUCT that stands for a complex number."""
+        return self.sql in _COMPLEX
+
+    @property
     def dtype(self) -> np.dtype:
-        """What holds a numeric type's cells. Decimals are held unscaled."""
-        return np.dtype(_DTYPES[self.id])
+        """What holds a numeric or complex type's cells. Decimals are held unscaled."""
+        return np.dtype(_COMPLEX.get(self.sql) or _DTYPES[self.id])
 
     @property
     def range(self) -> tuple[int, int]:

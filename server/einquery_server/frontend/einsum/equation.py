@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from einquery_server.errors import RequestError
 
 _DOTS = "..."
-_SUBSCRIPTS = re.compile(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*")
-_OUTPUT_PART = re.compile(r"\(((?:[A-Za-z]|\.\.\.)+)\)|([A-Za-z]|\.\.\.)")
+_INDEX = r"[A-Za-z\xc0-\ud7ff\ue000-\U0010ffff]"  # opt_einsum counts on from U+00C0, through spaces and marks too
+_SPACE = re.compile(r"[ \t-\r\x1c-\x1f\x85\xa0]+")
+_SUBSCRIPTS = re.compile(rf"{_INDEX}*+(\.\.\.)?{_INDEX}*+")
+_OUTPUT_PART = re.compile(rf"\(((?:{_INDEX}|\.\.\.)++)\)|({_INDEX}|\.\.\.)")
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ def parse(text: str, ranks: Sequence[int]) -> Equation:
     >>> parse("bhd,hde->(bh)e", [3, 3]).groups
     (('b', 'h'), ('e',))
     """
-    left, arrow, right = "".join(text.split()).partition("->")
+    left, arrow, right = _SPACE.sub("", text).partition("->")
     subscripts = left.split(",")
     if len(subscripts) != len(ranks):
         raise invalid(f"the equation has {len(subscripts)} operands, but {len(ranks)} were given")

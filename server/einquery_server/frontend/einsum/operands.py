@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 import pyarrow as pa
 
+from einquery import arrays
 from einquery import dense as wire
+from einquery.wire import can_pack
 from einquery_kernels.formula import Op
 from einquery_server import memory
 from einquery_server.database.sql.names import fold
@@ -19,9 +21,10 @@ from einquery_server.frontend.einsum.equation import invalid
 from einquery_server.frontend.frame import Frame, Labelled, Vector
 from einquery_server.frontend.planner import Planner
 from einquery_server.graph.axes import Axis, Position
+from einquery_server.graph.complex_numbers import PART, real_dtype
 from einquery_server.graph.inputs import Given, constant, zero_filled
 from einquery_server.graph.nodes import laid_out
-from einquery_server.graph.terms import FLOAT64, INT64, Read, Term, all_of, apply, conjuncts, const, read
+from einquery_server.graph.terms import FLOAT64, INT64, Read, Substitution, Term, all_of, apply, conjuncts, const, read
 from einquery_server.graph.variables import Environment, Unmet, Variable
 from einquery_server.tensor.grid import Labels
 from einquery_server.tensor.handle import Tensor
@@ -60,7 +63,10 @@ class Dimension:
 
 @dataclass(frozen=True)
 class Operand:
-    """Absent and NULL cells are 0. The term may have axes of no dimension, over rows with the same keys."""
+    """Absent and NULL cells are 0. The term may have axes of no dimension, over rows with the same keys.
+
+    A complex operand's term has the axis PART too, unless it is all 0.
+    """
 
     name: str
     term: Term
@@ -78,6 +84,8 @@ class Inline(NamedTuple):
     @classmethod
     def of(cls, name: str, data: Any, dtype_name: str | None) -> Inline:
         labels: dict[int, pa.Array] = {}
+        if dtype_name is None and type(data) is np.ndarray and can_pack(data.dtype):
+            return cls(data, labels)
         if isinstance(data, wire.Dense):
             own = [c for c in data.columns if isinstance(c, wire.Labels) and not c.positional]
             labels, data = {column.axis: one_array(column.values) for column in own}, _filled(name, data)
@@ -98,14 +106,15 @@ class _InlineCells(Variable[np.ndarray]):
 
     number: int
     labels: dict[int, Labels]
-    magnitude: int
+    magnitude: int  # 0 unless they are integers
+    parts: np.dtype | None  # of complex cells
 
     def evaluate(self, env: Environment) -> np.ndarray:
         inline = env[INLINE][self.number]
-        same = all(own.equals(Labels(inline.labels[axis])) for axis, own in self.labels.items())
-        if not same or inline.magnitude > self.magnitude:
+        same = not self.labels or all(own.equals(Labels(inline.labels[axis])) for axis, own in self.labels.items())
+        if not same or (self.magnitude and inline.magnitude > self.magnitude):
             raise Unmet
-        return inline.array
+        return inline.array if self.parts is None else inline.array.ravel().view(self.parts)
 
 
 def of_array(planner: Planner, number: int) -> Operand:
@@ -120,10 +129,12 @@ def of_array(planner: Planner, number: int) -> Operand:
         else Dimension(axis.extent, axis)
         for n, axis in enumerate(axes)
     ]
-    planner.assume(values := _InlineCells(number, {axis: Labels(own) for axis, own in labels.items()}, magnitude))
-    return Operand(
-        name, read(Given(axes, array.dtype, values, name, magnitude), axes), tuple(dimensions), array.dtype, magnitude
-    )
+    parts = real_dtype(array.dtype) if array.dtype.kind == "c" else None
+    values = _InlineCells(number, {axis: Labels(own) for axis, own in labels.items()}, magnitude, parts)
+    planner.assume(values)
+    axes += () if parts is None else (PART,)
+    term = read(Given(axes, real_dtype(array.dtype), values, name, magnitude), axes)
+    return Operand(name, term, tuple(dimensions), array.dtype, magnitude)
 
 
 def of_frame(planner: Planner, name: str, frame: Frame, positional: Mapping[str, int], uploaded: bool) -> Operand:
@@ -146,6 +157,14 @@ def of_frame(planner: Planner, name: str, frame: Frame, positional: Mapping[str,
     return Operand(name, term, (*dimensions, *inner), dtype, number.magnitude)
 
 
+def of_pairs(pairs: Operand) -> Operand:
+    """The complex operand whose two parts lie along the last dimension of a real one."""
+    *dimensions, parts = pairs.dimensions
+    assert parts.axis is not None
+    term, dtype = Substitution({parts.axis: PART}).term(pairs.term), np.promote_types(pairs.dtype, np.complex64)
+    return replace(pairs, term=term, dimensions=tuple(dimensions), dtype=dtype)
+
+
 def of_no_rows(
     name: str, keys: Mapping[str, SqlType], dtype: np.dtype, positional: Mapping[str, int], planner: Planner
 ) -> Operand:
@@ -156,7 +175,7 @@ def of_no_rows(
         dimensions.append(
             Dimension(positional[key], None, sql_type) if counted else Dimension(0, None, sql_type, labels)
         )
-    return Operand(name, constant(Tensor(np.zeros(1, dtype), (), name), ()), tuple(dimensions), dtype, 0)
+    return Operand(name, constant(Tensor(np.zeros(1, real_dtype(dtype)), (), name), ()), tuple(dimensions), dtype, 0)
 
 
 def value_column(
@@ -175,8 +194,10 @@ def value_column(
     keys = [column for column in types if column != value] if keys is None else keys
     if value in keys or len(set(keys)) < len(keys):
         raise invalid(f"the dims and the value of {name} must all be different columns")
-    if not (types[value].is_numeric or types[value].is_vector):
+    if not (types[value].is_numeric or types[value].is_vector or types[value].is_complex):
         raise invalid(f"{name}.{value} is {types[value].sql}, but einsum needs numbers; give `value` or cast it")
+    if complex_keys := [key for key in keys if types[key].is_complex]:
+        raise invalid(f"{name}.{complex_keys[0]} is complex, and so cannot be a dimension; give `dims` and `value`")
     return keys, value
 
 
@@ -189,6 +210,20 @@ def result_dtype(dtypes: Sequence[np.dtype]) -> np.dtype:
     if all(dtype == BFLOAT16 or dtype.itemsize == 1 for dtype in dtypes):
         return BFLOAT16
     return np.result_type(*(np.float32 if dtype == BFLOAT16 else dtype for dtype in dtypes))
+
+
+def named_dtype(owner: str, name: str) -> np.dtype:
+    try:
+        dtype = BFLOAT16 if name == "bfloat16" else np.dtype(name).newbyteorder("=")
+    except (TypeError, ValueError, SyntaxError):
+        raise invalid(f"{owner} has the unknown dtype {name!r}") from None
+    _check_numbers(owner, dtype)
+    return dtype
+
+
+def _check_numbers(owner: str, dtype: np.dtype) -> None:
+    if not (arrays.is_number(dtype) or arrays.is_complex(dtype)):
+        raise invalid(f"{owner} is of type {dtype}, but einsum needs booleans, integers, floats or complex numbers")
 
 
 def _dimension(planner: Planner, key: Labelled, extent: int | None, uploaded: bool) -> Dimension:
@@ -221,10 +256,7 @@ def _filled(name: str, dense: wire.Dense) -> np.ndarray:
 
 
 def _numbers(name: str, data: Any, dtype_name: str | None) -> np.ndarray:
-    try:
-        wanted = None if dtype_name is None else BFLOAT16 if dtype_name == "bfloat16" else np.dtype(dtype_name)
-    except (TypeError, ValueError, SyntaxError):
-        raise invalid(f"{name} has the unknown dtype {dtype_name!r}") from None
+    wanted = None if dtype_name is None else named_dtype(name, dtype_name)
     try:
         array = np.asarray(data)
         if not isinstance(data, np.ndarray) and (
@@ -233,11 +265,9 @@ def _numbers(name: str, data: Any, dtype_name: str | None) -> np.ndarray:
             array = _from_json(np.asarray(data, object), wanted)
     except (TypeError, ValueError, OverflowError) as error:
         raise invalid(f"{name} is not a rectangular array of numbers that fit its type: {error}") from None
-    for dtype in (array.dtype, wanted or array.dtype):
-        if dtype.kind == "c":
-            raise invalid(f"{name} is complex, which is not supported; contract the real and imaginary parts apart")
-        if dtype != BFLOAT16 and (dtype.kind not in "biuf" or dtype.itemsize > 8):
-            raise invalid(f"{name} is of type {dtype}, but einsum needs booleans, integers or floats")
+    _check_numbers(name, array.dtype)
+    if array.dtype.kind == "c" and wanted is not None and wanted.kind != "c":
+        raise invalid(f"{name} has complex values, which {wanted} cannot hold")
     if wanted is not None and wanted != array.dtype:
         memory.expect(array.size * (wanted.itemsize + 1), f"converting {name}")
     with np.errstate(all="ignore"):
@@ -250,13 +280,22 @@ def _numbers(name: str, data: Any, dtype_name: str | None) -> np.ndarray:
 
 
 def _from_json(cells: np.ndarray, wanted: np.dtype | None) -> np.ndarray:
-    """JSON writes NULL as null, and NaN, infinities and long integers as strings."""
+    """JSON writes NULL as null, and NaN, infinities and long integers as strings. A complex is {"re", "im"}."""
 
     def number(cell: Any) -> int | float:
         if isinstance(cell, str):
             return int(cell) if cell.lstrip("-").isdigit() else float(cell)
         return 0 if cell is None else cell + 0
 
+    def of_parts(cell: Any) -> complex:
+        if not isinstance(cell, dict):
+            return number(cell)
+        if cell.keys() != {"re", "im"}:
+            raise ValueError('a complex number has just the keys "re" and "im"')
+        return complex(number(cell["re"]), number(cell["im"]))
+
+    if any(isinstance(cell, dict) for cell in cells.flat):
+        return np.array([of_parts(cell) for cell in cells.flat], np.complex128).reshape(cells.shape)
     numbers = [number(cell) for cell in cells.flat]
     if not all(isinstance(n, int) for n in numbers) or (wanted is not None and wanted.kind not in "iu"):
         return np.array(numbers, FLOAT64).reshape(cells.shape)

@@ -46,7 +46,7 @@ def find_roles(blocks: Sequence[r.Block]) -> dict[r.Relation | r.Block, Roles]:
 def by_name(names: Sequence[str], types: Sequence[SqlType], roles: Roles | None) -> dict[str, Role]:
     """The roles that an input is loaded for."""
     columns = zip(names, types, roles or [Role.OTHER] * len(names), strict=True)
-    return {name: Role.VECTOR if sql_type.is_vector else role for name, sql_type, role in columns}
+    return {name: Role.VECTOR if kind.is_vector or kind.is_complex else role for name, kind, role in columns}
 
 
 def roles_of(scan: r.Scan, roles: Mapping[r.Relation | r.Block, Roles]) -> dict[str, Role]:

@@ -23,6 +23,8 @@ from einquery_server.tensor.host import from_numbers
 
 def scan_grid(planner: Planner, source: Variable[Grid], names: Sequence[str], types: Sequence[SqlType]) -> Frame:
     """The plan holds for any grid from this source that has the same keys in the same layout."""
+    if any(sql_type.is_complex for sql_type in types):
+        raise Declined("kernels read complex numbers only for an einsum request")
     grid = planner.assume(source)
     planner.assume(SameGrid.of(source, grid, names))
     axes = tuple(Axis(grid.axis_name(n), extent, grid.is_compressed and not n) for n, extent in enumerate(grid.shape))

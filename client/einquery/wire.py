@@ -39,10 +39,10 @@ _TYPE_CODES = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", 
 _DTYPES = {dtype.name: dtype for dtype in (*map(np.dtype, _TYPE_CODES), BFLOAT16)}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}  # NumPy spells a name out anew each time
 
-_ALIGNMENT = 16  # of each small array
+_ALIGNMENT = 16  # of each run of small arrays
 
 Manifest = dict[str, Any]
-SmallForm = tuple[int, str, Sequence[int]]  # a small array's number, type and shape
+SmallForm = tuple[Sequence[int], str, Sequence[int]]  # the numbers of some small arrays, their type and their shape
 
 
 class WireError(ValueError):
@@ -164,9 +164,12 @@ def can_pack(dtype: np.dtype) -> bool:
 
 def pack_small(arrays: Mapping[int, np.ndarray]) -> tuple[list[SmallForm], np.ndarray]:
     """Numbered arrays as one segment, with none of the cost that the dense form has for each."""
-    forms: list[SmallForm] = [(number, _NAMES[array.dtype], array.shape) for number, array in arrays.items()]
-    parts = [array.tobytes() + bytes(-array.nbytes % _ALIGNMENT) for array in arrays.values()]
-    return forms, np.frombuffer(b"".join(parts), np.uint8)
+    alike: dict[tuple[np.dtype, tuple[int, ...]], list[int]] = {}
+    for number, array in arrays.items():
+        alike.setdefault((array.dtype, array.shape), []).append(number)
+    runs = [b"".join([arrays[number].tobytes() for number in numbers]) for numbers in alike.values()]
+    forms: list[SmallForm] = [(numbers, _NAMES[dtype], shape) for (dtype, shape), numbers in alike.items()]
+    return forms, np.frombuffer(b"".join([run + bytes(-len(run) % _ALIGNMENT) for run in runs]), np.uint8)
 
 
 class SmallLayout:
@@ -175,21 +178,21 @@ class SmallLayout:
     def __init__(self, forms: Sequence[SmallForm]) -> None:
         self._forms, self._starts = forms, list[int]()
         self.cells = self.nbytes = 0
-        for _, name, shape in forms:
+        for numbers, name, shape in forms:
             if name not in _DTYPES:
                 raise WireError(f"an array has the unknown type {name[:60]!r}")
-            cells = math.prod(shape)
             self._starts.append(self.nbytes)
-            self.cells += cells or max(shape)
-            self.nbytes += -(-cells * _DTYPES[name].itemsize // _ALIGNMENT) * _ALIGNMENT
+            self.cells += len(numbers) * max((math.prod(shape), *shape))
+            self.nbytes += -(-len(numbers) * math.prod(shape) * _DTYPES[name].itemsize // _ALIGNMENT) * _ALIGNMENT
 
     def unpack(self, segment: np.ndarray) -> dict[int, np.ndarray]:
         if segment.size != self.nbytes:
             raise WireError("the bytes do not fit the arrays' shapes")
-        arrays = {}
-        for (number, name, shape), start in zip(self._forms, self._starts, strict=True):
-            array = np.ndarray(shape, _DTYPES[name], segment, start)
-            arrays[number] = array.view(np.uint8) != 0 if name == "bool" else array
+        arrays: dict[int, np.ndarray] = {}
+        for (numbers, name, shape), start in zip(self._forms, self._starts, strict=True):
+            rows = np.ndarray((len(numbers), math.prod(shape)), _DTYPES[name], segment, start)
+            rows = rows.view(np.uint8) != 0 if name == "bool" else rows
+            arrays.update(zip(numbers, [row.reshape(shape) for row in rows], strict=True))
         return arrays
 
 

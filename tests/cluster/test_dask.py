@@ -32,6 +32,13 @@ def workers(db):
     return {each["worker"]: each for each in db.devices() if "worker" in each}
 
 
+def test_complex_products_run_on_the_workers(db):
+    a, b = np.random.default_rng(0).standard_normal((2, 70, 140)).view(complex)
+    result = db.einsum(PRODUCT, a, b, **BLOCKS)
+    np.testing.assert_allclose(result.to_numpy(), a @ b, atol=1e-12)
+    assert {step["worker"] for step in steps(result.stats, "contract")} == set(workers(db))
+
+
 def test_steps_name_their_worker_and_a_repeat_ships_nothing(db, device):
     a, b = upload_product(db, 100, 50, 70)
     cold, warm = (db.einsum(PRODUCT, "a", "b", **BLOCKS) for _ in range(2))

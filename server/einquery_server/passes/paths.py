@@ -6,6 +6,7 @@ A path lists pairs of tensors by number. The operands come first, and each pair'
 from __future__ import annotations
 
 import heapq
+import itertools
 import math
 import random
 import threading
@@ -25,8 +26,8 @@ Path = tuple[tuple[int, int], ...]
 FEW_OPERANDS = 12  # up to this many, orders are searched by branch and bound
 
 # The search's time is counted in the pairs that it weighs. A clock would let the order, and so the bits, vary.
-_MOST_WEIGHED = 250_000  # about two seconds
-_COST_OF_WEIGHING = 100_000  # in multiply-adds: a network that is quick to run gets a short search
+_MOST_WEIGHED = 200_000  # a few seconds
+_COST_OF_WEIGHING = 20_000  # in multiply-adds: a network that is quick to run gets a short search
 _COST_OF_A_CELL = 16  # of a product, which is written and read again
 _MOST_CELLS = 1 << 80  # of an intermediate. No slicing brings a larger one within reach
 _MOST_SHARING_PAIRS = 400_000  # of operands with an index in common, all of which a greedy search weighs
@@ -124,11 +125,11 @@ class _Search:
     def best(self, quick: bool) -> Path:
         best: Path = ()
         least, bias, heat = math.inf, 1.0, 0.0
-        while True:
+        for trial in itertools.count():
             self._check()
             self._weighed += len(self._inputs)
             try:
-                if (cost := self._cost(path := self._greedy(bias, heat))) < least:
+                if (cost := self._cost(path := self._greedy(bias, heat, trial % 2 == 1))) < least:
                     best, least = path, cost
             except _TooLarge:
                 pass
@@ -139,8 +140,11 @@ class _Search:
             raise NoRoom("every order that was tried makes an intermediate far larger than any memory")
         return best
 
-    def _greedy(self, bias: float, heat: float) -> Path:
-        """`bias` favours removing large tensors over making small ones, and `heat` is the noise in a score."""
+    def _greedy(self, bias: float, heat: float, queues_all: bool) -> Path:
+        """`bias` favours removing large tensors over making small ones, and `heat` is the noise in a score.
+
+        Unless it `queues_all` of a tensor's pairs, opt_einsum keeps only the best. Neither way always wins.
+        """
 
         def score(made: int, left: int, right: int, *_: object) -> float:
             self._weighed += 1
@@ -156,7 +160,7 @@ class _Search:
             return candidate if candidate[1] in remaining and candidate[2] in remaining else None
 
         search: Any = opt_einsum.paths.ssa_greedy_optimize
-        return tuple(search(self._inputs, self._kept, self._extents, choose, score))
+        return tuple(search(self._inputs, self._kept, self._extents, choose if queues_all else None, score))
 
     def _cost(self, path: Path) -> float:
         extent, total = self._extents.__getitem__, 0.0

@@ -69,7 +69,7 @@ class Command(BaseModel):
     typed: list[tuple[int | str, str]] = Field(default_factory=list)
     vectors: list[tuple[int | str, VectorType, VectorShape]] = Field(default_factory=list)
     arrays: list[wire.Manifest] = Field(default_factory=list)
-    small: list[tuple[int, str, Shape]] = Field(default_factory=list)  # operands that are sent as raw numbers
+    small: list[tuple[list[int], str, Shape]] = Field(default_factory=list)  # operands that come as raw numbers
     streams: int = Field(1, ge=1)
     progress: bool = False
     name: str = ""
@@ -138,8 +138,8 @@ class Exchanges:
             return job, _with_params(query, command, arriving, self._service.settings)
         settings = self._service.settings
         named = command.request.get("operands")
-        count = max(len(named) if isinstance(named, list) else 0, len(command.arrays) + len(command.small))
-        if count > settings.max_einsum_operands:
+        count = len(command.arrays) + sum(max(len(numbers), 1) for numbers, _, _ in command.small)
+        if max(count, len(named) if isinstance(named, list) else 0) > settings.max_einsum_operands:
             raise too_large("the number of operands", settings, "max_einsum_operands")
         with uploads.parsing("the arrays"):
             small = wire.SmallLayout(command.small)

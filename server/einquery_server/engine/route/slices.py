@@ -56,6 +56,8 @@ class SlicedSum(Variable[np.ndarray]):
                 return starts[source] + np.arange(source.width) if isinstance(source, Cut) else env[source]
 
             (tensor,) = self._program.run(bind, lane, own := Stats(), request.context.check, request.block_options)
+            for step in own.steps if len(lanes) > 1 else ():
+                step["slot"] = lanes.index(lane)
             return tensor.data, own
 
         memory.expect(8 * math.prod(result.shape), "the sum of the slices")

@@ -165,7 +165,7 @@ def test_einsum_inside_sql(device_db, route):
         ("ik,kj->ij", [np.ones((2, 3)), np.ones((4, 5))], "'k' disagree: 4 in operand 1 and 3 in operand 0"),
         ("ij,j", [np.ones((2, 3))], "2 operands, but 1"),
         ("ijk", [np.ones((2, 3))], "has 2 axes"),
-        ("i1", [np.ones((2, 3))], "must be letters"),
+        ("i%", [np.ones((2, 3))], "must be letters"),
         ("ij->ik", [np.ones((2, 3))], "'k' is in no operand"),
         ("ij->ii", [np.ones((2, 3))], "'i' is repeated"),
         ("i...->i", [np.ones((2, 3))], "needs '...'"),

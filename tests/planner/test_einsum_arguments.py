@@ -37,6 +37,10 @@ def test_every_symbol_of_opt_einsum_is_an_index(db, first):
     np.testing.assert_array_equal(db.einsum(f"{i}{j}, {j}{k} -> {k}{i}", A, B), (A @ B).T)
 
 
+def test_a_digit_is_an_index(db):
+    assert db.einsum("01,1a", A, B).to_arrow().column_names == ["0", "a", "v"]
+
+
 def test_a_path_is_followed(db):
     def first_product(optimize):
         result = db.einsum("ij,jk,kl->il", A, B, C, optimize=optimize)

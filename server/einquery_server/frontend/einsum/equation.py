@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from einquery_server.errors import RequestError
 
 _DOTS = "..."
-_INDEX = r"[A-Za-z\xc0-\ud7ff\ue000-\U0010ffff]"  # opt_einsum counts on from U+00C0, through spaces and marks too
+_INDEX = r"[0-9A-Za-z\xc0-\ud7ff\ue000-\U0010ffff]"  # opt_einsum counts on from U+00C0, through spaces and marks too
 _SPACE = re.compile(r"[ \t-\r\x1c-\x1f\x85\xa0]+")
 _SUBSCRIPTS = re.compile(rf"{_INDEX}*+(\.\.\.)?{_INDEX}*+")
 _OUTPUT_PART = re.compile(rf"\(((?:{_INDEX}|\.\.\.)++)\)|({_INDEX}|\.\.\.)")
@@ -47,7 +47,9 @@ def parse(text: str, ranks: Sequence[int]) -> Equation:
     spare = []
     for number, (subscript, rank) in enumerate(zip(subscripts, ranks, strict=True)):
         if not _SUBSCRIPTS.fullmatch(subscript):
-            raise invalid(f"operand {number}'s subscripts {subscript[:60]!r} must be letters, with at most one '...'")
+            raise invalid(
+                f"operand {number}'s subscripts {subscript[:60]!r} must be letters or digits, with at most one '...'"
+            )
         spare.append(rank - len(subscript.replace(_DOTS, "")))
         if spare[-1] < 0 or (spare[-1] and _DOTS not in subscript):
             raise invalid(f"operand {number} has {rank} axes, which its subscripts {subscript[:60]!r} do not match")
@@ -58,7 +60,7 @@ def parse(text: str, ranks: Sequence[int]) -> Equation:
         once = sorted(index for index, count in counts.items() if count == 1 and index not in dots)
         return Equation(inputs, tuple((index,) for index in (*dots, *once)))
     if _OUTPUT_PART.sub("", right) or right.count(_DOTS) > 1:
-        raise invalid(f"the output {right[:60]!r} must be letters and at most one '...', perhaps in parentheses")
+        raise invalid(f"the output {right[:60]!r} must be indices and at most one '...', perhaps in parentheses")
     if dots and _DOTS not in right:
         raise invalid("the operands have axes under '...', so the output needs '...' too")
     groups: list[tuple[str, ...]] = []

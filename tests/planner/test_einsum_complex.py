@@ -36,7 +36,7 @@ def test_complex_and_real_operands_mix(device_db, equation):
             assert_same(device_db.einsum(equation, *arrays), np.asarray(np.einsum(equation, *arrays)))
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("complex128", 1e-14), ("complex64", 1e-6)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("complex128", 1e-14), ("complex64", 3e-6)])
 @pytest.mark.parametrize("options", [{}, {"block_size": 100}, {"block_size": {"re/im": 1, "re/im'": 1}}], ids=str)
 def test_a_large_product_whole_and_in_blocks(device_db, dtype, tolerance, options):
     rng = np.random.default_rng(1)

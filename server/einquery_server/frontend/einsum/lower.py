@@ -29,7 +29,6 @@ from einquery_server.graph.terms import (
     FALSE,
     FLOAT64,
     INT64,
-    TRUE,
     Read,
     Substitution,
     Term,
@@ -229,7 +228,7 @@ def _overflow_guard(network: Network, reads: list[Read], wrapped: Term) -> Term:
     sizes = network.contract([store(apply(Op.ABS, source)) for source in reads], FLOAT64, "full")
     error = apply(Op.MUL, sizes, const((network.additions + 2 * len(reads)) * 2.0**-52))
     gap = apply(Op.ADD, apply(Op.ABS, apply(Op.SUB, estimate, wrapped)), error)
-    return anywhere(select(apply(Op.IS_FINITE, gap), apply(Op.LT, const(2.0**63), gap), TRUE))
+    return anywhere(apply(Op.LT, const(2.0**63), gap))
 
 
 def _narrowed(total: Term, guards: tuple[Term, ...], bound: int, dtype: np.dtype) -> tuple[Term, tuple[Term, ...], int]:

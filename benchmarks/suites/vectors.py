@@ -55,7 +55,7 @@ class Data:
     def add_near_duplicates(self) -> None:
         copies, originals = self.random.choice(len(self.rows), (2, len(self.rows) // 20), replace=False)
         noise = self.random.normal(0, COPY_SPREAD / self.length**0.5, (len(copies), self.length))
-        self.rows[copies] = self.rows[originals] + noise
+        self.rows[copies] = _unit(self.rows[originals] + noise)
 
     def table(self) -> pa.Table:
         ids = np.arange(len(self.rows))

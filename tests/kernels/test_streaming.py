@@ -131,6 +131,7 @@ def test_every_variant_at_awkward_small_sizes(backend):
         check(lambda side, x: map_cells(side, softmax, [x], F64, 1), random_array(rng, shape))
         for order in ((0, 1), (1, 0)):
             check(lambda side, x: reduce(side, "max", wave, [x], 1), random_array(rng, shape), order=order)
+    check(lambda side, x: map_cells(side, formula_of((Op.ATAN, "0")), [x], F64), random_array(rng, (5, 37)))
     pair = np.broadcast_arrays(random_array(rng, (11, 1, 5), "f4"), random_array(rng, (67, 5), "f4"))
     for difference in ((Op.SUB, "0", "1"), (Op.TO_FLOAT32, (Op.SUB, "0", "1"))):
         check(lambda side, *views, d=difference: reduce(side, "sum", formula_of((Op.ABS, d)), views, 2), *pair)

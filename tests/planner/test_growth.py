@@ -7,7 +7,6 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 import pytest
-from adbc_driver_flightsql import dbapi
 
 import einquery
 from einquery_server.database import row_numbers
@@ -219,6 +218,7 @@ def test_uploads_and_ingests_append(device_server, device_db):
     device_db.upload("cube", days[3], mode="append")
     result = device_db.einsum("dyx->yx", "cube")
     assert changes(result.stats) == (12, 0, 0) and np.array_equal(result.to_numpy(), cells[:4].sum(0))
+    dbapi = pytest.importorskip("adbc_driver_flightsql.dbapi")
     with dbapi.connect(device_server.flight_url, autocommit=True) as connection, connection.cursor() as cursor:
         cursor.adbc_ingest("cube", days[4], mode="append")
     result = device_db.einsum("dyx->dx", "cube")

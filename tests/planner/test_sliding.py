@@ -134,6 +134,11 @@ def test_a_range_allows_ties_and_gaps(twins, call):
     on_kernels(twins, call, "holes")
 
 
+def test_a_key_that_is_also_computed_with_stays_an_axis(twins):
+    twins.grid("fresh", i=3, t=50)
+    assert "top_k" not in on_kernels(twins, f"(v - lag(v) OVER ({OVER})) / (t - lag(t) OVER ({OVER}))", "fresh")
+
+
 @pytest.mark.parametrize("source", ["n", "odd"])
 @pytest.mark.parametrize("call", ["v - lag(v)", "lead(v, 2, 7)", "lag(v, -3, v)", "lead(v, 99)", "lag('t' || t, 2)"])
 def test_a_shift(twins, call, source):

@@ -101,6 +101,10 @@ def _input_roles(relation: r.Relation, outputs: Roles) -> Roles:
             for condition in e.conjuncts(expr):
                 if _relates_columns(condition):
                     use(condition.args, Role.KEY)
+    for window in (expr for expr in relation.expressions if isinstance(expr, e.WindowCall)):
+        for key in (ordering.key for ordering in window.window_order):  # as in `t - lag(t)`, it may still be an axis
+            if isinstance(key, e.Ref) and not key.type.is_float and uses[key.index] == Role.VALUE:
+                uses[key.index] = Role.SORT
     return uses
 
 

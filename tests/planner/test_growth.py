@@ -11,6 +11,7 @@ import pytest
 import einquery
 from einquery_server.database import row_numbers
 from einquery_server.engine.route import choice
+from einquery_server.tensor import spare
 from generate import large
 from generate.compare import assert_same
 from generate.growth import GrowingWorld
@@ -131,6 +132,12 @@ def test_upserts_generated_columns_and_triggers(twins):
         twins.run(write)
         twins.check(query)
     twins.run("DROP TABLE log")
+
+
+def test_a_copy_that_threads_share(monkeypatch):
+    monkeypatch.setattr(spare, "CORES", 7)
+    monkeypatch.setattr(spare, "_THREAD_BYTES", 64)
+    assert np.array_equal(spare.joined(np.arange(1000), np.arange(1000, 1003)), np.arange(1003))
 
 
 def test_a_column_named_rowid_is_no_row_id(twins):

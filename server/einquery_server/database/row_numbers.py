@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -49,10 +49,21 @@ def last_rows(
     Ids ascend with the rows, so any query for those from some id on that gives so many has found the right ones.
     """
     cursor, select = session.cursor, ", ".join(["rowid", *map(quote, columns)])
-    query = f"SELECT system.main.count_star() FROM {table.sql} WHERE rowid >= {guess}"
-    if cursor.execute(query).fetchall() != [(count,)]:
-        ((guess,),) = cursor.execute(f"SELECT rowid FROM {table.sql} LIMIT 1 OFFSET {skipped}").fetchall()
-    query = f"SELECT {select} FROM {table.sql} WHERE rowid >= {guess}"
-    with start_reading(cursor, query, session.database.batch_bytes, None, _BATCH).reader as reader:
-        rows = pa.Table.from_batches(memory.gather(batches_of(reader), f"loading {table.name}"), reader.schema)
+
+    def rows_from(first: int) -> pa.Table:
+        query = f"SELECT {select} FROM {table.sql} WHERE rowid >= {first}"
+        with start_reading(cursor, query, session.database.batch_bytes, None, _BATCH).reader as reader:
+            batches = memory.gather(_until_past(batches_of(reader), count), f"loading {table.name}")
+            return pa.Table.from_batches(batches, reader.schema)
+
+    if len(rows := rows_from(guess)) != count:
+        rows = rows_from(cursor.execute(f"SELECT rowid FROM {table.sql} LIMIT 1 OFFSET {skipped}").fetchall()[0][0])
     return (rows.remove_column(0), rows[0][-1].as_py() + 1) if len(rows) == count else None
+
+
+def _until_past(batches: Iterable[pa.RecordBatch], count: int) -> Iterator[pa.RecordBatch]:
+    """Stops once there have been more than `count` rows."""
+    for batch in batches:
+        yield batch
+        if (count := count - len(batch)) < 0:
+            return

@@ -14,7 +14,7 @@ from einquery_server.tensor.delta import Delta, DoesNotFit
 from einquery_server.tensor.extend import Extension, NotOutermost, extend, followed_by, merged
 from einquery_server.tensor.grid import Grid, Key, Labels, Values
 from einquery_server.tensor.handle import Storage, Tensor
-from einquery_server.tensor.host import storage_type, to_numbers
+from einquery_server.tensor.host import one_array, storage_type, to_numbers
 from einquery_server.tensor.placement import Placement
 from einquery_server.tensor.repack import repacked
 from einquery_server.tensor.spare import appended, joined, with_room
@@ -106,7 +106,7 @@ class Reviser:
         at = np.concatenate([placement.cells_of(rows), cells])
         data, valid, dictionary = np.empty(0, dtype), np.empty(0, bool), own.dictionary
         if parts:
-            data, valid, dictionary = _encoded(own, pa.concat_arrays([part.cast(parts[0].type) for part in parts]))
+            data, valid, dictionary = _encoded(own, one_array(pa.chunked_array(p.cast(parts[0].type) for p in parts)))
         key = own.cells.data.ctypes.data, new.cells
         if new.placement or key not in self._shared:  # grids that read the rows in place go on sharing them
             storage = self._written(own.cells.storage, old.cells, new.cells, at, data)
@@ -152,7 +152,8 @@ class Reviser:
         if len(changed):
             data.reshape(-1, width)[changed] = values
         new = Storage(data)
-        _inherit(new, storage, Storage(np.concatenate([tail, values]).reshape(-1)), bool(len(changed)))
+        written = np.concatenate([tail, values]) if len(changed) else tail
+        _inherit(new, storage, Storage(written.reshape(-1)), bool(len(changed)))
         self.successors.append(Successor(storage, new, _runs(changed, width)))
         return new
 
@@ -185,11 +186,13 @@ def _encoded(like: Values, values: pa.Array) -> tuple[np.ndarray, np.ndarray, La
             codes, labels = merged(labels, values)
         return codes.astype(dtype), np.ones(len(values), bool), labels
     if like.length is not None:
-        matrix, data = as_matrix(values), np.zeros((len(values), like.length), dtype)
-        if valid.any():
-            if matrix is None or matrix.shape[1] != like.length:
-                raise DoesNotFit
-            data[valid] = matrix
+        matrix = as_matrix(values) if valid.any() else np.empty((0, like.length))
+        if matrix is None or matrix.shape[1] != like.length:
+            raise DoesNotFit
+        if valid.all():
+            return matrix.astype(dtype, copy=False), valid, None
+        data = np.zeros((len(values), like.length), dtype)
+        data[valid] = matrix
         return data, valid, None
     if storage_type(values.type) is None:
         raise DoesNotFit

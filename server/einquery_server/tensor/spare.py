@@ -6,13 +6,16 @@ The longer array shares the shorter one's memory, and changes no byte of it. Roo
 from __future__ import annotations
 
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
 
+from einquery_kernels.host import CORES
 from einquery_server import memory
 
 _SPARE_SHARE = 4
+_THREAD_BYTES = 16 << 20  # of a copy, whose time goes into page faults
 # By the address of their first unused byte. Whoever takes a block out has the sole right to write there.
 _blocks: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 
@@ -43,7 +46,13 @@ def appended(array: np.ndarray, tail: np.ndarray) -> np.ndarray:
 def joined(array: np.ndarray, tail: np.ndarray) -> np.ndarray:
     """The same in a copy, which the caller may change."""
     with memory.reserve(array.nbytes + tail.nbytes, "copying a tensor"):
-        return np.concatenate([array, tail], out=with_room(len(array) + len(tail), array.dtype))
+        out, parts = with_room(len(array) + len(tail), array.dtype), min(CORES, array.nbytes // _THREAD_BYTES)
+        if parts < 2:
+            return np.concatenate([array, tail], out=out)
+        out[len(array) :] = tail
+        with ThreadPoolExecutor(parts) as threads:
+            list(threads.map(np.copyto, np.array_split(out[: len(array)], parts), np.array_split(array, parts)))
+        return out
 
 
 def appended_values(array: pa.Array, tail: pa.Array) -> pa.Array:

@@ -62,6 +62,11 @@ class Loop:
 
     def key_type(self):
         names = {"int": "INTEGER", "bigint": "BIGINT", "spaced": "SMALLINT", "text": "VARCHAR", "date": "DATE"}
+        names |= {
+            "decimal": "DECIMAL(6, 2)",
+            "float": "FLOAT",
+            "odd_float": "DOUBLE",
+        }  # a rounded key may loop for ever
         return names.get(self.index.kind, "INTEGER")
 
     def round(self, counter, going_on):
@@ -81,6 +86,13 @@ class Loop:
                 f"SELECT {counter}, i, m.v * t.v FROM t JOIN m USING (k) {where}",
                 f"SELECT {counter}, k, v - (SELECT {rng.choice(['max', 'sum'])}(v) FROM t) FROM t {where}",
                 f"SELECT {counter}, k, v - min(v) OVER () FROM t {where}",
+                f"SELECT DISTINCT {counter}, i, t.s FROM t JOIN m USING (k) {where}",
+                f"SELECT {counter}, t.k, {total} FROM t LEFT JOIN m USING (k) {where} GROUP BY t.s, t.k",
+                f"""SELECT {counter}, k, t.v + y.v FROM t
+                JOIN (SELECT rank() OVER (ORDER BY k) - 1 n, v FROM y) y ON n = t.s {where}""",
+                f"SELECT {counter}, k, v + (SELECT count(*) FROM y WHERE y.v > t.s) FROM t {where}",
+                f"""SELECT {counter}, k, {rng.choice(["sum(v)", "min(v)", "count(v)"])} FROM (FROM t
+                UNION ALL SELECT s, i, m.v * t.v FROM t JOIN m USING (k)) t {where} GROUP BY s, k""",
                 f"SELECT {counter}, k, v - 1 FROM t {where} AND (SELECT max(v) FROM t) > 0",
                 f"SELECT {counter}, k, v + 1 FROM t {where} AND k {is_in} (SELECT k FROM t WHERE v > 1)",
                 f"SELECT {counter}, k, (t.v * {rng.choice([3, 100])})::TINYINT FROM t {where}",
@@ -111,7 +123,7 @@ class Loop:
         )
 
     def counted(self):
-        union = self.rng.choice(["UNION ALL"] * 19 + ["UNION"])
+        union = self.rng.choice(["UNION ALL"] * 6 + ["UNION"])
         body = self.round(f"t.s + {self.stride}", self.going_on())
         return f"WITH RECURSIVE t(s, k, v) AS (SELECT {self.step([0])}, {self.first()} {union} {body}) {self.reading()}"
 

@@ -15,7 +15,8 @@ FRACTIONS = ["0", "1", "0.5", "0.9", "0.25e0", "0.3e0", "0.333"]
 
 class StatisticalQuery(Query):
     def block(self, depth):
-        kinds = [self.framed] * 4 + [self.ranked, self.other_row, self.binned] * 2 + [self.picked, self.looked_up]
+        kinds = [self.framed] * 4 + [self.ranked, self.other_row, self.binned] * 2
+        kinds += [self.picked, self.looked_up, self.first_of_each]
         return self.rng.choice([*kinds, *[self.aggregate] * 3, *[super().block] * 3])(depth)
 
     def rare_call(self, keys, values):
@@ -28,6 +29,9 @@ class StatisticalQuery(Query):
             Value(f"quantile_cont({x}, {fraction}) TAIL::DOUBLE", INEXACT),
             replace(value, sql=f"quantile_disc({x}, {fraction}) TAIL"),
             replace(value, sql=f"{rng.choice(['arg_min', 'max_by', 'arg_max_null'])}(-{x}, {x}) TAIL"),
+            replace(
+                value, sql=f"{rng.choice(['first', 'last', 'any_value'])}(-{x} ORDER BY {x}{self.direction()}) TAIL"
+            ),
             Value(f"product({x}) TAIL", INEXACT),
         ]
         if value.bits <= 12:
@@ -96,6 +100,15 @@ class StatisticalQuery(Query):
         rank = Value(f"{name} OVER ({window})", INEXACT if name in ("percent_rank()", "cume_dist()") else 8, False)
         bound = rng.choice(["", "", f" QUALIFY {rank.sql} {rng.choice(['= 1', '<= 2', '> 1'])}"])
         return self.selected(keys, [rank, inner.values[0]], f"FROM {inner.sql}{bound}", inner.unique)
+
+    def first_of_each(self, depth):
+        rng, inner = self.rng, self.aggregate(depth)
+        if not (inner.unique and len(inner.keys) > 1 and inner.values[0].exact):
+            return inner
+        last, *others = rng.sample(list(inner.keys), len(inner.keys))
+        order = f"{', '.join(others)}, v{self.direction()}, {last}{self.direction()}"
+        rows = f"(SELECT DISTINCT ON ({', '.join(others)}) * FROM ({inner.sql}) ORDER BY {order})"
+        return self.selected({n: (n, index) for n, index in inner.keys.items()}, inner.values[:1], f"FROM {rows}", True)
 
     def other_row(self, depth):
         rng = self.rng

@@ -33,6 +33,22 @@ def test_grouped(twins, call, source):
         assert "top_k" in [step["op"] for step in stats["steps"]]
 
 
+@pytest.mark.parametrize("source", ["x", "holes", "odd"])
+@pytest.mark.parametrize("name", ["first", "last", "any_value"])
+@pytest.mark.parametrize("direction", ["", "DESC", "NULLS FIRST", "DESC NULLS FIRST"])
+def test_the_first_or_last_in_an_order(twins, source, name, direction):
+    calls = (f"{name}(v ORDER BY {key} {direction})" for key in ("t", "nullif(t * 7 % 40, 21)", "'t' || t"))
+    sql = f"SELECT i, j, {', '.join(calls)}, {name}(t ORDER BY t {direction}) FILTER (v > 1) FROM {source} GROUP BY ALL"
+    assert not twins.check(sql)["declined"]
+
+
+@pytest.mark.parametrize("order", ["v, t", "v DESC NULLS LAST, t DESC", "abs(v) NULLS FIRST, t"])
+def test_distinct_on_keeps_the_first_row_of_each_group(twins, order):
+    for source in ("x", "holes", "odd"):
+        sql = f"SELECT DISTINCT ON (i, j) i, j, t, v FROM {source} ORDER BY i, j, {order}"
+        assert "top_k" in twins.kernels(sql, ordered=True) or source == "odd"  # DuckDB sorts its NULLs
+
+
 def test_over_a_partition_and_over_no_rows(twins):
     assert "top_k" in twins.kernels("SELECT *, arg_max(t, v) OVER (PARTITION BY i, j) FROM x WHERE j < 2 AND t < 3")
     assert "top_k" in twins.kernels("SELECT arg_max(t, v) FROM x WHERE v > 9")

@@ -136,6 +136,67 @@ def test_a_round_may_group_by_its_values_even_past_the_bins_that_were_planned(tw
     assert ("loop" in twins.kernels(sql)) == (growth == 1)
 
 
+@pytest.mark.parametrize(
+    "cte",
+    [
+        pytest.param("t(k) AS (VALUES (1::BIGINT) UNION SELECT b FROM t JOIN link ON a = k)", id="one VALUES row"),
+        pytest.param(
+            "t(k) AS (VALUES (1::BIGINT), (8), (8) UNION SELECT b FROM t JOIN link ON a = k)", id="repeated first rows"
+        ),
+        pytest.param(
+            "t(s, k) AS (SELECT 0, 3::BIGINT UNION ALL SELECT DISTINCT s + 1, b FROM t JOIN link ON a = k WHERE s < 5)",
+            id="DISTINCT",
+        ),
+        pytest.param(
+            "t(s, k) AS (SELECT 0, 3::BIGINT UNION SELECT s + 1, b FROM t JOIN link ON a = k WHERE s < 5)",
+            id="UNION of keys and a counter",
+        ),
+        pytest.param(
+            "t(s, k, v) AS (SELECT 0, k, v FROM x UNION SELECT s + 1, k, v / 2 + 1 FROM t WHERE s < 5)",
+            id="UNION of values and a counter",
+        ),
+        pytest.param(
+            "t(s, k, v) AS (SELECT 0, k, v FROM x UNION ALL (SELECT s + 1, k, v - s FROM t WHERE s < 5 ORDER BY v))",
+            id="ORDER BY",
+        ),
+        pytest.param(
+            """t(s, k, v) AS (SELECT 0, k, v FROM x UNION ALL SELECT s + 1, k, sum(v) FROM (
+                SELECT s, k, v / 2 AS v FROM t UNION ALL SELECT s, i, m.v * t.v / 8 FROM t JOIN m USING (k))
+                WHERE s < 4 GROUP BY s, k)""",
+            id="a sum over UNION ALL",
+        ),
+        pytest.param(
+            """t(s, k, v) AS (SELECT 0, k, v FROM x UNION ALL
+                SELECT s + 1, t.k, t.v + m.v FROM t JOIN m ON m.k = t.k AND m.i = s WHERE s < 40)""",
+            id="a row of input for each round",
+        ),
+        pytest.param(
+            """t(s, k, v) AS (SELECT 0, k, v FROM x UNION ALL SELECT s + 1, x.k, 1 + coalesce(sum(t.v), 0) / 2
+                FROM (SELECT DISTINCT s FROM t) CROSS JOIN x LEFT JOIN link ON b = x.k LEFT JOIN (SELECT k, v FROM t) t
+                ON t.k = a WHERE s < 4 GROUP BY s, x.k)""",
+            id="LEFT JOIN to the edges",
+        ),
+        pytest.param(
+            """t(s, k, v) AS (SELECT 0, k, v FROM x UNION ALL
+                SELECT s + 1, k, v + (SELECT count(*) FROM m WHERE m.k = t.k AND m.v > 1.9) FROM t WHERE s < 3)""",
+            id="a correlated count",
+        ),
+        pytest.param(
+            "t(s, k, v) AS (SELECT 0, k, mad(v) FROM m GROUP BY k UNION ALL SELECT s + 1, k, -v FROM t WHERE s < 3)",
+            id="first rows from DuckDB",
+        ),
+        pytest.param(
+            """t(s, k, part) AS (SELECT 0, k, k % 3 FROM x UNION ALL
+                SELECT s + 1, t.k, arg_min(o.part, abs(m.v - 1) * 32 + o.k / 32) FROM t JOIN m USING (k)
+                JOIN t o USING (s) WHERE o.k = m.i AND s < 3 GROUP BY s, t.k)""",
+            id="a key that each round picks",
+        ),
+    ],
+)
+def test_other_spellings_are_one_loop(twins, cte):
+    loop_of(twins, f"WITH RECURSIVE {cte} FROM t")
+
+
 def test_one_loop_can_read_another(twins):
     second = """, u(s, k, v) AS (SELECT 0, k, v FROM t WHERE s = 4 UNION ALL
         SELECT u.s + 1, k, u.v - t.v FROM u JOIN t USING (k) WHERE t.s = 2 AND u.s < 3) FROM u"""

@@ -41,6 +41,20 @@ def test_the_product_is_contracted_and_nothing_is_declined(twins, sql):
     assert not stats["declined"]
 
 
+@pytest.mark.parametrize("right", ["holes", "(FROM holes WHERE v > 1)", "(FROM b WHERE k > 3) h(i, j, v)"])
+@pytest.mark.parametrize("left", ["tags", "a"])
+def test_a_left_join_keeps_a_row_with_no_match_once(twins, left, right):
+    stats = twins.check(
+        f"SELECT l.i, COUNT(*), COUNT(j), MAX(j) FROM {left} l LEFT JOIN {right} USING (i) GROUP BY l.i"
+    )
+    assert not stats["declined"]
+
+
+def test_a_correlated_count_is_zero_where_nothing_matches(twins):
+    count = "(SELECT COUNT(*) FROM holes WHERE holes.i = a.i AND holes.v > 1)"
+    assert not twins.check(f"SELECT i, SUM(v * {count}) FROM a GROUP BY i")["declined"]
+
+
 def test_a_null_in_the_list_leaves_not_in_unknown(twins):
     assert twins.kernels("SELECT i, SUM(v), i NOT IN (SELECT i FROM tags) FROM a GROUP BY i")
     twins.check("SELECT i, k, SUM(v), (i, k) IN (SELECT i, 1 FROM tags) FROM a GROUP BY i, k")

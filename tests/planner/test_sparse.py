@@ -70,6 +70,8 @@ def on_kernels(twins, sql, params=None, **options):
         "SELECT n.node, sum(w * y.v) FROM x n LEFT JOIN {} ON dst = n.node LEFT JOIN x y ON y.node = src GROUP BY 1",
         "SELECT node, count(src), count(*), max(v) FROM x LEFT JOIN {} ON src = node GROUP BY node",
         "SELECT src, dst, sum(w) FROM {} GROUP BY ALL",
+        "SELECT src, count(DISTINCT dst) FROM {} WHERE w > 0.5 GROUP BY src",
+        "SELECT node, f, sum(w * v), count(*) FROM feats LEFT JOIN {} ON src = node GROUP BY ALL",
         "SELECT src, dst, w / sum(w) OVER (PARTITION BY src) FROM {}",
         "SELECT src, dst, exp(w) / sum(exp(w)) OVER (PARTITION BY dst), count(*) OVER (PARTITION BY src) FROM {}",
         "SELECT node, coalesce(s, 0) FROM x LEFT JOIN (SELECT dst, sum(w) s FROM {} GROUP BY dst) ON dst = node",

@@ -287,6 +287,7 @@ def test_a_threshold_that_outgrows_its_room(t):
         f"SELECT id, array_cosine_distance(emb, {PROBE}) FROM odd",
         "SELECT id FROM docs ORDER BY list_distance(emb[1:4], $1[1:4]) LIMIT 5",
         "SELECT id FROM docs ORDER BY [price, emb[1]] <-> $1[1:2] LIMIT 5",
+        "SELECT id, [shelf * 0.1, 0.3]::FLOAT[2] <-> $1[1:2]::FLOAT[2] AS d FROM docs ORDER BY d, id LIMIT 5",
         f"SELECT qid, count(*) FROM qs q, docs d WHERE {NEAR} < 2 + $1[1] * 0 GROUP BY qid",
     ],
 )
@@ -307,6 +308,8 @@ CELLS = "(SELECT id, kind, unnest(emb) AS x, generate_subscripts(emb, 1) AS k FR
         f"SELECT id, list(2 * x ORDER BY k) FROM {CELLS} GROUP BY id",
         "SELECT k, sum(x) FROM lists, unnest(emb) WITH ORDINALITY u(x, k) GROUP BY k",
         f"SELECT k, sum(emb[k]) FROM docs, range(0, {LENGTH + 2}) r(k) GROUP BY k",
+        "SELECT k, avg(emb[k]) FROM docs, generate_series(1, len(emb)) r(k) GROUP BY k",
+        "SELECT k, count(*), sum(emb[k + 1]) FROM odd, range(len(emb)) r(k) GROUP BY k",
         "SELECT sum(emb[1] * emb[-1]), count(emb[99]), max(len(emb)), count(emb) FROM odd",
         "SELECT k, count(*), sum(x) FROM (SELECT unnest(emb) x, generate_subscripts(emb, 1) k FROM odd) GROUP BY k",
         f"WITH c AS (SELECT kind, list(m ORDER BY k)::{V} emb FROM (SELECT kind, k, avg(x) m FROM {CELLS} "

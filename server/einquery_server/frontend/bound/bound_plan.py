@@ -59,6 +59,7 @@ _FORMS = {
     "OPERATOR_COALESCE": "COALESCE",
     "OPERATOR_TRY": "TRY",
 }
+_OF_NO_ROWS = {"count": 0, "count_star": 0} | dict.fromkeys(("sum", "avg", "mean", "min", "max"))
 _RANKS = {"row_number", "rank", "dense_rank"}
 _EXCLUSIONS = {"NO_OTHER": "", "CURRENT_ROW": "EXCLUDE CURRENT ROW", "GROUP": "EXCLUDE GROUP", "TIES": "EXCLUDE TIES"}
 
@@ -211,6 +212,10 @@ def _type(node: Json) -> SqlType:
             text = ", ".join(f"{field} {field_type.sql}" for field, field_type in fields.items())
             portable = all(field.portable and field.id != "INTERVAL" for field in fields.values())
             return SqlType(name, f"STRUCT({text})", fields=tuple(fields), portable=portable)
+    if name == "NULL":
+        raise Declined(
+            "a value with no type is not planned for, such as a bare NULL, or the [] of an ARRAY(SELECT ...)"
+        )
     raise Declined(f"values of type {name} are not planned for; cast them")
 
 
@@ -279,11 +284,16 @@ class _Reader:
             self._leaves[node["table_index"]] = f"__einquery_with_{node['table_index']}"
         if kind == "EXPRESSION_GET":
             raise Declined("it reads VALUES directly; put them in a CTE of their own")
+        if kind == "GET" and node.get("children"):
+            raise Declined(f"the table function {node['qname']['path'][-1]} runs in DuckDB when it is given a column")
+        pairs_all = kind == "COMPARISON_JOIN" and node["join_type"] == "LEFT" and not node["conditions"]
+        if pairs_all and (defaults := _aggregates_of_no_rows(node["children"][1])):
+            return r.Join((self.relation(node["children"][0]), defaults), "INNER", ())
         inputs = tuple(self.relation(child) for child in node.get("children") or ())
         scope = tuple(sql_type for child in inputs for sql_type in child.types)
         exprs = tuple(_expression(expr, scope) for expr in node.get("expressions") or ())
         match kind:
-            case "GET" if not inputs:
+            case "GET":
                 return _get(node)
             case "DUMMY_SCAN":
                 return r.Range((), (BIGINT,), range(1))
@@ -330,8 +340,19 @@ class _Reader:
             case "LIMIT":
                 return with_late_columns(_limit(inputs, node["limit_val"], node["offset_val"]))
         if kind in ("CTE_REF", "RECURSIVE_CTE"):
-            raise Declined("a recursive CTE that refers to a query around it runs in DuckDB")
+            raise Declined("a recursive CTE runs in DuckDB if it is in a macro, or refers to a query around it")
         raise Declined(f"its {kind.replace('_', ' ').lower()} runs in DuckDB; give the aggregate a CTE of its own")
+
+
+def _aggregates_of_no_rows(node: Json) -> r.Relation | None:
+    """The one row that DuckDB joins to a correlated count, for the outer rows that match nothing."""
+    match node:
+        case {"type": "LOGICAL_AGGREGATE_AND_GROUP_BY", "groups": [], "children": [{"type": "LOGICAL_EMPTY_RESULT"}]}:
+            calls = [(call["qname"]["path"][-1], _type(call["return_type"])) for call in node["expressions"]]
+            if all(name in _OF_NO_ROWS for name, _ in calls):
+                values = tuple(e.Constant(sql_type, (), _OF_NO_ROWS[name]) for name, sql_type in calls)
+                return r.Project((r.Range((), (BIGINT,), range(1)),), values)
+    return None
 
 
 def _window(rows: r.Relation, calls: list[e.WindowCall]) -> r.Relation:
@@ -368,7 +389,7 @@ def _get(node: Json) -> r.Relation:
     function, parameters = node["qname"]["path"][-1], node.get("parameters") or []
     indices = [column["index"] for column in node["column_indexes"]]
     if not indices or any(index >= len(node["names"]) for index in indices):
-        raise Declined("it reads no column of one of its tables, or reads rowid")
+        raise Declined("DuckDB reads a table whose rows are only counted, or whose rowid is used")
     types = tuple(_type(node["returned_types"][index]) for index in indices)
     if table := _table(node):
         return r.Scan((), types, table, tuple(node["names"][index] for index in indices))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Protocol
@@ -50,6 +50,7 @@ def has_work(relation: r.Relation) -> bool:
     """Whether there is anything in these operators for a kernel to do."""
     return any(
         isinstance(part, r.Aggregate | r.Window | r.Recursion)
+        or _distinct_order(part)
         or (isinstance(part, r.Project) and any(map(_computes, part.outputs)))
         for part in relation.walk()
     ) or measures(relation)
@@ -66,8 +67,15 @@ def _computes(expr: e.Expr) -> bool:
 
 class Lowering:
     def __init__(
-        self, planner: Planner, inputs: Inputs, decline: Callable[[Declined], None], named: Mapping[str, Frame] = {}
+        self,
+        planner: Planner,
+        inputs: Inputs,
+        decline: Callable[[Declined], None],
+        named: Mapping[str, Frame] = {},
+        stack: Callable[[Planner, Sequence[Frame]], Frame] | None = None,
     ) -> None:
+        """`stack` is the rule for a UNION ALL, where DuckDB cannot be left to do that."""
+        self._stack = stack
         self._planner = planner
         self._inputs = inputs
         self._decline = decline
@@ -143,7 +151,7 @@ class Lowering:
             raise Declined("a column has a collation, or a type that does not pass through Arrow unchanged; cast it")
         if isinstance(relation, r.Limit) and not (relation.count and isinstance(relation.inputs[0], r.Order)):
             raise LeftToDuckDB("a LIMIT runs in DuckDB unless it counts rows after an ORDER BY")
-        if isinstance(relation, r.Distinct | r.Union):
+        if isinstance(relation, r.Distinct) or (isinstance(relation, r.Union) and not self._stack):
             raise LeftToDuckDB(f"{type(relation).__name__.upper()} runs in DuckDB")
         if type(relation) is r.Extend and not all(call.args[0].type.innermost.is_numeric for call in relation.calls):
             raise LeftToDuckDB("unnest of anything but numbers runs in DuckDB")
@@ -196,6 +204,8 @@ class Lowering:
             case r.Distinct():
                 best = keep_best(planner, frames[0], relation.keys, _distinct_order(relation), [_ONE])
                 return replace(best, columns=best.columns[:-1]).take({best.axes[-1]: best.axes[-1].table})
+            case r.Union() if self._stack:
+                return self._stack(planner, frames)
             case r.Range():
                 return scan_range(planner, relation.values)
             case r.Join(kind="MARK" | "SEMI" | "ANTI") if self._is_a_round and not is_listed(frames[1]):
@@ -243,10 +253,11 @@ def _seeks_a_near_row(relation: r.Relation) -> bool:
 
 
 def _distinct_order(relation: r.Relation) -> list[e.Ordering]:
-    """For a DISTINCT ON over distances, the order in which it takes the first of each group."""
-    if not (isinstance(relation, r.Distinct) and measures(relation)):
+    """For a DISTINCT ON that takes the first of each group by a number, that order."""
+    if not isinstance(relation, r.Distinct):
         return []
-    return [ordering for ordering in relation.order if ordering.key not in relation.keys]
+    order = [ordering for ordering in relation.order if ordering.key not in relation.keys]
+    return order if order and order[0].key.type.is_numeric else []
 
 
 def inner_join(relation: r.Relation) -> tuple[list[r.Relation], list[e.Expr]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -19,8 +20,9 @@ from einquery_server.frontend.sql.rules.group_rows import positions_of
 from einquery_server.frontend.sql.rules.join_rows import shared_codes
 from einquery_server.graph.axes import FIRST, Axis, Position, cells, extents, index, table_over, tied, union, unravel
 from einquery_server.graph.declined import Declined
-from einquery_server.graph.inputs import Given, constant
-from einquery_server.graph.terms import Read, Substitution
+from einquery_server.graph.inputs import Given, constant, is_on_host
+from einquery_server.graph.nodes import anywhere
+from einquery_server.graph.terms import Read, Substitution, all_of
 from einquery_server.graph.variables import Environment, Unmet, Variable
 from einquery_server.tensor.grid import Labels
 from einquery_server.tensor.load import Role
@@ -47,6 +49,8 @@ class StateGrid:
             return frame.substitute(self._renaming(frame.axes, keys), self.axes)
         if any(axis.extent > 1 for axis in set(frame.axes) - set(union(key.axes for key in keys.values()))):
             raise Misaligned(_REPEATS)
+        for number, key in keys.items():
+            frame = frame if self.keys[number].labels.values.null_count else _without_null_bin(frame, key)
         mapping: dict[Axis, Position] = dict.fromkeys(frame.axes, FIRST)
         found = []
         for axes, numbers in tied((key.axes, number) for number, key in keys.items()):
@@ -86,6 +90,15 @@ class StateGrid:
             if all(_is_same(replace(key, at=position(key.at)), self.keys[n]) for n, key in keys.items()):
                 return mapping
         raise Misaligned(_REPEATS)
+
+
+def _without_null_bin(frame: Frame, key: Labelled) -> Frame:
+    """A key that kernels pick has a group for NULL, which is seldom reached. If it is, DuckDB runs the statement."""
+    if not key.labels.values.null_count or all(is_on_host(mask) for mask in frame.masks if mask.axes):
+        return frame
+    is_null = key.labels.values.is_null().to_numpy(zero_copy_only=False)
+    guard = anywhere(all_of([*frame.masks, constant(is_null, [key.at])]))
+    return replace(frame, guards=(*frame.guards, guard)).masked(constant(~is_null, [key.at]), 1)
 
 
 def _is_same(a: Labelled, b: Labelled) -> bool:
@@ -128,26 +141,32 @@ class Keys:
         def as_given() -> tuple[StateGrid, Frame]:
             return StateGrid(base.axes, {n: planner.labelled(base.columns[n]) for n in numbers}, False), base
 
-        def product() -> tuple[StateGrid, Frame]:
+        def product(numbers: Sequence[int] = numbers) -> tuple[StateGrid, Frame]:
             first, keys = base, {}
             for number in numbers:
                 first = _with_any_start(planner, first, number, listed[number])
                 given = [planner.labelled(first.columns[number]), *filter(None, [listed[number]])]
-                keys[number] = _distinct(planner, given, recursion.types[number], self._names[number])
+                keys[number] = distinct_labels(planner, given, recursion.types[number], self._names[number])
             ordered = sorted(keys.values(), key=lambda key: _place(first, key, keys))
             grid = StateGrid(union(key.axes for key in ordered), keys, True)
             planner.require_room(cells(grid.axes), "its state")
             return grid, grid.aligned(planner, first)
 
-        return [as_given, product] if not recursion.keys and all(map(self.passes_on, numbers)) else [product]
+        if recursion.keys:
+            return [product]
+        # A round may pick a key's labels, as `arg_min` picks a cluster.
+        wider = [n for n in listed if n in numbers or (roles[n] == Role.KEY and _is_integer_key(base.columns[n]))]
+        ways: list[Callable[[], tuple[StateGrid, Frame]]]
+        ways = [as_given, product] if all(map(self.passes_on, numbers)) else [product]
+        return ways if wider == numbers else [*ways, partial(product, wider)]
 
     def _listed(self, planner: Planner, number: int, frame_of: LeafFrame) -> Labelled | None:
         """The key of a table that the rounds take a column from, if they do."""
         origin, kind = self._origins[number], self._recursion.types[number]
-        if not (origin and origin.plain):
+        tables = [source for source in origin.sources if not isinstance(source[0], r.Named)] if origin else []
+        if not (origin and origin.plain and len(tables) == 1):
             return None
-        ((leaf, column),) = origin.sources
-        if isinstance(leaf, r.Named) or not isinstance(key := frame_of(leaf).columns[column], Labelled):
+        if not isinstance(key := frame_of(tables[0][0]).columns[tables[0][1]], Labelled):
             return None
         if kind.is_numeric and not key.is_key:
             return None
@@ -166,13 +185,17 @@ class Keys:
         return origin is not None and all(isinstance(s, r.Named) and n == number for s, n in origin.sources)
 
 
+def _is_integer_key(column: Column) -> bool:
+    return isinstance(column, Labelled) and column.is_key and bool(column.axes) and column.type.is_integer
+
+
 def _place(first: Frame, key: Labelled, keys: Mapping[int, Labelled]) -> int:
     """Where the first rows have a key's axis, so that they need not be transposed."""
     number = next(n for n, each in keys.items() if each is key)
     return min(map(first.axes.index, first.columns[number].axes), default=0)
 
 
-def _distinct(planner: Planner, columns: Sequence[Labelled], kind: SqlType, name: str) -> Labelled:
+def distinct_labels(planner: Planner, columns: Sequence[Labelled], kind: SqlType, name: str) -> Labelled:
     """The labels that these columns use, in order, along a new axis."""
     used = [c.labels.values.filter(np.bincount(c.at.table.ravel(), minlength=len(c.labels)) > 0) for c in columns]
     labels = pa.concat_arrays([each.cast(used[0].type) for each in used])
@@ -197,7 +220,9 @@ def _with_any_start(planner: Planner, first: Frame, number: int, listed: Labelle
     start = first.columns[number]
     if not (isinstance(start, Parametric) and listed):
         return first
-    labels = _distinct(planner, [listed], start.type, listed.name).labels.values.drop_null()  # NULL equals nothing
+    labels = distinct_labels(
+        planner, [listed], start.type, listed.name
+    ).labels.values.drop_null()  # NULL equals nothing
     if len(labels) < 2:
         return first
     key = Labelled(start.type, Labels(labels), Axis(listed.name, len(labels)), listed.name)

@@ -10,7 +10,7 @@ from einquery_server.frontend.bound import relations as r
 
 class Origin(NamedTuple):
     sources: frozenset[tuple[r.Leaf, int]]
-    plain: bool  # it is its one source, perhaps cast
+    plain: bool  # each row has the value of a source, perhaps cast
 
 
 class Origins:
@@ -37,8 +37,12 @@ class Origins:
         if isinstance(relation, r.Project | r.Aggregate):
             exprs = relation.keys if isinstance(relation, r.Aggregate) else relation.outputs
             return self._computed(exprs[column], first) if column < len(exprs) else None
+        if isinstance(relation, r.Union):
+            arms = list(filter(None, (self.of(arm, column) for arm in relation.inputs)))
+            whole = Origin(frozenset().union(*(arm.sources for arm in arms)), all(arm.plain for arm in arms))
+            return whole if len(arms) == len(relation.inputs) else None
         if column < len(first.types):
-            return None if isinstance(relation, r.Union) else self.of(first, column)
+            return self.of(first, column)
         is_paired = isinstance(relation, r.Join) and relation.kind != "MARK"
         return self.of(relation.inputs[1], column - len(first.types)) if is_paired else None
 

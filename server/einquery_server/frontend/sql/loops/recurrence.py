@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from einquery_server.frontend.bound import relations as r
 from einquery_server.frontend.frame import Frame, Lowered
 from einquery_server.frontend.planner import Planner
+from einquery_server.frontend.sql.loops.arms import stack_arms
 from einquery_server.frontend.sql.loops.keys import Keys, Misaligned, StateGrid
 from einquery_server.frontend.sql.loops.state import Round, State
 from einquery_server.frontend.sql.lower import Inputs, Lowering
@@ -31,8 +33,23 @@ def lower_recursion(
         raise LeftToDuckDB("a recursion over one row runs in DuckDB")
     if block.volatile:
         raise Declined("it is volatile or sampled, so each round may differ")
+    try:
+        return _recurrence(planner, inputs, block, recursion, roles)
+    except Declined:
+        if not (recursion.distinct and len(recursion.keys) == len(block.names)):
+            raise
+        with contextlib.suppress(Declined):  # with a counter no round repeats another's rows, so UNION is UNION ALL
+            counted = _recurrence(planner, inputs, block, replace(recursion, keys=(), distinct=False), roles)
+            if counted.state.counters:
+                return counted
+        raise
+
+
+def _recurrence(
+    planner: Planner, inputs: Inputs, block: r.Block, recursion: r.Recursion, roles: Sequence[Role]
+) -> Recurrence:
     keys = Keys(recursion, block.names)
-    base, seconds = _lower(planner, inputs, recursion.inputs[0], {})
+    base, seconds = _first_rows(planner, inputs, recursion.inputs[0])
 
     # DuckDB orders a round's joins without knowing how many rows it has, which costs most where they join themselves.
     reads = sum(isinstance(part, r.Named) and part.name == recursion.name for part in recursion.walk()) or 1
@@ -64,10 +81,20 @@ def _is_a_range(relation: r.Relation) -> bool:
     return isinstance(relation, r.Range) and len(relation.values) > 1
 
 
+def _first_rows(planner: Planner, inputs: Inputs, relation: r.Relation) -> tuple[Frame, float]:
+    """DuckDB computes them if kernels cannot."""
+    try:
+        return _lower(planner, inputs, relation, {})
+    except Declined:
+        with contextlib.suppress(Declined):
+            return inputs.rows(relation), 0
+        raise
+
+
 def _lower(planner: Planner, inputs: Inputs, relation: r.Relation, named: dict[str, Frame]) -> tuple[Frame, float]:
     """All of a relation, or nothing: DuckDB can have no part in a round."""
     reasons: list[Declined] = []
-    lowering = Lowering(planner, inputs, reasons.append, named)
+    lowering = Lowering(planner, inputs, reasons.append, named, stack_arms if named else None)
     if not isinstance(lowered := lowering.lower(relation, {}), Lowered):
         raise Declined(f"in its {'rounds' if named else 'first rows'}, {reasons[0]}")
     return lowered.frame, lowering.duckdb_seconds

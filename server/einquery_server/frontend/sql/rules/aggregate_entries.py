@@ -68,7 +68,7 @@ def window_entries(planner: Planner, frame: Frame, call: e.WindowCall) -> Frame 
 
 
 def _suits(planner: Planner, frame: Frame, keys: Sequence[e.Expr], calls: Sequence[e.AggregateCall]) -> bool:
-    if not all(call.name in _OVER_SEGMENTS and (not call.distinct or call.name in EXTREMES) for call in calls):
+    if any(c.name not in _OVER_SEGMENTS or c.order or (c.distinct and c.name not in EXTREMES) for c in calls):
         return False
     return bool(sparse_axes(frame)) or any(
         is_ragged(planner, frame.columns[k.index]) for k in keys if isinstance(k, e.Ref)

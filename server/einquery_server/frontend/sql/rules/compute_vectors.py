@@ -91,7 +91,8 @@ class VectorFunctions:
         """Any list of numbers as a vector, if it can be one."""
         element = expr.type.element
         assert element is not None
-        if isinstance(expr, e.Cast) and not expr.lenient and e.refs(expr) and expr.args[0].type.element:
+        source = expr.args[0].type.element if isinstance(expr, e.Cast) and not expr.lenient and e.refs(expr) else None
+        if isinstance(expr, e.Cast) and source and not (source.scale and element.id == "FLOAT"):  # DuckDB rounds those
             return self._cast(self.vector(expr.args[0]), expr)
         if isinstance(expr, e.Call) and expr.name in ("list_value", "array_value") and e.refs(expr):
             return self._stacked(expr)

@@ -35,10 +35,6 @@ def numbered(planner: Planner, axes: Sequence[Axis]) -> Labelled:
     return Labelled(BIGINT, Labels(pa.array(np.arange(1, cells(axes) + 1))), every_cell(axes), "row")
 
 
-def has_identities(frame: Frame) -> bool:
-    return any(isinstance(column, Vector) and column.identity for column in frame.columns)
-
-
 def with_identities(planner: Planner, frame: Frame) -> Frame:
     columns = (
         replace(c, identity=numbered(planner, c.axes)) if isinstance(c, Vector) and not c.identity else c
@@ -60,7 +56,9 @@ def without_identities(frame: Frame, outer: Frame) -> Frame:
 def joins_back(left: Frame, conditions: Sequence[e.Expr]) -> bool:
     """Whether a join is the one that gives a subquery's results to the rows that it refers to."""
     tests = [part for condition in conditions for part in e.conjuncts(condition)]
-    return has_identities(left) and all(getattr(test, "name", "") == "IS NOT DISTINCT FROM" for test in tests)
+    compared = (left.columns[number] for test in tests for number in e.refs(test) if number < len(left.columns))
+    by_vector = any(isinstance(column, Vector) and column.identity for column in compared)
+    return by_vector and all(getattr(test, "name", "") == "IS NOT DISTINCT FROM" for test in tests)
 
 
 def join_back(planner: Planner, kind: str, left: Frame, right: Frame, conditions: Sequence[e.Expr]) -> Frame:

@@ -37,7 +37,7 @@ def join_rows(planner: Planner, inputs: Sequence[Frame], conditions: Sequence[e.
         planner.check()
         condition = min(pending, key=lambda condition: _urgency(frame, condition))
         pending.remove(condition)
-        if _is_tautology(frame, condition):
+        if is_tautology(frame, condition):
             continue
         if rows := _identities(frame, condition):
             frame = _equate(planner, frame, rows[0], rows[1], nulls_match=True)
@@ -98,7 +98,7 @@ def _identities(frame: Frame, condition: e.Expr) -> list[Labelled]:
     return rows if len(rows) == 2 and rows[0].labels is rows[1].labels else []
 
 
-def _is_tautology(frame: Frame, condition: e.Expr) -> bool:
+def is_tautology(frame: Frame, condition: e.Expr) -> bool:
     match _identities(frame, condition) or _same_or_null(frame, condition):
         case [Labelled() as a, Labelled() as b]:
             return a.labels is b.labels and a.at is b.at

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -10,7 +11,7 @@ import pyarrow as pa
 
 from einquery_kernels.formula import Op
 from einquery_server.frontend.bound import expressions as e
-from einquery_server.frontend.frame import Frame, Labelled, Numeric, RowOrder
+from einquery_server.frontend.frame import Column, Frame, Labelled, Numeric, RowOrder
 from einquery_server.frontend.planner import Planner, is_known
 from einquery_server.frontend.sql.rules.computed_keys import reads_values
 from einquery_server.frontend.sql.rules.evaluate_expression import Evaluator
@@ -18,11 +19,12 @@ from einquery_server.frontend.sql.rules.group_rows import members
 from einquery_server.frontend.sql.rules.move_columns import moved
 from einquery_server.frontend.sql.rules.picked_labels import of_labels
 from einquery_server.graph.axes import Axis, cells, union
+from einquery_server.graph.carried import Carried
 from einquery_server.graph.declined import Declined, NeedsLabels
 from einquery_server.graph.inputs import constant
 from einquery_server.graph.nodes import fit, store
 from einquery_server.graph.positions import looked_up
-from einquery_server.graph.terms import INT64, Term, all_of, apply, const
+from einquery_server.graph.terms import INT64, Read, Term, all_of, apply, const
 from einquery_server.tensor.host import to_numbers
 
 _MOST_SLOTS = 1 << 22  # of a table that is indexed by a number, and of a join that compares every pair
@@ -34,7 +36,7 @@ def look_up(planner: Planner, frame: Frame, condition: e.Expr) -> Frame | None:
         return None
     inputs = [[frame.columns[number] for number in e.refs(side)] for side in condition.args]
     axes = [union(column.axes for column in own) for own in inputs]
-    if not all(axes) or set(axes[0]) & set(axes[1]):
+    if set(axes[0]) & set(axes[1]) or not (all(axes) or _picks_by_round(*inputs) or _picks_by_round(*inputs[::-1])):
         return None
     for own, other in ((0, 1), (1, 0)):
         source = e.uncast(condition.args[own])
@@ -51,9 +53,17 @@ def look_up(planner: Planner, frame: Frame, condition: e.Expr) -> Frame | None:
             if isinstance(key, Numeric) and labels.axes and (slots := _slots(planner, key, labels)):
                 return _gathered(planner, evaluator.frame, labels, *slots)
     unknown = [column for own in inputs for column in own if not is_known(column) and not column.type.is_float]
-    if unknown and cells(union(axes)) > _MOST_SLOTS:
+    if unknown and all(axes) and cells(union(axes)) > _MOST_SLOTS:
         raise NeedsLabels("it joins on a computed key that kernels cannot look up; store that in a table first")
     return None
+
+
+def _picks_by_round(own: Sequence[Column], other: Sequence[Column]) -> bool:
+    """Whether one integer of a loop's state, such as its counter, picks one position of an axis."""
+    match own, other:
+        case [Numeric(value=Read(node=Carried(axes=()))) as number], [Labelled(at=Axis()) as key]:
+            return number.type.is_integer and key.labels.distinct
+    return False
 
 
 def _slots(planner: Planner, key: Numeric, labels: Labelled) -> tuple[Term, Term, np.ndarray] | None:

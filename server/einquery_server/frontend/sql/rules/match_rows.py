@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from einquery_kernels.formula import Op
 from einquery_server import memory
 from einquery_server.frontend.bound import expressions as e
 from einquery_server.frontend.bound import relations as r
@@ -22,12 +23,13 @@ from einquery_server.frontend.frame import Column, Frame, Labelled, Parametric, 
 from einquery_server.frontend.planner import Planner, is_known
 from einquery_server.frontend.sql.rules.filter_rows import keep
 from einquery_server.frontend.sql.rules.group_rows import positions_of
-from einquery_server.frontend.sql.rules.join_rows import cross, join_rows, shared_codes
+from einquery_server.frontend.sql.rules.join_rows import cross, is_tautology, join_rows, shared_codes
 from einquery_server.frontend.sql.rules.move_columns import null_unless
+from einquery_server.frontend.sql.rules.sums import Sums
 from einquery_server.graph.axes import Axis, Position, cells, extents, index, spread, table_over, tied, union, unravel
 from einquery_server.graph.declined import Declined
 from einquery_server.graph.inputs import constant, host_cells, is_on_host
-from einquery_server.graph.terms import Term, all_of
+from einquery_server.graph.terms import Term, all_of, apply
 from einquery_server.tensor.grid import Labels
 
 _KINDS = {"MARK": "a subquery", "SINGLE": "a scalar subquery", "SEMI": "a SEMI JOIN", "ANTI": "an ANTI JOIN"}
@@ -111,6 +113,8 @@ def semi_join(planner: Planner, left: Frame, right: Frame, conditions: Sequence[
 
 def outer_rows(planner: Planner, kind: str, left: Frame, right: Frame, conditions: Sequence[e.Expr]) -> Frame:
     """A LEFT or FULL join, or the SINGLE join that DuckDB makes of a scalar subquery."""
+    both, tests = cross([left, right]), (part for condition in conditions for part in e.conjuncts(condition))
+    conditions = [test for test in tests if not is_tautology(both, test)]  # as on a scalar that a subquery refers to
     equalities = _equalities(planner, left, right, conditions)
     if kind == "FULL":
         mirrored = [_Equality(b, a, nulls_match) for a, b, nulls_match in equalities]
@@ -126,12 +130,10 @@ def outer_rows(planner: Planner, kind: str, left: Frame, right: Frame, condition
         return _look_up(planner, left, right, matches)
     if kind == "SINGLE":
         raise Declined("a scalar subquery's keys may pick several rows; write it as a join")
-    if (
-        len(left.axes) == len(right.axes) == len(matches) == 1
-        and right.axes[0].compressed
-        and _is_plain(right, matches[0])
-    ):
+    if len(right.axes) == len(matches) == 1 and _is_plain(right, matches[0]):
         return _with_entries(planner, left, right, matches[0])
+    if all(_is_unique(match.right) for match in matches) and not any(axis.compressed for axis in right.axes):
+        return _look_up(planner, left, right, matches)
     raise Declined("a LEFT JOIN in which rows may have no match, or several, runs in DuckDB; write an inner join")
 
 
@@ -185,23 +187,31 @@ def _is_unique(side: _Side) -> bool:
 
 
 def _look_up(planner: Planner, left: Frame, right: Frame, matches: Sequence[_Match]) -> Frame:
-    """The right side is read through the left's axes, and is NULL where it has no row."""
+    """The right side is read through the left's axes, and is NULL where it has no row. It keeps its other axes."""
     mapping: dict[Axis, Position] = {}
     present: list[Term] = []
     for match in matches:
-        cells = match.among(np.arange(match.right.codes.size))
-        parts = unravel(np.maximum(cells, 0), match.right.axes) if match.right.axes else []
+        found = match.among(np.arange(match.right.codes.size))
+        parts = unravel(np.maximum(found, 0), match.right.axes) if match.right.axes else []
         for axis, part in zip(match.right.axes, parts, strict=True):
             mapping[axis] = index(match.left.axes, part)
-        if (cells < 0).any():
-            present.append(constant((np.asarray(cells >= 0)), match.left.axes))
-    right = right.substitute(mapping, ())
-    return _beside(planner, left, right, [*present, *right.masks])
+        if (found < 0).any():
+            present.append(constant(np.asarray(found >= 0), match.left.axes))
+    right = right.substitute(mapping, (axis for axis in right.axes if axis not in mapping))
+    present += right.masks
+    joined = _beside(planner, left, right, present)
+    if not (right.axes and present):
+        return joined
+    planner.require_room(cells(right.axes), "a LEFT JOIN", on_host=True)
+    first = constant(np.arange(cells(right.axes)).reshape(extents(right.axes)) == 0, right.axes)
+    is_alone = apply(Op.NOT, Sums(planner, left.axes, right.axes).any(present))
+    return joined.masked(apply(Op.OR, all_of(present), all_of([first, is_alone])), right.density)
 
 
 def _is_plain(right: Frame, match: _Match) -> bool:
     """Whether planning knows which of a sparse table's entries are rows, and no two left rows match the same."""
-    return all(map(is_on_host, right.masks)) and bool(match.left.axes and match.right.axes) and _is_unique(match.left)
+    has_one_axis = len(match.left.axes) == len(match.right.axes) == 1
+    return all(map(is_on_host, right.masks)) and has_one_axis and _is_unique(match.left)
 
 
 def _with_entries(planner: Planner, left: Frame, right: Frame, match: _Match) -> Frame:
@@ -217,7 +227,7 @@ def _with_entries(planner: Planner, left: Frame, right: Frame, match: _Match) ->
         index([axis], np.concatenate(parts, dtype=np.int32))
         for parts in ((owners, lone), (entries, np.full(len(lone), entries[0])))
     )
-    left = left.substitute({left.axes[0]: near}, [axis])
+    left = left.substitute({match.left.axes[0]: near}, (axis if own in match.left.axes else own for own in left.axes))
     right = right.substitute({right.axes[0]: far}, ())
     return _beside(planner, left, right, [constant(axis.table < len(entries), [axis])])
 

@@ -67,6 +67,8 @@ class Groups:
         columns = [self._evaluator.column(arg) for arg in call.args]
         if call.name in ARG_EXTREMES:
             return self._pick(call, columns[0], sortable(self._planner, columns[1]), masks)
+        if call.order:
+            return self._first_in_order(call, columns[0], masks)
         is_constant = set(columns[0].axes) <= set(self.kept)
         if call.name in (*PICKS, *EXTREMES) and is_constant and self._reached(masks) is TRUE:
             return columns[0]
@@ -114,6 +116,18 @@ class Groups:
         masks = conjuncts(all_of([*masks, score.valid, *skipped]))
         best = pick_row(self._sums, picked, score.value, masks, call.name in ARG_MAX)
         return replace(best, valid=all_of([self._reached(masks), TRUE if skipped else best.valid]))
+
+    def _first_in_order(self, call: e.AggregateCall, picked: Column, masks: Sequence[Term]) -> Numeric:
+        """`first`, `last` or `any_value`, ordered by one key. Rows whose key is NULL count too, at their own end."""
+        (ordering,), is_last = call.order, call.name == "last"
+        masks = [*masks, *(counted(self._evaluator, call) if call.name == "any_value" else ())]
+        key, reached = sortable(self._planner, self._evaluator.column(ordering.key)), self._reached(masks)
+        if key.valid is not TRUE:
+            leads = apply(Op.NOT, key.valid) if ordering.nulls_first != is_last else key.valid
+            masks.append(apply(Op.OR, leads, apply(Op.NOT, self._sums.any([*masks, leads]))))
+        score, largest = select(key.valid, key.value, FALSE), ordering.descending != is_last
+        best = pick_row(self._sums, picked, score, conjuncts(all_of(masks)), largest)
+        return replace(best, valid=all_of([reached, best.valid]))
 
     def _order_statistic(self, call: e.AggregateCall, number: Numeric, masks: Sequence[Term]) -> Column:
         """A quantile, or the least or greatest of picked labels."""

@@ -1,7 +1,7 @@
 """Split an aggregate into a partial one, which kernels can do, and a merge of its few rows, which DuckDB does.
 
-That serves ROLLUP, CUBE and GROUPING SETS, and a sum over a UNION ALL of joins. It needs no data, so it is done once
-for a statement, before its blocks are lowered.
+That serves ROLLUP, CUBE and GROUPING SETS, and a sum over a UNION ALL of joins. In a loop, kernels do the merge too.
+It needs no data, so it is done once for a statement, before its blocks are lowered.
 """
 
 from __future__ import annotations
@@ -22,12 +22,14 @@ def split_aggregates(blocks: Sequence[r.Block]) -> None:
     """Rewrite the operators of a statement's blocks. Their SQL, which DuckDB falls back on, stays as it was written."""
     readers = Counter(read for block in blocks for read in block.inputs)
 
-    def rewrite(relation: r.Relation) -> r.Relation:
+    def rewrite(relation: r.Relation, in_a_loop: bool) -> r.Relation:
         if not any(isinstance(part, r.Aggregate) for part in relation.walk()):
             return relation
-        relation = replace(relation, inputs=tuple(map(rewrite, relation.inputs)))
+        relation = replace(relation, inputs=tuple(rewrite(child, in_a_loop) for child in relation.inputs))
         if not (isinstance(relation, r.Aggregate) and all(map(_can_merge, relation.calls))):
             return relation
+        if in_a_loop and len(arms := _own_arms(relation.inputs[0])) > 1:
+            return _split(relation, arms)
         arms = _arms(relation.inputs[0], readers)
         if len(arms) > 1 and any(read.joins and not read.aggregates for arm in arms for read in arm.blocks):
             return _split(relation, arms)
@@ -35,7 +37,7 @@ def split_aggregates(blocks: Sequence[r.Block]) -> None:
 
     for block in blocks:
         if block.relation and block.aggregates and not block.volatile:
-            block.relation = rewrite(block.relation)
+            block.relation = rewrite(block.relation, isinstance(block.relation, r.Recursion))
 
 
 def _arms(relation: r.Relation, readers: Counter[r.Block]) -> list[r.Relation]:
@@ -46,6 +48,13 @@ def _arms(relation: r.Relation, readers: Counter[r.Block]) -> list[r.Relation]:
     if isinstance(union, r.Union):
         return [arm for each in union.inputs for arm in _arms(each, readers)]
     return [relation]
+
+
+def _own_arms(relation: r.Relation) -> list[r.Relation]:
+    """The same for a union that is no block of its own, as one that reads a loop's rows is not."""
+    if isinstance(relation, r.Project | r.Filter):
+        return [replace(relation, inputs=(arm,)) for arm in _own_arms(relation.inputs[0])]
+    return [arm for each in relation.inputs for arm in _own_arms(each)] if isinstance(relation, r.Union) else [relation]
 
 
 def _can_merge(call: e.AggregateCall) -> bool:

@@ -140,6 +140,11 @@ class Splitter:
             node["children"] = [
                 self._subquery(arm, scope, depth, found, "an arm of a union") for arm in node["children"]
             ]
+        if node["type"] == "RECURSIVE_CTE_NODE" and (rows := _values_of(node["left"])):
+            is_one_row = len(rows) == 1
+            node["left"] = (
+                _select(rows[0]) if is_one_row else self._subquery(node["left"], scope, depth, found, "VALUES")
+            )
         done = {"cte_map", "children"}
         self._descend([value for key, value in node.items() if key not in done], scope, depth, found)
 
@@ -166,9 +171,9 @@ class Splitter:
                 self._table(part, scope, depth, found)
             elif part.get("type") == "TABLE_FUNCTION" and part["function"].get("function_name", "").lower() == "einsum":
                 self._einsum(part, scope, depth, found)
-            elif part.get("type") == "TABLE_FUNCTION" and _unnests_one_list(part):
+            elif part.get("type") == "TABLE_FUNCTION" and (listed := _unnested_list(part) or _range_of_a_row(part)):
                 self._as_written = None
-                stack.append(_as_subquery(part))
+                stack.append(_as_subquery(part, listed))
             elif part.get("type") == "SUBQUERY":
                 title = (part["alias"] if "class" not in part else "") or "a subquery"
                 part["subquery"]["node"] = self._subquery(part["subquery"]["node"], scope, depth, found, title)
@@ -264,19 +269,42 @@ def _select_all_template() -> bytes:
         return orjson.dumps(parse(connection, "SELECT * FROM t"))
 
 
-def _unnests_one_list(ref: Json) -> bool:
-    """Whether it is `unnest(list) AS t(x)`, perhaps WITH ORDINALITY, of a list that is the same if written twice."""
+def _values_of(node: Json) -> list[list[Json]]:
+    """The rows of a query that is just VALUES."""
+    plain = orjson.loads(_select_all_template()) | {"from_table": (source := node.get("from_table", {}))}
+    is_values = source.get("type") == "EXPRESSION_LIST" and same_tree(node, plain)
+    return source["values"] if is_values else []
+
+
+def _select(row: list[Json]) -> Json:
+    """One row of VALUES as a SELECT with no FROM."""
+    node: Json = orjson.loads(_unnest_template())["subquery"]["node"]
+    return node | {"select_list": [value | {"alias": f"col{number}"} for number, value in enumerate(row)]}
+
+
+def _range_of_a_row(ref: Json) -> Json | None:
+    """For `range(len(emb)) AS t(k)` or the like, the function of that name that gives a list."""
+    function = ref["function"]
+    if fold(function.get("function_name", "")) not in ("range", "generate_series") or len(function["arguments"]) > 2:
+        return None
+    is_plain = ref["column_name_alias"] and not ref["sample"] and ref["with_ordinality"] != "WITH_ORDINALITY"
+    return function if is_plain and any("column_names" in part for part in parts_of(function)) else None
+
+
+def _unnested_list(ref: Json) -> Json | None:
+    """For `unnest(list) AS t(x)`, perhaps WITH ORDINALITY, the list, provided that it is the same if written twice."""
     function = ref["function"]
     if fold(function.get("function_name", "")) != "unnest" or len(function["arguments"]) != 1 or ref["sample"]:
-        return False
+        return None
     parts = list(parts_of(function["arguments"]))
     is_plain = all(part.get("function_name", "-") in ("-", "list_value") and "subquery" not in part for part in parts)
-    return is_plain and bool(ref["column_name_alias"]) and not function["arguments"][0]["name"]
+    (argument,) = function["arguments"]
+    return argument["expression"] if is_plain and ref["column_name_alias"] and not argument["name"] else None
 
 
-def _as_subquery(ref: Json) -> Json:
+def _as_subquery(ref: Json, listed: Json) -> Json:
     """The table function as a SELECT, whose plan can hold parameters. Its reference is changed in place."""
-    listed, numbered = ref["function"]["arguments"][0]["expression"], ref["with_ordinality"] == "WITH_ORDINALITY"
+    numbered = ref["with_ordinality"] == "WITH_ORDINALITY"
     subquery: Json = orjson.loads(_unnest_template())
     outputs = subquery["subquery"]["node"]["select_list"]
     del outputs[1 + numbered :]

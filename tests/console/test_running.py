@@ -66,6 +66,23 @@ def test_an_example_runs_on_kernels_and_leaves_tables_alone(page, db, title):
     np.testing.assert_allclose(last_column(page), [row[-1] for row in expected], atol=1e-9)
 
 
+def test_a_run_that_auto_spends_on_duckdb_is_not_shown_as_the_warm_time(page):
+    slowed = []
+
+    def slow_the_first(route):
+        asked = route.request.post_data_json
+        if slowed:
+            return route.continue_()
+        asked["request"]["options"]["route"] = "never"
+        slowed.append(route.fetch(post_data=asked).json() | {"ms": 9000})
+        return route.fulfill(json=slowed[0])
+
+    page.route("**/console/time", slow_the_first)
+    run_example(page, "Matrix product")
+    page.unroute("**/console/time")
+    expect(page.locator("#comparison .kernels")).to_contain_text("on cpu")
+
+
 def test_einsum_of_tables_and_arrays(page, matrices):
     show(page, "einsum")
     press(page, "run")

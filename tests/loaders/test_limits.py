@@ -73,4 +73,4 @@ def test_a_batch_of_plain_flight_is_held_to_the_limit(server):
 def test_an_array_that_is_not_of_numbers_is_refused_unread(http, monkeypatch):
     body = npy(np.array(["text"]))
     monkeypatch.delattr(np.lib.format, "read_array")
-    assert "booleans, integers or floats" in refusal(http.put("/v1/tables/big", content=body), 400)
+    assert "integers, floats or complex numbers" in refusal(http.put("/v1/tables/big", content=body), 400)

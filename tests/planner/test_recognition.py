@@ -135,7 +135,7 @@ def test_writes_are_contracted_and_read_back(twins, write):
     [
         (f"SELECT i, j, mad(a.v * b.v) {JOIN}", "mad runs in DuckDB"),
         (f"SELECT i, j, SUM(DISTINCT a.v * b.v) {JOIN}", "DISTINCT"),
-        ("SELECT i, l, SUM(a.v * c.v) FROM a LEFT JOIN c ON k = j GROUP BY ALL", "LEFT JOIN"),
+        ("SELECT i, l, SUM(a.v * c.v) FROM a LEFT JOIN c ON k < j GROUP BY ALL", "LEFT JOIN"),
         ("SELECT k, SUM(a.v * bias.v) FROM bias FULL JOIN a ON k = j GROUP BY ALL", "FULL JOIN"),
         ("SELECT i, SUM(a.v) FROM a ANTI JOIN bias ON k < j GROUP BY ALL", "an ANTI JOIN"),
         ("SELECT i, SUM(v * n) FROM a JOIN range(2, 5) WITH ORDINALITY t(k, n) USING (k) GROUP BY i", "CTE"),

@@ -8,7 +8,7 @@ import { EXAMPLES } from "./examples.js";
 import { count, counted, duration } from "./format.js";
 import { gridView } from "./grid.js";
 import { remember, replaceDraft, setUpHistory } from "./history.js";
-import { comparisonView, planView, whereItRan } from "./plan.js";
+import { comparisonView, ofKernels, planView, whereItRan } from "./plan.js";
 import { readTable, tableList, tableView } from "./tables.js";
 import { setUpToken } from "./token.js";
 import { setUpUpload } from "./upload.js";
@@ -135,9 +135,10 @@ async function executeDraft(job, chosenView) {
   }
 }
 
-async function bestTime(job, asked) {
+async function bestTime(job, asked, leastRuns = 1) {
   const runs = [];
-  while (runs.length < TIMED_RUNS && runs.reduce((spent, { ms }) => spent + ms, 0) < TIMING_MS) {
+  const spent = () => runs.reduce((total, { ms }) => total + ms, 0);
+  while (runs.length < leastRuns || (runs.length < TIMED_RUNS && spent() < TIMING_MS)) {
     runs.push(await job.request("POST", "console/time", { body: { request: asked } }));
   }
   return runs.sort((a, b) => a.ms - b.ms)[0];
@@ -146,7 +147,8 @@ async function bestTime(job, asked) {
 async function compareWithDuckDB(job) {
   const { request: asked, result } = state.run;
   showStatus("Timing a warm run");
-  const warm = await bestTime(job, asked);
+  // After kernels have run it, `auto` may spend one run on timing DuckDB.
+  const warm = await bestTime(job, asked, ofKernels(result.stats, "op").length ? 2 : 1);
   showStatus("Timing DuckDB alone");
   const alone = await bestTime(job, { ...asked, options: { ...asked.options, route: "never" } });
   redraw(byId("comparison"), comparisonView(result.complete ? result : null, warm, alone));

@@ -48,7 +48,7 @@ function detailText(value) {
 }
 
 /** The distinct values of one field, over the steps that kernels computed. */
-const ofKernels = ({ steps }, field) => [
+export const ofKernels = ({ steps }, field) => [
   ...new Set(steps.filter((step) => !NOT_KERNELS.includes(step.op)).map((step) => step[field])),
 ];
 

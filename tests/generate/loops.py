@@ -62,11 +62,8 @@ class Loop:
 
     def key_type(self):
         names = {"int": "INTEGER", "bigint": "BIGINT", "spaced": "SMALLINT", "text": "VARCHAR", "date": "DATE"}
-        names |= {
-            "decimal": "DECIMAL(6, 2)",
-            "float": "FLOAT",
-            "odd_float": "DOUBLE",
-        }  # a rounded key may loop for ever
+        # A rounded key may loop for ever.
+        names |= {"decimal": "DECIMAL(6, 2)", "float": "FLOAT", "odd_float": "DOUBLE"}
         return names.get(self.index.kind, "INTEGER")
 
     def round(self, counter, going_on):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -119,6 +119,11 @@ def walk(expr: Expr) -> Iterator[Expr]:
 
 def refs(expr: Expr) -> list[int]:
     return sorted({part.index for part in walk(expr) if isinstance(part, Ref)})
+
+
+def columns(types: Iterable[SqlType]) -> tuple[Ref, ...]:
+    """A reference to each column of rows that have these types."""
+    return tuple(Ref(sql_type, (), number) for number, sql_type in enumerate(types))
 
 
 def parameters(expr: Expr) -> set[str]:

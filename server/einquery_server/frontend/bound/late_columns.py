@@ -59,7 +59,7 @@ def with_late_items(aggregate: r.Aggregate) -> r.Relation:
     rank = e.WindowCall(
         BIGINT, (), "row_number", partition=aggregate.keys, window_order=order, frame=_SO_FAR, ignore_nulls=False
     )
-    columns = (*(e.Ref(sql_type, (), number) for number, sql_type in enumerate(rows.types)), first.key)
+    columns = (*e.columns(rows.types), first.key)
     ranked = r.Window((r.Project((rows,), columns),), (rank,))
     nearest = r.Filter((ranked,), (e.Form(BOOLEAN, (e.Ref(BIGINT, (), width + 1), count), "<="),))
     calls = (replace(call, args=tuple(map(scored, call.args)), order=call.order and order) for call in aggregate.calls)

@@ -39,14 +39,10 @@ def _unordered(round_: r.Relation) -> r.Relation:
 def _grouped(relation: r.Relation) -> r.Relation:
     """With each SELECT DISTINCT as a GROUP BY of all its columns."""
     relation = replace(relation, inputs=tuple(map(_grouped, relation.inputs)))
-    if isinstance(relation, r.Distinct) and set(relation.keys) == set(_columns(relation)):
+    if isinstance(relation, r.Distinct) and set(relation.keys) == set(e.columns(relation.types)):
         return _without_repeats(relation.inputs[0])
     return relation
 
 
 def _without_repeats(relation: r.Relation) -> r.Relation:
-    return r.Aggregate((relation,), _columns(relation), ())
-
-
-def _columns(relation: r.Relation) -> tuple[e.Expr, ...]:
-    return tuple(e.Ref(sql_type, (), number) for number, sql_type in enumerate(relation.types))
+    return r.Aggregate((relation,), e.columns(relation.types), ())

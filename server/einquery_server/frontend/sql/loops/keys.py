@@ -220,9 +220,8 @@ def _with_any_start(planner: Planner, first: Frame, number: int, listed: Labelle
     start = first.columns[number]
     if not (isinstance(start, Parametric) and listed):
         return first
-    labels = distinct_labels(
-        planner, [listed], start.type, listed.name
-    ).labels.values.drop_null()  # NULL equals nothing
+    reachable = distinct_labels(planner, [listed], start.type, listed.name)
+    labels = reachable.labels.values.drop_null()  # NULL equals nothing
     if len(labels) < 2:
         return first
     key = Labelled(start.type, Labels(labels), Axis(listed.name, len(labels)), listed.name)

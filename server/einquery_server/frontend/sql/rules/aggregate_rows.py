@@ -93,7 +93,7 @@ def _distinct_entries(
     if not (sparse_axes(frame) and all(isinstance(frame.columns[n], Labelled) for n in e.refs(call))):
         return None
     finer = aggregate_rows(planner, frame, (*keys, *call.args), ())
-    *outer, counted = (e.Ref(column.type, (), number) for number, column in enumerate(finer.columns))
+    *outer, counted = e.columns(column.type for column in finer.columns)
     return aggregate_rows(planner, finer, outer, [replace(call, args=(counted,), distinct=False)])
 
 

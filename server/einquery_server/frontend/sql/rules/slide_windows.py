@@ -87,7 +87,7 @@ def _aggregate(
     masks = (move(line.rows.mask), move(line.sorted(all_of(tests))), inside)
     members = Frame((*axes, member), columns, tuple(conjuncts(all_of(masks))))
     groups = Groups(planner, members, axes, may_be_empty=True, sums=sums)
-    args = tuple(e.Ref(column.type, (), n) for n, column in enumerate(columns))
+    args = e.columns(column.type for column in columns)
     return line.unsorted(groups.aggregate(replace(call, args=args, filter=None))), groups.frame.guards
 
 

@@ -22,15 +22,19 @@ def split_aggregates(blocks: Sequence[r.Block]) -> None:
     """Rewrite the operators of a statement's blocks. Their SQL, which DuckDB falls back on, stays as it was written."""
     readers = Counter(read for block in blocks for read in block.inputs)
 
+    def read_once(relation: r.Relation) -> r.Relation | None:
+        return relation.block.relation if isinstance(relation, r.Input) and readers[relation.block] == 1 else None
+
     def rewrite(relation: r.Relation, in_a_loop: bool) -> r.Relation:
         if not any(isinstance(part, r.Aggregate) for part in relation.walk()):
             return relation
         relation = replace(relation, inputs=tuple(rewrite(child, in_a_loop) for child in relation.inputs))
         if not (isinstance(relation, r.Aggregate) and all(map(_can_merge, relation.calls))):
             return relation
-        if in_a_loop and len(arms := _own_arms(relation.inputs[0])) > 1:
+        # A union that reads a loop's rows is no block of its own.
+        if in_a_loop and len(arms := _arms(relation.inputs[0], lambda itself: itself)) > 1:
             return _split(relation, arms)
-        arms = _arms(relation.inputs[0], readers)
+        arms = _arms(relation.inputs[0], read_once)
         if len(arms) > 1 and any(read.joins and not read.aggregates for arm in arms for read in arm.blocks):
             return _split(relation, arms)
         return _split(relation, relation.inputs) if isinstance(relation, r.Rollup) else relation
@@ -40,21 +44,13 @@ def split_aggregates(blocks: Sequence[r.Block]) -> None:
             block.relation = rewrite(block.relation, isinstance(block.relation, r.Recursion))
 
 
-def _arms(relation: r.Relation, readers: Counter[r.Block]) -> list[r.Relation]:
-    """Relations whose rows together are this one's."""
+def _arms(relation: r.Relation, opened: Callable[[r.Relation], r.Relation | None]) -> list[r.Relation]:
+    """Relations whose rows together are this one's. `opened` finds the union, if any, that a relation stands for."""
     if isinstance(relation, r.Project | r.Filter):
-        return [replace(relation, inputs=(arm,)) for arm in _arms(relation.inputs[0], readers)]
-    union = relation.block.relation if isinstance(relation, r.Input) and readers[relation.block] == 1 else None
-    if isinstance(union, r.Union):
-        return [arm for each in union.inputs for arm in _arms(each, readers)]
+        return [replace(relation, inputs=(arm,)) for arm in _arms(relation.inputs[0], opened)]
+    if isinstance(union := opened(relation), r.Union):
+        return [arm for each in union.inputs for arm in _arms(each, opened)]
     return [relation]
-
-
-def _own_arms(relation: r.Relation) -> list[r.Relation]:
-    """The same for a union that is no block of its own, as one that reads a loop's rows is not."""
-    if isinstance(relation, r.Project | r.Filter):
-        return [replace(relation, inputs=(arm,)) for arm in _own_arms(relation.inputs[0])]
-    return [arm for each in relation.inputs for arm in _own_arms(each)] if isinstance(relation, r.Union) else [relation]
 
 
 def _can_merge(call: e.AggregateCall) -> bool:
@@ -66,7 +62,7 @@ def _can_merge(call: e.AggregateCall) -> bool:
 
 
 def _split(whole: r.Aggregate, arms: Sequence[r.Relation]) -> r.Relation:
-    keys = tuple(e.Ref(key.type, (), n) for n, key in enumerate(whole.keys))
+    keys = e.columns(key.type for key in whole.keys)
     partial: list[e.AggregateCall] = []
     merging: list[e.AggregateCall] = []
 

@@ -79,6 +79,5 @@ def as_membership(relation: r.Relation) -> r.Relation:
             if not (isinstance(e.uncast(element), e.Ref) and listed.type.id == "LIST" and key.type == element.type):
                 return relation
             listed = e.Cast(key.type.listed(), (listed,))
-            passed = (e.Ref(sql_type, (), n) for n, sql_type in enumerate(left.types))
-            return r.Project((left,), (*passed, e.Call(BOOLEAN, (listed, key), "contains")))
+            return r.Project((left,), (*e.columns(left.types), e.Call(BOOLEAN, (listed, key), "contains")))
     return relation

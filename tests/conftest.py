@@ -4,15 +4,24 @@ server, db, http                    on the CPU
 device, device_server, device_db    each test runs on the CPU, and again on cuda:0 under the `gpu` mark
 """
 
+import os
+
 import pytest
 
 import einquery
+from einquery_kernels.cuda import stand_in
 from support.servers import clear, http_client, start
 
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the soak and the random tests at full length")
     parser.addoption("--soak-seconds", type=float, help="run the soak for this long")
+    parser.addoption("--gpu-arch", choices=stand_in.ARCHITECTURES, help="hold the GPU to the limits of such a card")
+
+
+def pytest_configure(config):
+    if arch := config.getoption("--gpu-arch"):
+        os.environ[stand_in.VARIABLE] = arch
 
 
 @pytest.fixture(scope="session")

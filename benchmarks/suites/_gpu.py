@@ -58,9 +58,10 @@ class Card:
         return raw.view(getattr(self.torch, view.dtype.name)).reshape(view.shape)
 
     def contraction(self, equation: str, a: Any, b: Any, dtype: Any = None) -> Contraction:
+        """One that converts its operands anew on every call."""
         a_indices, b_indices, out = (tuple(map(ord, term)) for term in equation.replace("->", ",").split(","))
         left = self.view(a)
-        return Contraction(left, a_indices, self.view(b), b_indices, out, np.dtype(dtype or left.dtype))
+        return Contraction(left, a_indices, self.view(b), b_indices, out, np.dtype(dtype or left.dtype), keep=False)
 
     def error(self, result: Any, reference: Any) -> float:
         """The norm of the difference over the norm of a float64 reference."""

@@ -117,9 +117,14 @@ def _attention(card: Card, work: str, shape: tuple[int, int, int]) -> Row:
     scores = (q[:, rows].double() @ k.double().mT * width**-0.5).masked_fill(positions > rows[:, None], -math.inf)
     if not (error := card.error(card.tensor(view)[:, rows], scores.softmax(-1) @ v.double())) < 3e-3:
         raise AssertionError(f"{work}: the error is {error:.2g}")
-    ours, theirs = card.race(
-        lambda: attention(card.backend, *arguments, "bfloat16"),
-        lambda: torch.nn.functional.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=True),
-    )
+    with card.backend.submit(optimistic=True) as submission:  # as in a warm run, flags are read at the end
+        ours, theirs = card.race(
+            lambda: attention(card.backend, *arguments, "bfloat16"),
+            lambda: torch.nn.functional.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=True),
+            rounds=8,
+            repeats=9,
+        )
+        if submission.finish([]).refused:
+            raise AssertionError(f"{work}: {kernel} refused the data")
     operations = 2e-12 * heads * tokens**2 * width
     return Row(work, operations / ours, "TFLOP/s", "scaled_dot_product_attention", operations / theirs, note=kernel)

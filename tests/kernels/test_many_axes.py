@@ -24,6 +24,8 @@ class DryCard:
     """Takes the place of a backend and its device. It has no memory, and checks each launch against its signature."""
 
     sm_count, shared_limit, slow_float64, tuning = 132, 227 << 10, False, "off"
+    bandwidth, thread = 3e12, SimpleNamespace(tape=True)  # as in a recording, nothing is kept
+    pool = SimpleNamespace(budget=80 << 30, used=lambda: 0)
 
     def __init__(self, arch):
         self.arch, self.launched, self._parts = arch, [], {}

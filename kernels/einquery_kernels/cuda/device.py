@@ -16,7 +16,7 @@ from cachetools import LRUCache
 from numpy.typing import DTypeLike
 
 from einquery_kernels.backend import CannotRecord, DeviceFailed, DeviceUnavailable, OutOfMemory
-from einquery_kernels.cuda import catalogue, driver, locked
+from einquery_kernels.cuda import catalogue, driver, locked, stand_in
 from einquery_kernels.cuda.catalogue import Variant
 from einquery_kernels.cuda.driver import check
 from einquery_kernels.cuda.loader import KernelPool
@@ -85,7 +85,15 @@ class CudaDevice:
         self.sm_count = attribute("MULTIPROCESSOR_COUNT")
         self.shared_limit = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.slow_float64 = attribute("SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO") > 4
+        self.bandwidth = (
+            attribute("MEMORY_CLOCK_RATE") * 2e3 * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
+        )  # bytes a second
         self.kernels = KernelPool(self.arch, kernel_dir)
+        self.float64_handicap = 1  # divides any measured float64 rate
+        self._stands_in = stand_in.asked_for()
+        if self._stands_in:
+            self.arch, self.shared_limit = self._stands_in, min(self.shared_limit, stand_in.SHARED_LIMIT)
+            self.slow_float64, self.float64_handicap = True, 1 if self.slow_float64 else stand_in.FLOAT64_HANDICAP
         if tuning not in ("on", "off") and self.kernels.named(tuning.partition("+")[0]) is None:
             raise ValueError(f"tuning must be 'on', 'off' or the name of a kernel for {self.arch}, not {tuning!r}")
         self.tuning = tuning
@@ -182,7 +190,10 @@ class CudaDevice:
 
     def launch(self, variant: Variant, *arguments: float) -> None:
         """Pointers are passed as integers. Hold each buffer until this returns."""
-        self._start(functools.partial(self.kernels.get(variant).launch, arguments))
+        command = functools.partial(self.kernels.get(variant).launch, arguments)
+        if self._stands_in:
+            stand_in.require_fit(self.arch, variant, command)
+        self._start(command)
 
     def allocate(self, size: int, dtype: DTypeLike) -> DeviceBuffer:
         return (self.thread.tape or self.pool).allocate(size, np.dtype(dtype))

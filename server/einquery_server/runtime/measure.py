@@ -105,7 +105,7 @@ def measure(device: Device, stopped: Callable[[], bool] = lambda: False) -> Rate
     def multiply_add(dtype: np.dtype) -> float:
         for side in (1024, 2048) if device.is_gpu else (320,):
             square = View(filled(side * side, dtype).buffer, row_major((side, side)))
-            product = Contraction(square, (0, 2), square, (2, 1), (0, 1), dtype, tune=False)
+            product = Contraction(square, (0, 2), square, (2, 1), (0, 1), dtype, tune=False, keep=False)
             if (taken := seconds(lambda product=product: contract(backend, product))) > 3e-4:  # type: ignore[misc]
                 break
         return taken / side**3

@@ -191,6 +191,12 @@ def ballot(condition: Value) -> Value:
     return Int32(cute.arch.vote_ballot_sync(Boolean(condition)))
 
 
+def unpacked(arguments: Values, *kinds: Any) -> list[Any]:
+    """A kernel's flat arguments as one record of each kind, and then whatever is left."""
+    rest = iter(arguments)
+    return [*(kind(*(next(rest) for _ in kind._fields)) for kind in kinds), *rest]
+
+
 def entry_of(body: Callable[..., None], threads: int, blocks_per_sm: int = 1) -> Any:
     """An entry that takes the blocks and the shared bytes of its launch, and then the arguments of `body`."""
 

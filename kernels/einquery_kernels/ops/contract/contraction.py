@@ -35,6 +35,7 @@ class Contraction:
     beta: float = 0
     c: View | None = None  # with its modes in the order of `out_indices`
     tune: bool = True  # whether a GPU may time other kernels for this layout once it is idle
+    keep: bool = True  # whether a GPU may keep what it derives from an input that comes again
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -7,11 +7,12 @@ from einquery_kernels.cuda.device import CudaDevice, address
 from einquery_kernels.layout import Strided, View, is_compact, row_major
 from einquery_kernels.ops.contract import dgemm, direct, tiled
 from einquery_kernels.ops.contract.contraction import Contraction
+from einquery_kernels.ops.contract.ozaki import variants as ozaki
 from einquery_kernels.ops.contract.selection import Selector
 from einquery_kernels.ops.contract.wgmma import variants as wgmma
 from einquery_kernels.ops.copy.launch import copy
 
-VARIANTS = (*dgemm.VARIANTS, *direct.VARIANTS, *tiled.VARIANTS, *wgmma.VARIANTS)
+VARIANTS = (*dgemm.VARIANTS, *direct.VARIANTS, *ozaki.VARIANTS, *tiled.VARIANTS, *wgmma.VARIANTS)
 
 
 def contract(device: CudaDevice, contraction: Contraction) -> Computed:

@@ -44,6 +44,7 @@ class Call(NamedTuple):
     alpha: float
     beta: float
     c: int  # an address, or 0 if there is nothing to add
+    keep: bool = False  # whether what is derived from `a` and `b` may be kept for later calls
 
 
 Runner = Callable[[Call], bool]

@@ -19,9 +19,11 @@ from einquery_kernels.layout import View, row_major
 from einquery_kernels.ops.contract import dgemm, direct, tiled
 from einquery_kernels.ops.contract.contraction import Contraction
 from einquery_kernels.ops.contract.fold import fold
+from einquery_kernels.ops.contract.ozaki import offers as ozaki
 from einquery_kernels.ops.contract.plans import Call, ContractionPlan, Problem, Runner
-from einquery_kernels.ops.contract.wgmma import offers
+from einquery_kernels.ops.contract.wgmma import offers as wgmma
 
+_FAMILIES = (dgemm, direct, ozaki, tiled, wgmma)
 _MAX_CHOICES = 512
 _MAX_TABLED_CELLS = 1 << 23  # each choice keeps its offset tables alive, on the host and on the device
 _USES_BEFORE_TUNING = 2
@@ -88,7 +90,8 @@ class Selector:
         """Every extent must be at least 1, and `c` laid out as the result will be."""
         choice = self.choice(contraction)
         out = self._device.empty(choice.size, choice.problem.dtype)
-        call = Call(contraction.a, contraction.b, out, contraction.alpha, contraction.beta, address(c) if c else 0)
+        scaling = contraction.alpha, contraction.beta, address(c) if c else 0
+        call = Call(contraction.a, contraction.b, out, *scaling, contraction.keep)
         result = Computed(View(out, choice.modes), choice.run(call))
         self._device.hold(choice)  # its runners own tables on the device
         choice.uses += contraction.tune
@@ -123,7 +126,7 @@ class Selector:
 
     def _choose(self, problem: Problem, shape: tuple[int, ...]) -> Choice:
         tuning = self._device.tuning
-        plans = [plan for family in (dgemm, direct, tiled, offers) for plan in family.plans(self._device, problem)]
+        plans = [plan for family in _FAMILIES for plan in family.plans(self._device, problem)]
         choice = Choice(problem, shape, sorted(plans, key=lambda plan: (plan.seconds, plan.name)))
         if self._records is None:
             of_variant = (plan.name for plan in choice.plans if plan.name.partition("+")[0] == tuning)

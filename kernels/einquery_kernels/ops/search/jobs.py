@@ -131,9 +131,3 @@ class Append(NamedTuple):
     second: Any
     room: Any
     out: Any
-
-
-def unpacked(arguments: tuple[Any, ...], *kinds: Any) -> list[Any]:
-    """A kernel's flat arguments as one record of each kind."""
-    rest = iter(arguments)
-    return [kind(*(next(rest) for _ in kind._fields)) for kind in kinds]

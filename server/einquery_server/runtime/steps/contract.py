@@ -13,8 +13,9 @@ from einquery_kernels.backend import Backend, Computed, Precision
 from einquery_kernels.layout import View
 from einquery_kernels.ops.contract import contract
 from einquery_kernels.ops.contract.contraction import Contraction
+from einquery_kernels.ops.contract.ozaki import panels
 from einquery_server.runtime.cost import Work
-from einquery_server.runtime.steps.base import FLOAT32, INT64, Extents, Indexing, KernelStep
+from einquery_server.runtime.steps.base import FLOAT32, FLOAT64, INT64, Extents, Indexing, KernelStep
 
 _PACKED_CELLS = 1 << 22
 
@@ -49,7 +50,14 @@ class Contract(KernelStep):
         return Work(half_multiply_adds=count, bytes_moved=extents.nbytes)
 
     def scratch_bytes(self, operand_bytes: Sequence[int]) -> int:
-        return self.repacking_bytes(self.precision, operand_bytes)
+        """A float64 product that is not thin may run by the Ozaki scheme, which needs a workspace."""
+        a, b, out = set(self.a_indices), set(self.b_indices), set(self.out_indices)
+        shapes = (extent for operand in self.operands[:2] for extent in operand.shape)
+        extents = dict(zip((*self.a_indices, *self.b_indices), shapes, strict=True))
+        thinnest = min(math.prod(extents[index] for index in group) for group in (a - b, b - a, (a & b) - out))
+        has_workspace = self.dtype == FLOAT64 and thinnest >= panels.LEAST_EXTENT
+        workspace = panels.reserved_bytes(sum(operand_bytes[:2])) if has_workspace else 0
+        return workspace + self.repacking_bytes(self.precision, operand_bytes)
 
     def host_scratch_bytes(self, extents: Extents) -> int:
         """A packed block of each operand and two of the result, with the digits of integers, or a wider result."""

@@ -22,8 +22,9 @@ from einquery_kernels.cuda.cute.trace import (
     select,
     shared_base,
     thread_number,
+    unpacked,
 )
-from einquery_kernels.ops.search.jobs import THREADS, unpacked
+from einquery_kernels.ops.search.jobs import THREADS
 
 LAST_KEY = (1 << 63) - 1
 

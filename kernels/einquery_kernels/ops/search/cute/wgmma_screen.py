@@ -6,11 +6,12 @@ import cutlass
 from cutlass import Int32, cute
 from cutlass.experimental.cuda.tensor_map import TensorMap
 
+from einquery_kernels.cuda.cute.trace import unpacked
 from einquery_kernels.ops.contract.cute import hopper_ptx as hw
 from einquery_kernels.ops.contract.cute import wgmma_gemm as gemm
 from einquery_kernels.ops.contract.wgmma.geometry import BOX_ROWS, Geometry
 from einquery_kernels.ops.search.cute.screen import finish_tile, load_terms
-from einquery_kernels.ops.search.jobs import WARP_PROBES, Screen, Tests, unpacked
+from einquery_kernels.ops.search.jobs import WARP_PROBES, Screen, Tests
 
 _CONFIG = gemm.Config("f16", "f16", "f16", True, True)
 

@@ -1,0 +1,1 @@
+"""The kernels of the Ozaki scheme. Only the compiler imports them."""

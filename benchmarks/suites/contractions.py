@@ -15,7 +15,7 @@ SHAPES = (
     ("64x64, K = 2^22", "ik,kj->ij", {"i": 64, "j": 64, "k": 2**22}, 0.9, 1.2),
     ("16384^2 times a vector", "ik,k->i", {"i": 16384, "k": 16384}, 0.9, 1.2),
     ("a vector times 16384^2", "k,kj->j", {"j": 16384, "k": 16384}, 0.9, 1.2),
-    ("16384^2 times 4 vectors", "ik,kj->ij", {"i": 16384, "j": 4, "k": 16384}, None, None),
+    ("16384^2 times 4 vectors", "ik,kj->ij", {"i": 16384, "j": 4, "k": 16384}, None, 1),
     ("dot product of 2^26", "k,k->", {"k": 2**26}, None, None),
     ("outer product 8192^2", "i,j->ij", {"i": 8192, "j": 8192}, None, None),
     ("2^20 products of 4^3", "bik,bkj->bij", {"b": 2**20, "i": 4, "j": 4, "k": 4}, None, None),

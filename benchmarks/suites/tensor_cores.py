@@ -127,4 +127,4 @@ def _attention(card: Card, work: str, shape: tuple[int, int, int]) -> Row:
         if submission.finish([]).refused:
             raise AssertionError(f"{work}: {kernel} refused the data")
     operations = 2e-12 * heads * tokens**2 * width
-    return Row(work, operations / ours, "TFLOP/s", "scaled_dot_product_attention", operations / theirs, note=kernel)
+    return Row(work, operations / ours, "TFLOP/s", "scaled_dot_product_attention", operations / theirs, 0.85, 1, kernel)

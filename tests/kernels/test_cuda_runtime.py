@@ -28,8 +28,12 @@ def opened():
         backend.close()
 
 
-def product(backend, size, seed=0):
-    a, b = np.random.default_rng(seed).standard_normal((2, size, size))
+TUNABLE = {"size": 3000, "terms": 60}  # on any card, several native plans are close
+
+
+def product(backend, size, seed=0, terms=None):
+    rng = np.random.default_rng(seed)
+    a, b = rng.standard_normal((size, terms or size)), rng.standard_normal((terms or size, size))
     return contraction_of("ik,kj->ij", plain(backend, a), plain(backend, b), np.float64), a @ b
 
 
@@ -135,7 +139,7 @@ def records(tmp_path, monkeypatch):
 
 def test_tuning_keeps_the_bits_and_its_choice_outlives_the_process(opened, records):
     backend = opened(tuning="on")
-    contraction, _ = product(backend, 1000)
+    contraction, _ = product(backend, **TUNABLE)
     before = [backend.download(contract(backend, contraction).view) for _ in range(2)]
     backend.device.part(Tuner).wait()
     np.testing.assert_array_equal(backend.download(contract(backend, contraction).view), before[0])
@@ -144,12 +148,12 @@ def test_tuning_keeps_the_bits_and_its_choice_outlives_the_process(opened, recor
 
     records()[0].write_text(json.dumps({key: names[::-1]}))
     restarted = opened(tuning="on")
-    assert contract(restarted, product(restarted, 1000)[0]).kernel == names[-1]
+    assert contract(restarted, product(restarted, **TUNABLE)[0]).kernel == names[-1]
 
 
 def test_nothing_is_tuned_under_load(opened, records):
     backend = opened(tuning="on")
-    contraction, _ = product(backend, 1000)
+    contraction, _ = product(backend, **TUNABLE)
     with backend.device:
         for _ in range(2):
             contract(backend, contraction)

@@ -41,6 +41,12 @@ class Twins:
         )
 
 
+@pytest.fixture(scope="session")
+def make_twins():
+    """For a server of a module's own."""
+    return Twins
+
+
 @pytest.fixture(scope="module")
 def twins(device_db, device):
     return Twins(device_db, device)

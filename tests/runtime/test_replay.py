@@ -194,16 +194,16 @@ def test_a_replay_waits_once_and_launches_nothing_itself(monkeypatch):
 @pytest.mark.gpu
 def test_replays_keep_their_bits_while_their_kernels_are_tuned(tmp_path, monkeypatch):
     records = tune_into(tmp_path, monkeypatch)
-    square, a = load("a", 1000, 1000), Tensor.of(RANDOM.standard_normal((1000, 1000)))
-    program = Program([reduced("sum", "0", product(square, square))])
+    a, b = (Tensor.of(RANDOM.standard_normal(shape)) for shape in [(3000, 60), (60, 3000)])
+    program = Program([reduced("sum", "0", product(load("a", 3000, 60), load("b", 60, 3000)))])
     with opened("cuda", tuning="on") as devices:
         device = devices.working[0].backend.device
         made = count_recordings(devices, monkeypatch)
-        before = {run(program, devices, a=a)[0][0].array().item() for _ in range(5)}
+        before = {run(program, devices, a=a, b=b)[0][0].array().item() for _ in range(5)}
         device.part(tuning.Tuner).wait()
         assert records()
         device.revision += 1  # as if the trials had found a quicker kernel
-        assert {run(program, devices, a=a)[0][0].array().item() for _ in range(10)} == before
+        assert {run(program, devices, a=a, b=b)[0][0].array().item() for _ in range(10)} == before
         assert len(before) == 1 and len(made) == 2
 
 

@@ -97,10 +97,10 @@ def measure(device: Device, stopped: Callable[[], bool] = lambda: False) -> Rate
             raise Disturbed
         return min(times[1:])
 
-    one = backend.upload(np.ones(1))
+    cell = backend.upload(np.full(1, 1 / 3))  # a card can multiply whole numbers more quickly than others
 
     def filled(size: int, dtype: np.dtype) -> View:
-        return copy(backend, View(one, (Strided((size,), (0,)),)), dtype).view
+        return copy(backend, View(cell, (Strided((size,), (0,)),)), dtype).view
 
     def multiply_add(dtype: np.dtype) -> float:
         for side in (1024, 2048) if device.is_gpu else (320,):

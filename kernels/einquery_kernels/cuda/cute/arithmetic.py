@@ -37,7 +37,6 @@ _LN2 = math.log(2)
 _LN2_REST = 2.3190468138462996e-17
 _LOG10_2 = 0.3010299956639812, -2.8037281277851704e-18
 _SAFE_EXPONENT = 500
-_SAFE_RANGE = 2.0**_SAFE_EXPONENT
 
 
 def fma(a: Value, b: Value, c: Value) -> Value:
@@ -147,13 +146,7 @@ def are_moderate(values: Values) -> Value:
 
 def can_divide_quickly(dividends: Values, divisors: Values) -> Value:
     """Whether no step of `reciprocal` or `quotient` can overflow or underflow."""
-
-    def is_moderate(a: Value) -> Value:
-        return (cute.math.abs(a) > Float64(1 / _SAFE_RANGE)) & (cute.math.abs(a) < Float64(_SAFE_RANGE))
-
-    return functools.reduce(
-        operator.and_, [*map(is_moderate, divisors), *(is_moderate(a) | (a == 0.0) for a in dividends)]
-    )
+    return are_moderate([*divisors, *(select(a == 0.0, 1.0, a) for a in dividends)])
 
 
 def reciprocal(b: Value) -> Value:

@@ -186,6 +186,8 @@ def _seconds(device: CudaDevice, launch: TiledSetup, dtype: np.dtype) -> float:
         memory += nbytes * (1 if nbytes < _CACHED_BYTES else 1 + 41 / read.run)
         scatter = (1 + 57 / read.run + (17 / read.run) ** 2) * (1 if read.mode & IN_VECTORS else 1.35)
         cache += blocks * min(rows, tile_rows) * terms * size * scatter
+    if turns == 1 and options["blocks"] > 1:
+        memory *= 1.2  # alone, such a block keeps too few loads in flight
 
     seconds = _smooth_max(3, arithmetic, memory / 3.47e12, cache / 12.4e12) + LAUNCH_SECONDS
     if splits > 1:

@@ -128,7 +128,7 @@ class _Planner:
     def along_runs(self) -> None:
         self.is_inner, self.run, self.rows = True, self.inner[0], self.outer
         vectors, repeats = self._vectors(), cell_count(self.others)
-        self.lanes = min(32, 1 << (max(min(vectors, 16) // 2, vectors // 8, 1).bit_length() - 1))
+        self.lanes = min(32, 1 << (max(min(vectors, 8) // 2, vectors // 16, 1).bit_length() - 1))
         wanted = -(-self.card.sm_count * _WARPS_PER_SM * 32 // (self.lanes * self.size))
         wanted = max(1, min(wanted, vectors * repeats // (self.lanes * _LEAST_VECTORS)))
         self.repeat_splits = min(wanted, repeats)

@@ -291,7 +291,12 @@ def _step(config: Config, shared: Any, state: State, scale: Any, step: Any, firs
         hw.barrier_arrive(shared + config.empty_at + 8 * ((step - 1) % config.stages), cute.arch.lane_idx() == 0)
         for i in range(cute.size(state.total)):
             state.total[i] *= factors[i // 2 % 2]
-    cute.make_tensor(state.weights.iterator, state.scores.layout).store(state.scores.load().to(BFloat16))
+    # Were this rounding pure, the compiler could put it off to the next step, whose scores then need other registers.
+    pairs = cute.make_tensor(cute.recast_ptr(state.weights.iterator, dtype=Int32), cute.make_layout(_KEYS // 4))
+    for i in range(cute.size(pairs)):
+        pairs[i] = hw.ptx(
+            "cvt.rn.bf16x2.f32 $0, $2, $1;", state.scores[2 * i], state.scores[2 * i + 1], returns=[Int32]
+        )
 
 
 @cute.jit

@@ -16,13 +16,13 @@ from einquery_kernels.ops.contract.ozaki.launch import Launcher
 from einquery_kernels.ops.contract.ozaki.moduli import USUAL_COUNT
 from einquery_kernels.ops.contract.ozaki.panels import LEAST_EXTENT
 from einquery_kernels.ops.contract.ozaki.rates import Probe, Rates, int8_operations, nominal
-from einquery_kernels.ops.contract.plans import LAUNCH_SECONDS, ContractionPlan, Problem
+from einquery_kernels.ops.contract.plans import ContractionPlan, Problem
 from einquery_kernels.ops.contract.wgmma.packing import MAX_TABLE
 from einquery_kernels.ops.contract.wgmma.variants import ARCH
 
 _F64 = np.dtype(np.float64)
 _LEAST_BUDGET = 1 << 30  # in less, the workspace would crowd out the operands
-_FIXED_SECONDS = 25 * LAUNCH_SECONDS  # its launches, and the reading of its verdict
+_FIXED_SECONDS = 2.5e-4  # the host's time for its launches, and for reading the verdict
 _BANDWIDTH_SHARE = 0.7
 _SCATTERED = 4  # times the traffic, where each cell is alone in its sector
 _WORTH_MEASURING = 1.5  # times the native time, at nominal rates

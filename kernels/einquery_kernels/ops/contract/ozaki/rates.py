@@ -27,7 +27,7 @@ _MATRICES, _STEPS = 4, 32  # of the int8 probe
 _FILL = 0x3C  # repeated, a small normal float64
 _REPEATS = 4
 _STEPS_PER_TILE = 2  # that starting and storing one costs
-_SUSTAINED = 0.85  # of a probe's int8 rate. In a long product of real data the card meets its power limit
+_SUSTAINED = 0.77  # of a probe's int8 rate. In a long product of real data the card meets its power limit
 
 
 class Rates(NamedTuple):
@@ -39,7 +39,7 @@ class Rates(NamedTuple):
 
 def nominal(device: CudaDevice, variant: Variant) -> Rates:
     """Those of an H100, an L4 or an A100, whichever the card is most like."""
-    int8 = 11e12 if variant is variants.WGMMA else 3e12 if device.slow_float64 else 4.3e12
+    int8 = 10.5e12 if variant is variants.WGMMA else 3e12 if device.slow_float64 else 4.3e12
     return Rates(8e9 if device.slow_float64 else 4.4e11 if device.arch == ARCH else 1.7e11, int8)
 
 

@@ -126,7 +126,11 @@ class _Instruction:
 
     def unary(self, op: Op) -> Changes:
         function = UNARY.get(op, lambda a: a * a)
-        return {"cells": self._by_pairs(op, lambda _, pair: [function(cell) for cell in pair])}
+        plainly, cells = partial(self._by_pairs, op, lambda _, pair: [function(cell) for cell in pair]), self.cells
+        if op == Op.EXP:
+            mild = arithmetic.are_mild(cells)
+            return {"cells": branch(mild, lambda: list(map(arithmetic.mild_exp, cells)), plainly, cells)}
+        return {"cells": plainly()}
 
     def binary(self, form: int) -> Changes:
         when(self.b != 0, lambda: store("shared", self.slots, [self._scalar(self.a)] * 2))

@@ -16,7 +16,6 @@ from benchmarks.harness import Bench, Row
 from benchmarks.suites._gpu import Card
 from einquery_kernels.ops.contract import contract
 from einquery_kernels.ops.contract.contraction import Contraction
-from einquery_kernels.ops.contract.plans import Call
 from einquery_kernels.ops.contract.selection import Selector
 
 EQUATION = "ik,kj->ij"
@@ -49,14 +48,14 @@ def _checked(card: Card, a: Any, b: Any) -> tuple[Contraction, str]:
 def _beside_native(card: Card, work: str, size: int) -> Row:
     contraction, kernel = _checked(card, *card.random((2, size, size), "float64"))
     with card.backend.device as device:
-        plans = device.part(Selector).choice(contraction).plans
-        native = next(plan for plan in plans if not plan.name.startswith("ozaki"))
-        runner = native.prepare()
+        choice = device.part(Selector).choice(contraction)
+    native = next(plan for plan in choice.plans if not plan.name.startswith("ozaki"))
 
-    def peer(device: Any) -> None:
-        runner(Call(contraction.a, contraction.b, device.empty(size * size, np.float64), 1, 0, 0))
+    def by(name: str) -> None:
+        choice.prefer([name])
+        contract(card.backend, contraction)
 
-    ours, theirs = card.race(partial(contract, card.backend, contraction), partial(device.call, peer), 16, 9)
+    ours, theirs = card.race(partial(by, kernel), partial(by, native.name), 16, 9)
     teraflops = 2 * size**3 / 1e12
     return Row(work, teraflops / ours, "TFLOP/s", native.name, teraflops / theirs, 0.97, 1.15, kernel)
 

@@ -68,6 +68,7 @@ def _product(db: einquery.Client, bench: Bench, torch: Any, work: str, size: int
     random = np.random.default_rng(0)
     a, b = random.standard_normal((2, size, 2 * size)).view(complex)
     probe, kernel_ms, kernels = random.standard_normal(size), list[float](), list[str]()
+    left, right = (torch.from_numpy(x).to(bench.device) if bench.on_gpu else x for x in (a, b))
     with db.session() as session:
         session.upload("a", a, temporary=True)
         session.upload("b", b, temporary=True)
@@ -78,12 +79,11 @@ def _product(db: einquery.Client, bench: Bench, torch: Any, work: str, size: int
             kernels[:] = (step["kernel"] for step in steps if "kernel" in step)
 
         session.upload("c", np.zeros(1), temporary=True)
+        peer_ms = median_ms(lambda: (left @ right)[0, 0].item(), 9, 1, warmups=2)  # afterwards, the server would tune
         request_ms = median_ms(ours, 9, 1, warmups=2)
         got, want = session.einsum("ij,j->i", "c", probe).to_numpy(), a @ (b @ probe)
     if not np.linalg.norm(got - want) < 1e-12 * np.linalg.norm(want):
         raise AssertionError(f"{work} is off by {np.linalg.norm(got - want) / np.linalg.norm(want):.1e}")
-    left, right = (torch.from_numpy(x).to(bench.device) if bench.on_gpu else x for x in (a, b))
-    peer_ms = median_ms(lambda: (left @ right)[0, 0].item(), 9, 1, warmups=2)
     peer, targets = ("cuBLAS", {"floor": 0.85, "aim": 1.5}) if bench.on_gpu else ("NumPy", {})
     yield Row(
         f"{work}, kernels", float(np.median(kernel_ms[2:])), "ms", peer, peer_ms, note=", ".join(kernels), **targets

@@ -33,15 +33,16 @@ def stages(step, places=1, budget=70 * GB, options=NO_BLOCK_OPTIONS):
     return [stage for each in plan.values() for stage in each]
 
 
-def test_a_streamed_product_cuts_free_modes_and_uploads_little():
+def test_a_streamed_product_has_wide_blocks_with_their_workspace_and_uploads_little():
     (stage,) = stages(contraction("ik,kj->ij", i=32768, j=32768, k=32768), budget=8 * GB)
-    assert stage.details()["block_size"] == {"i": 2048, "j": 2048}
+    assert stage.details()["block_size"] == {"i": 4096, "j": 4096, "k": 8192}
     resident, uploads = [], 0
     for task in stage.tasks(lambda step, cells: Read(step, step.size, step.dtype, cells)):
-        for read in task.launches[0].reads:
+        assert all(launch.step.workspace >= stage.space.workspace_bytes((4096,) * 3) for launch in task.launches)
+        for read in (read for launch in task.launches for read in launch.reads):
             uploads += read not in resident
             resident = [*(other for other in resident if other is not read), read][-(stage.input_room // read.nbytes) :]
-    assert uploads <= 48  # A once and B twice; row by row it would be 272
+    assert uploads <= 128  # A once and B three times; row by row it would be 288
 
 
 @pytest.mark.parametrize(

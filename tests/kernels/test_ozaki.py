@@ -206,15 +206,16 @@ def test_layouts_with_alpha_and_beta_at_awkward_small_sizes(backend, equation, e
 
 
 @pytest.mark.parametrize("shape", [(1, 700, 530, 300), (5, 130, 300, 200), (1, 64, 64, 70_001)])
-def test_any_workspace_gives_the_same_bits(backend, monkeypatch, shape):
+def test_any_workspace_gives_the_same_bits(backend, shape):
     rng, (batches, m, n, k) = np.random.default_rng(0), shape
     a, b = rng.standard_normal((batches, m, k)), rng.standard_normal((batches, k, n))
     contraction = contraction_of("bik,bkj->bij", plain(backend, a), plain(backend, b), np.float64)
     results = []
-    for room in 1 << 35, 20 << 20, 0, 0:  # from the second on, with the residues kept
-        monkeypatch.setattr(panels, "_MOST_WORKSPACE", room)
+    for room in None, 20 << 20, 0, 0:  # from the second on, with the residues kept
         for keep in False, True:
-            results.append(backend.download(contract(backend, dataclasses.replace(contraction, keep=keep)).view))
+            results.append(
+                backend.download(contract(backend, dataclasses.replace(contraction, keep=keep, workspace=room)).view)
+            )
             assert backend.counts[-1] == 14
     assert np.abs(results[0] - a @ b).max() < 1e-13 * k**0.5
     assert all(result.tobytes() == results[0].tobytes() for result in results)

@@ -63,6 +63,9 @@ class Space:
     def scratch_bytes(self, sizes: Sizes) -> int:
         return self.step.scratch_bytes(self.operand_bytes(sizes))
 
+    def workspace_bytes(self, sizes: Sizes) -> int:
+        return self.step.workspace_bytes(self._block(sizes))
+
     def footprint(self, sizes: Sizes) -> int:
         """The memory that one block needs, with the total that it is added to."""
         return sum(self.operand_bytes(sizes)) + self.scratch_bytes(sizes) + 2 * self.result_bytes(sizes)

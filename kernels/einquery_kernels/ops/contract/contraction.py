@@ -36,6 +36,7 @@ class Contraction:
     c: View | None = None  # with its modes in the order of `out_indices`
     tune: bool = True  # whether a GPU may time other kernels for this layout once it is idle
     keep: bool = True  # whether a GPU may keep what it derives from an input that comes again
+    workspace: int | None = None  # the bytes that a GPU may take to be quicker, or None for a share of what is free
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -45,6 +45,7 @@ class Call(NamedTuple):
     beta: float
     c: int  # an address, or 0 if there is nothing to add
     keep: bool = False  # whether what is derived from `a` and `b` may be kept for later calls
+    workspace: int | None = None
 
 
 Runner = Callable[[Call], bool]

@@ -91,7 +91,7 @@ class Selector:
         choice = self.choice(contraction)
         out = self._device.empty(choice.size, choice.problem.dtype)
         scaling = contraction.alpha, contraction.beta, address(c) if c else 0
-        call = Call(contraction.a, contraction.b, out, *scaling, contraction.keep)
+        call = Call(contraction.a, contraction.b, out, *scaling, contraction.keep, contraction.workspace)
         result = Computed(View(out, choice.modes), choice.run(call))
         self._device.hold(choice)  # its runners own tables on the device
         choice.uses += contraction.tune

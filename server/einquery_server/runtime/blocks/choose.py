@@ -19,6 +19,7 @@ MAX_ASKED_BLOCKS = 1 << 12  # in one step. Sizes that were asked for double unti
 _MAX_BLOCKS = 1 << 16
 _STREAMED_SHARE = 1 / 6  # of the room, for one block: the rest holds those to be reused, and those on their way
 _NARROW = 2048
+_NARROW_WITH_WORKSPACE = 4096  # such a kernel converts its operands, which only a wide block repays
 _TILE = 128
 
 PerMode = int | tuple[tuple[str, int], ...] | None
@@ -193,7 +194,7 @@ def _in_grains(extent: int, parts: int, grain: int) -> int:
 def _ease(space: Space, sizes: Sizes, number: int) -> float:
     """How readily an index is cut to its size: a free or batch one first, but not so far that blocks get narrow."""
     ease = 0.25 if space.indices[number].role == "summed" else 1
-    if sizes[number] >= _NARROW:
+    if sizes[number] >= (_NARROW_WITH_WORKSPACE if space.workspace_bytes(sizes) else _NARROW):
         return ease
     step = space.step
     reused = step.is_product and (number in space.moving[0]) != (number in space.moving[1])

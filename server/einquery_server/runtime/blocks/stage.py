@@ -20,6 +20,7 @@ from einquery_server.tensor.selection import Selection
 
 Position = tuple[int, ...]
 _PANELS_SHARE = 0.62  # of the room, for the blocks of one operand that stay while those of the other pass
+_SCRATCH_SHARE = 0.15  # of the room that one block leaves
 RESULTS_IN_FLIGHT = 4
 
 
@@ -77,10 +78,18 @@ class Stage:
         return math.prod(self.counts) > 1
 
     @property
+    def extra_scratch(self) -> int:
+        """What a kernel gets beyond the scratch memory that it needs, if it is quicker with more."""
+        space, sizes = self.space, self.blocking.sizes
+        spare = self.room - space.footprint(sizes) - RESULTS_IN_FLIGHT * space.result_bytes(sizes)
+        return max(0, min(space.workspace_bytes(sizes) - space.scratch_bytes(sizes), int(spare * _SCRATCH_SHARE)))
+
+    @property
     def input_room(self) -> int:
         """The room for operands' blocks, beside a kernel's scratch memory and the results that are on their way out."""
         space, sizes = self.space, self.blocking.sizes
-        return self.room - space.scratch_bytes(sizes) - (RESULTS_IN_FLIGHT + 1) * space.result_bytes(sizes)
+        scratch = space.scratch_bytes(sizes) + self.extra_scratch
+        return self.room - scratch - (RESULTS_IN_FLIGHT + 1) * space.result_bytes(sizes)
 
     def details(self) -> dict[str, Any]:
         if not self.is_cut:
@@ -113,7 +122,7 @@ class Stage:
                 reads[key] = read(source.step, Cells(tuple(mode for mode, _ in parts), offset))
             return reads[key]
 
-        tasks = []
+        tasks, granted = [], space.step.with_workspace(space.scratch_bytes(self.blocking.sizes) + self.extra_scratch)
         for position, place, blocks in self._dealt():
             slices = tuple(slice(at * size, (at + 1) * size) for at, size in zip(position, self.sizes, strict=True))
             shape = tuple(len(range(extent)[part]) for extent, part in zip(self.shape[1:], slices[1:], strict=True))
@@ -121,7 +130,7 @@ class Stage:
             for block in blocks:
                 first = not position[0] and block is blocks[0]
                 count = space.step.operands_read(first)
-                step = space.step.block(shape, slices[1:], first, len(blocks) == self.partials == 1)
+                step = granted.block(shape, slices[1:], first, len(blocks) == self.partials == 1)
                 dtype = self.result.dtype if block is blocks[-1] else None
                 launches.append(BlockCall(step, tuple(operand(number, block) for number in range(count)), dtype))
             tasks.append(Task(position, slices, place, launches))
@@ -163,7 +172,7 @@ class Stage:
         rank, (a, b) = len(space.out), space.moving[:2]
         panel = [*sizes[:rank], *(-(-e // d) for e, d in zip(space.extents[rank:], devices[rank:], strict=True))]
         a_bytes, b_bytes = space.operand_bytes(panel)[:2]
-        height = max(1, int(self.room * _PANELS_SHARE) // a_bytes)
+        height = max(1, min(int(self.room * _PANELS_SHARE), self.input_room - 2 * b_bytes) // a_bytes)
         # The first few panels of B meet each panel of A as it arrives, so that kernels need not wait for them all.
         opening = max(1, (self.input_room - height * a_bytes) // b_bytes - 1)
 

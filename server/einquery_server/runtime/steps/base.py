@@ -120,6 +120,14 @@ class KernelStep(Step, ABC):
         """The device memory that a launch may need beside its operands and its result."""
         return 0
 
+    def workspace_bytes(self, extents: Extents) -> int:
+        """The scratch memory with which a launch is quickest, if more than it needs is of use."""
+        return 0
+
+    def with_workspace(self, nbytes: int) -> Self:
+        """The step that takes no more than this, however much memory is free."""
+        return self
+
     def host_scratch_bytes(self, extents: Extents) -> int:
         """The same on the CPU, less the small blocks that every NumPy reference works in."""
         return 0

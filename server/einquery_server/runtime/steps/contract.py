@@ -34,6 +34,7 @@ class Contract(KernelStep):
     magnitudes: tuple[int, int] | None = None
     alpha: float = 1
     beta: float = 0
+    workspace: int | None = None
 
     def indexing(self) -> Indexing:
         return Indexing([self.a_indices, self.b_indices, self.out_indices][: len(self.operands)], self.out_indices)
@@ -50,14 +51,23 @@ class Contract(KernelStep):
         return Work(half_multiply_adds=count, bytes_moved=extents.nbytes)
 
     def scratch_bytes(self, operand_bytes: Sequence[int]) -> int:
-        """A float64 product that is not thin may run by the Ozaki scheme, which needs a workspace."""
+        may_take_residues = self._ozaki_shape(self.operands[0].shape, self.operands[1].shape) is not None
+        reserved = panels.reserved_bytes(sum(operand_bytes[:2])) if may_take_residues else 0
+        return reserved + self.repacking_bytes(self.precision, operand_bytes)
+
+    def workspace_bytes(self, extents: Extents) -> int:
+        shape = self._ozaki_shape(extents.operands[0], extents.operands[1])
+        return panels.workspace_bytes(shape) if shape else 0
+
+    def with_workspace(self, nbytes: int) -> Self:
+        return replace(self, workspace=nbytes)
+
+    def _ozaki_shape(self, a_shape: Sequence[int], b_shape: Sequence[int]) -> panels.Shape | None:
+        """The product as matrices, if a GPU may run it by the Ozaki scheme."""
         a, b, out = set(self.a_indices), set(self.b_indices), set(self.out_indices)
-        shapes = (extent for operand in self.operands[:2] for extent in operand.shape)
-        extents = dict(zip((*self.a_indices, *self.b_indices), shapes, strict=True))
-        thinnest = min(math.prod(extents[index] for index in group) for group in (a - b, b - a, (a & b) - out))
-        has_workspace = self.dtype == FLOAT64 and thinnest >= panels.LEAST_EXTENT
-        workspace = panels.reserved_bytes(sum(operand_bytes[:2])) if has_workspace else 0
-        return workspace + self.repacking_bytes(self.precision, operand_bytes)
+        extents = dict(zip((*self.a_indices, *self.b_indices), (*a_shape, *b_shape), strict=True))
+        sizes = [math.prod(extents[index] for index in group) for group in (a & b & out, a - b, b - a, (a & b) - out)]
+        return panels.Shape(*sizes) if self.dtype == FLOAT64 and min(sizes[1:]) >= panels.LEAST_EXTENT else None
 
     def host_scratch_bytes(self, extents: Extents) -> int:
         """A packed block of each operand and two of the result, with the digits of integers, or a wider result."""
@@ -96,5 +106,7 @@ class Contract(KernelStep):
         contraction = Contraction(
             *(a, self.a_indices, b, self.b_indices, self.out_indices, self.dtype),
             *(self.precision, self.magnitudes, self.alpha, beta, c),
+            keep=self.workspace is None,
+            workspace=self.workspace,
         )
         return contract(backend, contraction)

@@ -16,7 +16,7 @@ from einquery_kernels.ops.contract.ozaki import jobs, panels, variants
 from einquery_kernels.ops.contract.ozaki.jobs import STEP, TILE_M, TILE_N, Output, Product, Residues, Sizes
 from einquery_kernels.ops.contract.ozaki.moduli import MODULI, constants_table
 from einquery_kernels.ops.contract.ozaki.operand import Histories, History, Kept, OperandLayout, Part
-from einquery_kernels.ops.contract.ozaki.panels import Panel, Shape
+from einquery_kernels.ops.contract.ozaki.panels import Shape
 from einquery_kernels.ops.contract.plans import Call
 from einquery_kernels.ops.contract.wgmma.geometry import BOX_ROWS, Geometry
 
@@ -71,18 +71,20 @@ class _Operand:
             residues = layout.split(self._source, self.sizes(layout.whole), layout.whole, buffer, constants)
             self._all = Kept(self.measured, residues, self._scaling, (buffer, verdict))
 
-    def reserve(self, nbytes: int) -> None:
-        self._workspace = self._device.empty(0 if self._all else nbytes, np.uint8)
+    @property
+    def is_split(self) -> bool:
+        return self._all is not None
 
     def sizes(self, part: Part) -> Sizes:
         return self._layout.sizes(self.measured, self._scaling, part)
 
-    def residues(self, part: Part) -> Residues:
+    def residues(self, part: Part, room: DeviceBuffer) -> Residues:
+        """They are taken into `room`, unless they are at hand."""
         if self._all:
             whole = self._all.residues
             return whole._replace(address=whole.address + part.terms[0] // STEP * whole.step + part.rows[0] * STEP)
         if self._last is None or self._last[0] != part:
-            taken = self._layout.split(self._source, self.sizes(part), part, self._workspace, self._constants)
+            taken = self._layout.split(self._source, self.sizes(part), part, room, self._constants)
             self._last = part, taken
         return self._last[1]
 
@@ -124,28 +126,37 @@ class Launcher:
         for number, side in enumerate(sides):
             side.start(verdict, number, constants.pointer)
 
-        reserved = panels.reserved_bytes(8 * whole.batches * (whole.rows + whole.columns) * whole.terms)
-        most = panels.largest_panel(whole, max(reserved, (device.pool.budget - device.pool.used()) // 2))
-        a.reserve(panels.residue_bytes(most.batches, most.rows, most.terms))
-        b.reserve(panels.residue_bytes(most.batches, most.columns, most.terms))
-        sums = device.empty(panels.product_bytes(most), np.uint8)
-        for panel in panels.panels(whole, most):
-            tiles = -(-len(panel.rows) // TILE_M), -(-len(panel.columns) // TILE_N)
-            pointers = sums.pointer, verdict.pointer, constants.pointer
-            self._run_panel(call, a, b, panel, Product(*pointers, len(panel.batches), *tiles, panel.terms[0] > 0))
+        self._run_panels(call, a, b, verdict.pointer, constants.pointer)
         accepted = device.is_clear(verdict)
         for side in sides:
             side.finish(accepted)
         return accepted, bool(a.kept or b.kept)
 
-    def _run_panel(self, call: Call, a: _Operand, b: _Operand, panel: Panel, product: Product) -> None:
-        device, whole, (batches, rows, columns, terms) = self._device, self._shape, panel
-        left, right = Part(batches, rows, terms), Part(batches, columns, terms)
-        multiply(device, self._variant, a.residues(left), b.residues(right), product, -(-len(terms) // STEP))
-        if terms.stop == whole.terms:
-            starts = batches[0], whole.batches + rows[0], whole.batches + whole.rows + columns[0]
-            tables = (self._out_tables.pointer + 8 * start for start in starts)
-            out = Output._make((call.out.pointer, call.c, *tables, len(rows), len(columns)))
-            blocks = len(batches) * -(-len(rows) // jobs.COMBINED_ROWS) * -(-len(columns) // jobs.COMBINED_COLUMNS)
-            sizes = *a.sizes(left), *b.sizes(right)
-            device.launch(variants.COMBINE, blocks, 0, *product, *out, *sizes, call.alpha, call.beta)
+    def _run_panels(self, call: Call, a: _Operand, b: _Operand, verdict: int, constants: int) -> None:
+        """The workspace is given back as soon as the last kernel is launched."""
+        device, whole, room = self._device, self._shape, call.workspace
+        if room is None:
+            reserved = panels.reserved_bytes(8 * whole.batches * (whole.rows + whole.columns) * whole.terms)
+            room = max(reserved, (device.pool.budget - device.pool.used()) // 2)
+        most = panels.largest_panel(whole, room)
+        a_room, b_room = (
+            device.empty(0 if side.is_split else panels.residue_bytes(most.batches, rows, most.terms), np.uint8)
+            for side, rows in ((a, most.rows), (b, most.columns))
+        )
+        sums = device.empty(panels.product_bytes(most), np.uint8)
+        for batches, rows, columns, terms in panels.panels(whole, most):
+            left, right = Part(batches, rows, terms), Part(batches, columns, terms)
+            tiles = -(-len(rows) // TILE_M), -(-len(columns) // TILE_N)
+            product = Product(sums.pointer, verdict, constants, len(batches), *tiles, terms[0] > 0)
+            residues = a.residues(left, a_room), b.residues(right, b_room)
+            multiply(device, self._variant, *residues, product, -(-len(terms) // STEP))
+            if terms.stop == whole.terms:
+                self._combine(call, product, left, right, (a.sizes(left), b.sizes(right)))
+
+    def _combine(self, call: Call, product: Product, left: Part, right: Part, sizes: tuple[Sizes, Sizes]) -> None:
+        whole, rows, columns = self._shape, len(left.rows), len(right.rows)
+        starts = left.batches[0], whole.batches + left.rows[0], whole.batches + whole.rows + right.rows[0]
+        tables = (self._out_tables.pointer + 8 * start for start in starts)
+        out = Output._make((call.out.pointer, call.c, *tables, rows, columns))
+        blocks = product.batches * -(-rows // jobs.COMBINED_ROWS) * -(-columns // jobs.COMBINED_COLUMNS)
+        self._device.launch(variants.COMBINE, blocks, 0, *product, *out, *sizes[0], *sizes[1], call.alpha, call.beta)

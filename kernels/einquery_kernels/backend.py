@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -38,6 +39,14 @@ class Operation(NamedTuple):
 
     reference: Callable[..., Computed]
     launch: Callable[..., Computed]
+
+
+@dataclass(eq=False)
+class Workspace:
+    """Scratch memory for a run of launches, one at a time. The first that has a use for it makes the buffer."""
+
+    nbytes: int  # the most that they should take
+    buffer: Buffer | None = None
 
 
 class Finished(NamedTuple):

@@ -36,9 +36,9 @@ def stages(step, places=1, budget=70 * GB, options=NO_BLOCK_OPTIONS):
 def test_a_streamed_product_has_wide_blocks_with_their_workspace_and_uploads_little():
     (stage,) = stages(contraction("ik,kj->ij", i=32768, j=32768, k=32768), budget=8 * GB)
     assert stage.details()["block_size"] == {"i": 4096, "j": 4096, "k": 8192}
+    assert stage.scratch_bytes >= stage.space.workspace_bytes((4096, 4096, 4096))
     resident, uploads = [], 0
     for task in stage.tasks(lambda step, cells: Read(step, step.size, step.dtype, cells)):
-        assert all(launch.step.workspace >= stage.space.workspace_bytes((4096,) * 3) for launch in task.launches)
         for read in (read for launch in task.launches for read in launch.reads):
             uploads += read not in resident
             resident = [*(other for other in resident if other is not read), read][-(stage.input_room // read.nbytes) :]

@@ -6,6 +6,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
+from einquery_kernels.backend import Workspace
 from einquery_kernels.ops.contract import contract
 from einquery_kernels.ops.contract.ozaki import panels
 from einquery_kernels.ops.contract.ozaki.jobs import SCALING_AT
@@ -211,7 +212,7 @@ def test_any_workspace_gives_the_same_bits(backend, shape):
     a, b = rng.standard_normal((batches, m, k)), rng.standard_normal((batches, k, n))
     contraction = contraction_of("bik,bkj->bij", plain(backend, a), plain(backend, b), np.float64)
     results = []
-    for room in None, 20 << 20, 0, 0:  # from the second on, with the residues kept
+    for room in None, Workspace(20 << 20), Workspace(0), Workspace(0):  # from the second on, with the residues kept
         for keep in False, True:
             results.append(
                 backend.download(contract(backend, dataclasses.replace(contraction, keep=keep, workspace=room)).view)

@@ -53,6 +53,13 @@ def test_a_norm_equals_the_rows_product_with_itself(twins):
     assert uses_residues(result.stats)
 
 
+def test_blocks_of_unequal_sizes_share_a_workspace(twins):
+    a, b = np.random.default_rng(0).standard_normal((2, 900, 900))
+    result = twins.db.einsum("ik,kj->ij", a, b, block_size=400)
+    assert uses_residues(result.stats)
+    np.testing.assert_allclose(result.to_numpy(), a @ b, rtol=0, atol=1e-12)
+
+
 def test_complex_numbers(twins):
     a, b = np.random.default_rng(0).standard_normal((2, 100, 200)).view(complex)
     result = twins.db.einsum("ik,kj->ij", a, b)

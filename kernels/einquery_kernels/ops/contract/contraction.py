@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from einquery_kernels.backend import Precision
+from einquery_kernels.backend import Precision, Workspace
 from einquery_kernels.layout import View
 
 
@@ -36,7 +36,7 @@ class Contraction:
     c: View | None = None  # with its modes in the order of `out_indices`
     tune: bool = True  # whether a GPU may time other kernels for this layout once it is idle
     keep: bool = True  # whether a GPU may keep what it derives from an input that comes again
-    workspace: int | None = None  # the bytes that a GPU may take to be quicker, or None for a share of what is free
+    workspace: Workspace | None = None  # without one, a GPU may take a share of its free memory
 
     @property
     def shape(self) -> tuple[int, ...]:

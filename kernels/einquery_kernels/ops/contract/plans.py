@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from einquery_kernels.backend import Precision
+from einquery_kernels.backend import Precision, Workspace
 from einquery_kernels.cuda.memory import DeviceBuffer
 from einquery_kernels.layout import View
 from einquery_kernels.ops.contract.fold import Fold
@@ -45,7 +45,7 @@ class Call(NamedTuple):
     beta: float
     c: int  # an address, or 0 if there is nothing to add
     keep: bool = False  # whether what is derived from `a` and `b` may be kept for later calls
-    workspace: int | None = None
+    workspace: Workspace | None = None
 
 
 Runner = Callable[[Call], bool]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from einquery_kernels.backend import Computed
+from einquery_kernels.backend import Computed, Workspace
 from einquery_kernels.layout import View, row_major
 from einquery_server.runtime.blocks.stage import RESULTS_IN_FLIGHT, BlockCall, Read, Stage, Task
 from einquery_server.runtime.device import Device
@@ -44,6 +44,7 @@ class Lane:
 
     def __init__(self, device: Device, stage: Stage, load: Callable[[Read], View], stop: threading.Event) -> None:
         self._device, self._room, self._load, self._stop = device, stage.input_room, load, stop
+        self._workspace = Workspace(stage.scratch_bytes)
         self._loaders = ThreadPoolExecutor(LOADERS, thread_name_prefix="einquery-block-in")
         self._writers = ThreadPoolExecutor(RESULTS_IN_FLIGHT - 1, thread_name_prefix="einquery-block-out")
         self._ahead: deque[tuple[Task, BlockCall]] = deque()
@@ -73,7 +74,7 @@ class Lane:
             self._loaders.shutdown(cancel_futures=True)
             self._writers.shutdown(cancel_futures=True)
             self._inputs.clear()  # at once: an exception keeps this lane alive for as long as it is handled
-            self._total, self._running, self._done = None, None, []
+            self._total, self._running, self._done, self._workspace.buffer = None, None, [], None
 
     def _has_room_for(self, launch: BlockCall) -> bool:
         fresh = sum(read.nbytes for read in launch.reads if read not in self._inputs)
@@ -117,8 +118,8 @@ class Lane:
         views = [self._inputs[read].result() for read in launch.reads]
         if self._stop.is_set():
             raise Stopped
-        device = self._device
-        return device.with_room(lambda: accumulate(launch.step, views, self._total, launch.dtype, device.backend))
+        device, step = self._device, launch.step.with_workspace(self._workspace)
+        return device.with_room(lambda: accumulate(step, views, self._total, launch.dtype, device.backend))
 
 
 def write(device: Device, view: View, target: np.ndarray) -> None:

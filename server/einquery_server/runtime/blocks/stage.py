@@ -78,18 +78,17 @@ class Stage:
         return math.prod(self.counts) > 1
 
     @property
-    def extra_scratch(self) -> int:
-        """What a kernel gets beyond the scratch memory that it needs, if it is quicker with more."""
+    def scratch_bytes(self) -> int:
+        """What a kernel needs and, if it is quicker with more, a share of the room that is left."""
         space, sizes = self.space, self.blocking.sizes
+        needed = space.scratch_bytes(sizes)
         spare = self.room - space.footprint(sizes) - RESULTS_IN_FLIGHT * space.result_bytes(sizes)
-        return max(0, min(space.workspace_bytes(sizes) - space.scratch_bytes(sizes), int(spare * _SCRATCH_SHARE)))
+        return max(needed, min(space.workspace_bytes(sizes), needed + int(spare * _SCRATCH_SHARE)))
 
     @property
     def input_room(self) -> int:
         """The room for operands' blocks, beside a kernel's scratch memory and the results that are on their way out."""
-        space, sizes = self.space, self.blocking.sizes
-        scratch = space.scratch_bytes(sizes) + self.extra_scratch
-        return self.room - scratch - (RESULTS_IN_FLIGHT + 1) * space.result_bytes(sizes)
+        return self.room - self.scratch_bytes - (RESULTS_IN_FLIGHT + 1) * self.space.result_bytes(self.blocking.sizes)
 
     def details(self) -> dict[str, Any]:
         if not self.is_cut:
@@ -122,7 +121,7 @@ class Stage:
                 reads[key] = read(source.step, Cells(tuple(mode for mode, _ in parts), offset))
             return reads[key]
 
-        tasks, granted = [], space.step.with_workspace(space.scratch_bytes(self.blocking.sizes) + self.extra_scratch)
+        tasks = []
         for position, place, blocks in self._dealt():
             slices = tuple(slice(at * size, (at + 1) * size) for at, size in zip(position, self.sizes, strict=True))
             shape = tuple(len(range(extent)[part]) for extent, part in zip(self.shape[1:], slices[1:], strict=True))
@@ -130,7 +129,7 @@ class Stage:
             for block in blocks:
                 first = not position[0] and block is blocks[0]
                 count = space.step.operands_read(first)
-                step = granted.block(shape, slices[1:], first, len(blocks) == self.partials == 1)
+                step = space.step.block(shape, slices[1:], first, len(blocks) == self.partials == 1)
                 dtype = self.result.dtype if block is blocks[-1] else None
                 launches.append(BlockCall(step, tuple(operand(number, block) for number in range(count)), dtype))
             tasks.append(Task(position, slices, place, launches))

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from einquery_kernels.backend import Backend, Computed, Precision
+from einquery_kernels.backend import Backend, Computed, Precision, Workspace
 from einquery_kernels.formula import Reduction
 from einquery_kernels.layout import Mode, View, row_major
 from einquery_kernels.segments import Segments
@@ -124,8 +124,8 @@ class KernelStep(Step, ABC):
         """The scratch memory with which a launch is quickest, if more than it needs is of use."""
         return 0
 
-    def with_workspace(self, nbytes: int) -> Self:
-        """The step that takes no more than this, however much memory is free."""
+    def with_workspace(self, workspace: Workspace) -> Self:
+        """The step that works in this, however much memory is free."""
         return self
 
     def host_scratch_bytes(self, extents: Extents) -> int:

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from einquery_kernels.backend import Backend, Computed, Precision
+from einquery_kernels.backend import Backend, Computed, Precision, Workspace
 from einquery_kernels.layout import View
 from einquery_kernels.ops.contract import contract
 from einquery_kernels.ops.contract.contraction import Contraction
@@ -34,7 +34,7 @@ class Contract(KernelStep):
     magnitudes: tuple[int, int] | None = None
     alpha: float = 1
     beta: float = 0
-    workspace: int | None = None
+    workspace: Workspace | None = None
 
     def indexing(self) -> Indexing:
         return Indexing([self.a_indices, self.b_indices, self.out_indices][: len(self.operands)], self.out_indices)
@@ -57,10 +57,12 @@ class Contract(KernelStep):
 
     def workspace_bytes(self, extents: Extents) -> int:
         shape = self._ozaki_shape(extents.operands[0], extents.operands[1])
-        return panels.workspace_bytes(shape) if shape else 0
+        return (
+            panels.workspace_bytes(shape) + self.repacking_bytes(self.precision, extents.operand_bytes) if shape else 0
+        )
 
-    def with_workspace(self, nbytes: int) -> Self:
-        return replace(self, workspace=nbytes)
+    def with_workspace(self, workspace: Workspace) -> Self:
+        return replace(self, workspace=workspace)
 
     def _ozaki_shape(self, a_shape: Sequence[int], b_shape: Sequence[int]) -> panels.Shape | None:
         """The product as matrices, if a GPU may run it by the Ozaki scheme."""

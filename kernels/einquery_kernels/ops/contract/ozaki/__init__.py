@@ -2,7 +2,7 @@
 
 Each row of each operand is scaled by a power of two and rounded to integers. Those are multiplied exactly, once for
 each of several coprime moduli that fit a byte, and the Chinese remainder theorem gives each sum back, to be rounded
-once. The kernels in `cute` run in this order, and the host waits for none of them:
+once. The kernels in `cute` run in this order. In a warm run the host waits for none of them:
 
 - `survey` and `summarise` measure the rows.
 - `decide` chooses the scales and the number of moduli, or refuses the data.

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from typing import cast
 
 import numpy as np
 
+from einquery_kernels.backend import Workspace
 from einquery_kernels.cuda.catalogue import Variant
 from einquery_kernels.cuda.device import CudaDevice
 from einquery_kernels.cuda.memory import DeviceBuffer
@@ -68,8 +70,13 @@ class _Operand:
         is_due = history is not None and not self.kept and history.uses >= history.patience
         if is_due and pool.used() + nbytes <= pool.budget * _KEEPING_SHARE:
             buffer = self._device.empty(nbytes, np.uint8)
-            residues = layout.split(self._source, self.sizes(layout.whole), layout.whole, buffer, constants)
+            residues = layout.split(self._source, self.sizes(layout.whole), layout.whole, buffer.pointer, constants)
             self._all = Kept(self.measured, residues, self._scaling, (buffer, verdict))
+
+    @property
+    def copied_bytes(self) -> int:
+        """Of its float64 copy, if it has another type."""
+        return 0 if self._copy is None else cast(View, self._copy).buffer.nbytes
 
     @property
     def is_split(self) -> bool:
@@ -78,7 +85,7 @@ class _Operand:
     def sizes(self, part: Part) -> Sizes:
         return self._layout.sizes(self.measured, self._scaling, part)
 
-    def residues(self, part: Part, room: DeviceBuffer) -> Residues:
+    def residues(self, part: Part, room: int) -> Residues:
         """They are taken into `room`, unless they are at hand."""
         if self._all:
             whole = self._all.residues
@@ -123,31 +130,33 @@ class Launcher:
         verdict = device.empty(jobs.VERDICT_WORDS, np.int32)
         summaries, kept = (x.measured.summary.pointer for x in sides), (x.kept.scaling if x.kept else 0 for x in sides)
         device.launch(variants.DECIDE, 1, 0, verdict.pointer, whole.terms, *summaries, *kept)
-        for number, side in enumerate(sides):
-            side.start(verdict, number, constants.pointer)
-
-        self._run_panels(call, a, b, verdict.pointer, constants.pointer)
-        accepted = device.is_clear(verdict)
+        if accepted := device.is_clear(verdict):  # any wait comes now, and the host then runs ahead of the long kernels
+            for number, side in enumerate(sides):
+                side.start(verdict, number, constants.pointer)
+            self._run_panels(call, a, b, verdict.pointer, constants.pointer)
         for side in sides:
             side.finish(accepted)
         return accepted, bool(a.kept or b.kept)
 
     def _run_panels(self, call: Call, a: _Operand, b: _Operand, verdict: int, constants: int) -> None:
-        """The workspace is given back as soon as the last kernel is launched."""
-        device, whole, room = self._device, self._shape, call.workspace
-        if room is None:
-            reserved = panels.reserved_bytes(8 * whole.batches * (whole.rows + whole.columns) * whole.terms)
-            room = max(reserved, (device.pool.budget - device.pool.used()) // 2)
-        most = panels.largest_panel(whole, room)
-        a_room, b_room = (
-            device.empty(0 if side.is_split else panels.residue_bytes(most.batches, rows, most.terms), np.uint8)
+        device, whole = self._device, self._shape
+        reserved = panels.reserved_bytes(8 * whole.batches * (whole.rows + whole.columns) * whole.terms)
+        workspace = call.workspace or Workspace(max(reserved, (device.pool.budget - device.pool.used()) // 2))
+        most = panels.largest_panel(whole, workspace.nbytes - a.copied_bytes - b.copied_bytes)
+        a_bytes, b_bytes = (
+            0 if side.is_split else panels.residue_bytes(most.batches, rows, most.terms)
             for side, rows in ((a, most.rows), (b, most.columns))
         )
-        sums = device.empty(panels.product_bytes(most), np.uint8)
+        nbytes = a_bytes + b_bytes + panels.product_bytes(most)
+        if workspace.buffer is None or workspace.buffer.size < nbytes:
+            workspace.buffer = None  # so that the two are never held at once
+            workspace.buffer = device.empty(nbytes, np.uint8)
+        a_room = cast(DeviceBuffer, workspace.buffer).pointer
+        b_room, sums = a_room + a_bytes, a_room + a_bytes + b_bytes
         for batches, rows, columns, terms in panels.panels(whole, most):
             left, right = Part(batches, rows, terms), Part(batches, columns, terms)
             tiles = -(-len(rows) // TILE_M), -(-len(columns) // TILE_N)
-            product = Product(sums.pointer, verdict, constants, len(batches), *tiles, terms[0] > 0)
+            product = Product(sums, verdict, constants, len(batches), *tiles, terms[0] > 0)
             residues = a.residues(left, a_room), b.residues(right, b_room)
             multiply(device, self._variant, *residues, product, -(-len(terms) // STEP))
             if terms.stop == whole.terms:

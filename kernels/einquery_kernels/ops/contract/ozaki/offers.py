@@ -22,7 +22,7 @@ from einquery_kernels.ops.contract.wgmma.variants import ARCH
 
 _F64 = np.dtype(np.float64)
 _LEAST_BUDGET = 1 << 30  # in less, the workspace would crowd out the operands
-_FIXED_SECONDS = 2.5e-4  # the host's time for its launches, and for reading the verdict
+_FIXED_SECONDS = 1.5e-4  # the host's time for its launches, and for reading the verdict
 _BANDWIDTH_SHARE = 0.7
 _SCATTERED = 4  # times the traffic, where each cell is alone in its sector
 _WORTH_MEASURING = 1.5  # times the native time, at nominal rates

@@ -65,9 +65,9 @@ class OperandLayout:
         batch_bytes = 4 * len(self.whole.rows)
         return Sizes(measured.sizes.pointer + part.batches[0] * batch_bytes + 4 * part.rows[0], batch_bytes, scaling)
 
-    def split(self, source: int, sizes: Sizes, part: Part, target: DeviceBuffer, constants: int) -> Residues:
+    def split(self, source: int, sizes: Sizes, part: Part, target: int, constants: int) -> Residues:
         step_bytes, steps = padded(len(part.rows), jobs.TILE_N) * STEP, -(-len(part.terms) // STEP)
-        residues = Residues(target.pointer, step_bytes, steps * step_bytes)
+        residues = Residues(target, step_bytes, steps * step_bytes)
         blocks = len(part.batches) * -(-len(part.rows) // STRIP_ROWS) * steps
         self._device.launch(variants.SPLIT, blocks, 0, *self._cells(source, part), *sizes, *residues, constants)
         return residues

@@ -85,7 +85,7 @@ def test_a_launch_covers_every_cell_or_is_not_offered():
         found = plan(row_major((rows, columns)))
         team, lanes, block_rows, blocks, _ = found.shape
         assert team * lanes * found.variant.options["cells"] >= columns
-        assert blocks // team * block_rows * found.arguments[2] >= rows
+        assert blocks // team * block_rows >= rows
     assert plan(row_major((5, 8)), skew=4) is None
     for modes in (row_major((5, 7)), row_major((8, 6))[::-1], (Strided((5,), (9,)), Strided((8,), (1,)))):
         assert plan(modes) is None
@@ -141,7 +141,7 @@ def test_forms_with_every_kind_of_value(backend, name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(3, 701, 10), (2, 1201, 8200)])
-def test_rows_in_any_order_and_several_to_a_cluster(backend, shape):
+def test_many_rows_in_any_order(backend, shape):
     x = random_array(np.random.default_rng(0), shape, F32)
     pitch = shape[2] + 2
     modes = Strided(shape[:1], (-pitch,)), Strided(shape[1:2], (pitch * shape[0],)), Strided(shape[2:], (1,))

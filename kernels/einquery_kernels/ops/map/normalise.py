@@ -78,17 +78,17 @@ def plan(
         return None
     cells, blocks, lanes = team
     block_rows = max(1, _LEAST_THREADS // lanes)
-    # Several rows share the cost of starting a cluster, which shows only where memory is not the limit.
-    steps = max(1, min(4, rows * blocks // (16 * card.sm_count))) if blocks > 1 and dtype == np.float32 else 1
+    running = card.sm_count * (_SHAPES[cells, blocks > 1] // (lanes * block_rows)) * block_rows // blocks
+    ahead = running // 2  # rows that are fetched much sooner leave L2 before they are read
     flags = form.flags | Flag.NARROW_RESULT * (dtype == np.float32)
     for number, narrow in ((form.gain, Flag.NARROW_GAIN), (form.bias, Flag.NARROW_BIAS)):
         flags |= narrow * (number is not None and sources[number].dtype == np.float32)
     words = Words()
     words.add_terms(((extent, own[0]) for extent, own in reversed(outer)), element.itemsize)
     shared = EXCHANGE_BYTES + CLUSTER_BYTES * (blocks > 1)
-    shape = blocks, lanes, block_rows, blocks * -(-rows // (block_rows * steps)), shared
+    shape = blocks, lanes, block_rows, blocks * -(-rows // block_rows), shared
     variant = _VARIANTS[form.kind, element.name, cells, blocks > 1]
-    return NormPlan(variant, words.array(), shape, numbers, (rows, columns, steps, int(flags), *form.constants))
+    return NormPlan(variant, words.array(), shape, numbers, (rows, columns, ahead, int(flags), *form.constants))
 
 
 def _team(card: Card, columns: int) -> tuple[int, int, int] | None:

@@ -23,7 +23,7 @@ from einquery_kernels.cuda.cute.trace import (
     instruction,
     least,
     load,
-    loop,
+    ptx,
     select,
     shared_base,
     store,
@@ -34,6 +34,7 @@ from einquery_kernels.ops.interpreter.opcodes import EXCHANGE_BYTES
 from einquery_kernels.ops.map.normal_forms import Flag
 
 _ONCE = "global.nc.L1::no_allocate"  # leaves the cache to the gains and the biases
+_PREFETCH_CELLS = 16
 
 
 class NormArguments(NamedTuple):
@@ -44,7 +45,7 @@ class NormArguments(NamedTuple):
     out: Value
     rows: Value
     columns: Value
-    steps: Value  # rows that a thread takes, one after another
+    ahead: Value  # the distance to the row that is fetched into L2 meanwhile
     flags: Value
     mean_divisor: Value
     square_divisor: Value
@@ -54,14 +55,15 @@ class NormArguments(NamedTuple):
 class _Row:
     """A thread's share of one row."""
 
-    def __init__(self, launch: NormArguments, element: Any, cells: int, clustered: bool, step: Value) -> None:
-        self.launch, self.element, self.clustered, self.step = launch, element, clustered, step
+    def __init__(self, launch: NormArguments, element: Any, cells: int, clustered: bool) -> None:
+        self.launch, self.element, self.clustered = launch, element, clustered
         (lane, local_row, _), (lanes, block_rows, _) = cute.arch.thread_idx(), cute.arch.block_dim()
         team, first = cute.arch.block_idx()[0], Int32(0)
         if clustered:
             team, first = cute.arch.cluster_idx()[0], cute.arch.block_idx_in_cluster() * lanes * cells
-        self.number = (Int64(team) * Int64(launch.steps) + Int64(step)) * Int64(block_rows) + Int64(local_row)
+        self.number = Int64(team) * Int64(block_rows) + Int64(local_row)
         self.pairs = [first + 2 * lane + lanes * n for n in range(0, cells, 2)]
+        self.own_run = first + lane * cells
         self.is_whole = first + lanes * cells <= launch.columns
 
     def has(self, flag: Flag) -> Value:
@@ -76,12 +78,21 @@ class _Row:
 
     def inputs(self) -> list[Value]:
         launch = self.launch
-        start = launch.x + offset_of(launch.words, Int32(0), least(self.number, launch.rows - 1))
-        return self.read(_ONCE, start, self.element)
+
+        def start(number: Value) -> Value:
+            return launch.x + offset_of(launch.words, Int32(0), least(number, launch.rows - 1))
+
+        cells = self.read(_ONCE, start(self.number), self.element)
+        if self.element is Float32:  # with so much arithmetic to a byte, memory would otherwise stand idle
+            later = start(self.number + Int64(launch.ahead))
+            for first in range(0, len(cells), _PREFETCH_CELLS):
+                column = least(self.own_run + first, launch.columns - 1)
+                ptx("prefetch.global.L2 [$0];", [], _at(later, column, self.element), pure=False)
+        return cells
 
     def combined(self, op: Op, own: Value, fold: int) -> Value:
         if self.clustered:
-            return cluster.across_cluster(op, own, _cluster_area(), Int32(fold), self.step)
+            return cluster.across_cluster(op, own, _cluster_area(), Int32(fold), Int32(0))
         return cluster.across_block(op, own)
 
     def total(self, op: Op, cells: Values, fold: int) -> Value:
@@ -182,14 +193,9 @@ def make(kind: str, element: str, cells: int, clustered: bool, threads: int) -> 
     """`threads` run on each multiprocessor, which sets the limit on registers."""
 
     def run(*arguments: Value) -> None:
-        launch = NormArguments(*arguments)
-
-        def one(step: Value) -> None:
-            row = _Row(launch, Float32 if element == "float32" else Float64, cells, clustered, step)
-            row.write(getattr(row, kind)())
-
+        row = _Row(NormArguments(*arguments), Float32 if element == "float32" else Float64, cells, clustered)
         if clustered:
             cluster.prepare(_cluster_area())
-        loop(Int32(0), launch.steps, 1, one)
+        row.write(getattr(row, kind)())
 
     return cluster.entry_of_rows(run, threads, clustered)

@@ -83,7 +83,8 @@ class _Row:
             return launch.x + offset_of(launch.words, Int32(0), least(number, launch.rows - 1))
 
         cells = self.read(_ONCE, start(self.number), self.element)
-        if self.element is Float32:  # with so much arithmetic to a byte, memory would otherwise stand idle
+        # float32 has so much arithmetic to a byte that memory would stand idle. With fewer cells it does not pay.
+        if self.element is Float32 and len(cells) >= _PREFETCH_CELLS:
             later = start(self.number + Int64(launch.ahead))
             for first in range(0, len(cells), _PREFETCH_CELLS):
                 column = least(self.own_run + first, launch.columns - 1)

@@ -85,9 +85,8 @@ class CudaDevice:
         self.sm_count = attribute("MULTIPROCESSOR_COUNT")
         self.shared_limit = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.slow_float64 = attribute("SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO") > 4
-        self.bandwidth = (
-            attribute("MEMORY_CLOCK_RATE") * 2e3 * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
-        )  # bytes a second
+        # In bytes a second.
+        self.bandwidth = attribute("MEMORY_CLOCK_RATE") * 2e3 * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
         self.kernels = KernelPool(self.arch, kernel_dir)
         self.float64_handicap = 1  # divides any measured float64 rate
         self._stands_in = stand_in.asked_for()

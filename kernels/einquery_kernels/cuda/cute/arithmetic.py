@@ -84,7 +84,7 @@ def _split_exp(x: Value) -> tuple[Value, Value, Value]:
     return halves(shifted)[0], rest, series
 
 
-def _power_of_two(exponent: Value) -> Value:
+def power_of_two(exponent: Value) -> Value:
     return joined(0, (exponent + 1023) << 20, Float64)
 
 
@@ -94,7 +94,7 @@ def exp(x: Value) -> Value:
     saturated = (high & -(1 << 31)) | 0x40877000  # 750 with the sign of x, where the result is 0 or infinity
     exponent, rest, series = _split_exp(joined(low, select(cute.math.abs(x) > 750.0, saturated, high), Float64))
     # Two factors, since 2**exponent itself may be out of range where the result is not.
-    return fma(series, rest, 1) * _power_of_two(exponent >> 1) * _power_of_two(exponent - (exponent >> 1))
+    return fma(series, rest, 1) * power_of_two(exponent >> 1) * power_of_two(exponent - (exponent >> 1))
 
 
 def mild_exp(x: Value) -> Value:
@@ -113,7 +113,7 @@ def tanh(x: Value) -> Value:
     """As `m / (m + 2)` with `m = exp(2|x|) - 1`, which has no cancellation near 0."""
     size = cute.math.abs(x)
     exponent, rest, series = _split_exp(select(size > 20.0, 40.0, size + size))
-    scale = _power_of_two(exponent)
+    scale = power_of_two(exponent)
     m = fma(series * rest, scale, scale - 1.0)
     return cute.math.copysign(quotient(m, m + 2.0, reciprocal(m + 2.0)), x)
 

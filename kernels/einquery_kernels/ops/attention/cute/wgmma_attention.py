@@ -294,9 +294,7 @@ def _step(config: Config, shared: Any, state: State, scale: Any, step: Any, firs
     # Were this rounding pure, the compiler could put it off to the next step, whose scores then need other registers.
     pairs = cute.make_tensor(cute.recast_ptr(state.weights.iterator, dtype=Int32), cute.make_layout(_KEYS // 4))
     for i in range(cute.size(pairs)):
-        pairs[i] = hw.ptx(
-            "cvt.rn.bf16x2.f32 $0, $2, $1;", state.scores[2 * i], state.scores[2 * i + 1], returns=[Int32]
-        )
+        pairs[i] = hw.pair("bf16", state.scores[2 * i], state.scores[2 * i + 1], pure=False)
 
 
 @cute.jit

@@ -63,9 +63,9 @@ def magnitude(value: Any) -> Any:
     return ptx("abs.f32 $0, $1;", value, returns=[Float32], pure=True)
 
 
-def pair(element: str, first: Any, second: Any) -> Any:
+def pair(element: str, first: Any, second: Any, pure: bool = True) -> Any:
     """Two float32 values rounded to `element`, "f16" or "bf16", in one register."""
-    return ptx(f"cvt.rn.{element}x2.f32 $0, $2, $1;", first, second, returns=[Int32], pure=True)
+    return ptx(f"cvt.rn.{element}x2.f32 $0, $2, $1;", first, second, returns=[Int32], pure=pure)
 
 
 def await_earlier_kernels() -> None:

@@ -111,16 +111,21 @@ def make(**options: Any) -> Any:
         a_map, b_map = hw.make_map(a, maps[0], unit, BOX_ROWS), hw.make_map(b, maps[1], unit, BOX_ROWS)
         out_map = hw.make_map(out, maps[2], cutlass.Uint16, STORE_ROWS)
         _product(config, a_map, b_map, out_map, g, Result(out, part_size, offsets, ranges)).launch(
-            grid=(blocks, 1, 1),
-            block=(THREADS, 1, 1),
-            cluster=(g.cluster, 1, 1),
-            smem=SHARED_BYTES,
-            min_blocks_per_mp=1,
-            use_pdl=True,
-            stream=stream,
+            **launch_shape(blocks, g), use_pdl=True, stream=stream
         )
 
     return entry
+
+
+def launch_shape(blocks: Any, g: Geometry) -> dict[str, Any]:
+    """The options with which any kernel on this ring is launched."""
+    return {
+        "grid": (blocks, 1, 1),
+        "block": (THREADS, 1, 1),
+        "cluster": (g.cluster, 1, 1),
+        "smem": SHARED_BYTES,
+        "min_blocks_per_mp": 1,
+    }
 
 
 def _read_plan(plan: Any) -> tuple[list[list[Any]], Geometry, Any, Any]:

@@ -30,14 +30,7 @@ def make(samples: bool) -> Any:
         job, tests, g = records(arguments[:-1])
         probes = vectors_map(job.probes, cutlass.Int64(g.m_boxes) * BOX_ROWS, job.width, 1)
         rows = vectors_map(job.rows, job.row_count, job.width, job.stride)
-        _screen(samples, probes, rows, g, job, tests).launch(
-            grid=(blocks, 1, 1),
-            block=(gemm.THREADS, 1, 1),
-            cluster=(g.cluster, 1, 1),
-            smem=gemm.SHARED_BYTES,
-            min_blocks_per_mp=1,
-            stream=arguments[-1],
-        )
+        _screen(samples, probes, rows, g, job, tests).launch(**gemm.launch_shape(blocks, g), stream=arguments[-1])
 
     return entry
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from cutlass import Float64, Int32, Int64, Uint32, cute
+from cutlass import Float64, Int32, Int64, cute
 
-from einquery_kernels.cuda.cute.trace import Value, branch, greatest, joined, least, load, select
+from einquery_kernels.cuda.cute.trace import Value, branch, greatest, least, load, select
+from einquery_kernels.ops.contract.cute.einfold import divide
 from einquery_kernels.ops.contract.ozaki.jobs import STEP, STRIP_ROWS, THREADS, Cells, Scaling, Sizes
 from einquery_kernels.ops.contract.ozaki.moduli import BIT
 
@@ -21,11 +22,6 @@ class Place(NamedTuple):
     row: Value
     part: Value
     run: Value  # which run of steps its block takes
-
-
-def divide(dividend: Value, divisor: Value) -> tuple[Value, Value]:
-    quotient = Int32(Uint32(dividend) // Uint32(divisor))
-    return quotient, dividend - quotient * divisor
 
 
 def place_of(cells: Cells, runs: Value) -> Place:
@@ -68,7 +64,3 @@ def scaling_of(sizes: Sizes) -> Scaling:
 def exponent_of(sizes: Sizes, scaling: Scaling, batch: Value, row: Value) -> Value:
     (size,) = load("global", sizes.address + Int64(batch) * sizes.batch_bytes + Int64(row) * 4, Int32)
     return (scaling.bits - greatest(size, scaling.least_size)) >> (BIT.bit_length() - 1)
-
-
-def power_of_two(exponent: Value) -> Value:
-    return joined(0, (exponent + 1023) << 20, Float64)

@@ -11,7 +11,7 @@ from typing import Any
 
 from cutlass import Float64, Int32, Int64, cute
 
-from einquery_kernels.cuda.cute.arithmetic import fma
+from einquery_kernels.cuda.cute.arithmetic import fma, power_of_two
 from einquery_kernels.cuda.cute.trace import (
     Value,
     Values,
@@ -28,7 +28,8 @@ from einquery_kernels.cuda.cute.trace import (
     unpacked,
     when,
 )
-from einquery_kernels.ops.contract.ozaki.cute.cells import divide, entry_at, exponent_of, power_of_two, scaling_of
+from einquery_kernels.ops.contract.cute.einfold import divide
+from einquery_kernels.ops.contract.ozaki.cute.cells import entry_at, exponent_of, scaling_of
 from einquery_kernels.ops.contract.ozaki.cute.residues import fragment_address, moduli_count, permute
 from einquery_kernels.ops.contract.ozaki.jobs import (
     COMBINED_COLUMNS,

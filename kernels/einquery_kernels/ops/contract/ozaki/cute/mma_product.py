@@ -12,8 +12,8 @@ from typing import Any
 from cutlass import Int32, Int64, cute
 
 from einquery_kernels.cuda.cute.trace import Value, Values, entry_of, least, loop, ptx, shared_base, unpacked, when
+from einquery_kernels.ops.contract.cute.einfold import divide
 from einquery_kernels.ops.contract.cute.warp_products import mma
-from einquery_kernels.ops.contract.ozaki.cute.cells import divide
 from einquery_kernels.ops.contract.ozaki.cute.residues import moduli_count, store_sums
 from einquery_kernels.ops.contract.ozaki.jobs import STEP, THREADS, TILE_M, TILE_N, Product, Residues
 

@@ -1,4 +1,4 @@
-"""Residues of integers, in four instructions or fewer, and the store that ends a tile of a product."""
+"""Residues of integers, in a few instructions each, and the store that ends a tile of a product."""
 
 from __future__ import annotations
 

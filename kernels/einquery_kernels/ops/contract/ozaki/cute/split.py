@@ -10,7 +10,7 @@ from typing import Any
 
 from cutlass import Float64, Int32, Int64
 
-from einquery_kernels.cuda.cute.arithmetic import fma
+from einquery_kernels.cuda.cute.arithmetic import fma, power_of_two
 from einquery_kernels.cuda.cute.trace import (
     Value,
     branch,
@@ -62,7 +62,7 @@ def _split(*arguments: Value) -> None:
         loop(Int32(0), scaling.count, 1, one, [start + Int64(place.row) * STEP + Int64(place.part * strip.CELLS)])
 
     def work() -> None:
-        scale = strip.power_of_two(strip.exponent_of(sizes, scaling, place.batch, least(place.row, cells.rows - 1)))
+        scale = power_of_two(strip.exponent_of(sizes, scaling, place.batch, least(place.row, cells.rows - 1)))
         values = [value * scale for value in strip.read_step(cells, row, place.part, place.run)]
         branch(scaling.bits < 63 * BIT, lambda: write(values, _two_words), lambda: write(values, _three_words), ())
 

@@ -25,14 +25,7 @@ def make() -> Any:
     def entry(blocks: Int32, *arguments: Any) -> None:
         a, b, product, g = unpacked(arguments[:-1], Residues, Residues, Product, Geometry)
         a_map, b_map = residues_map(a, product.row_tiles * TILE_M, g), residues_map(b, product.column_tiles * TILE_N, g)
-        _multiply(a_map, b_map, g, product).launch(
-            grid=(blocks, 1, 1),
-            block=(gemm.THREADS, 1, 1),
-            cluster=(g.cluster, 1, 1),
-            smem=gemm.SHARED_BYTES,
-            min_blocks_per_mp=1,
-            stream=arguments[-1],
-        )
+        _multiply(a_map, b_map, g, product).launch(**gemm.launch_shape(blocks, g), stream=arguments[-1])
 
     return entry
 

@@ -64,7 +64,10 @@ def _network(db: einquery.Client, bench: Bench, torch: Any, work: str, networks:
 
 
 def _product(db: einquery.Client, bench: Bench, torch: Any, work: str, size: int) -> Iterator[Row]:
-    """Operands and result stay on the device, as temporary tables. The kernels' time has all conversions."""
+    """Operands and result stay on the device, as temporary tables.
+
+    The kernels' time has one operand's conversions. The other is read where it lies, so a GPU keeps its residues.
+    """
     random = np.random.default_rng(0)
     a, b = random.standard_normal((2, size, 2 * size)).view(complex)
     probe, kernel_ms, kernels = random.standard_normal(size), list[float](), list[str]()
